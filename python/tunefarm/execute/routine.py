@@ -27,7 +27,8 @@ class _Entrant:
         self.identity = (problem.key, program, timing)
         self._open = partial(factory, problem, program, timing)
         self.contender = self._open()
-        self._loads_quickly = program.generated and problem.device_type == "cpu"  # In about a fork.
+        # Such code always returns, and loads in about a fork.
+        self.predictable = program.generated and problem.device_type == "cpu"
         self.cold = timing.cold
         self.calls = 1
         self.first_seconds = 0.0
@@ -39,7 +40,7 @@ class _Entrant:
 
     @property
     def movable(self) -> bool:
-        return self._loads_quickly and self.recent[-1] < rules.LONGEST_MOVED_CALL_SECONDS
+        return self.predictable and self.recent[-1] < rules.LONGEST_MOVED_CALL_SECONDS
 
     def restart(self) -> None:
         self.contender = self._open()
@@ -216,9 +217,8 @@ class Routine:
     ) -> MeasureResult:
         present_seconds = statistics.median(incumbent.recent)
         drift = recorded_seconds / present_seconds
-        predictable = request.program.generated and request.problem.device_type == "cpu"
         # Hand-written code may never return, and only waiting for the timeout tells that from slowness.
-        factor = request.timing.cutoff or (rules.CUTOFF_FACTOR if predictable else None)
+        factor = request.timing.cutoff or (rules.CUTOFF_FACTOR if candidate.predictable else None)
         try:
             candidate.start(rules.cutoff_seconds(present_seconds, factor) if factor else None)
         except CutOff as cut:
@@ -231,7 +231,7 @@ class Routine:
             estimate = Estimate(min(samples), min(samples), max(samples)).scaled(drift)
             return _timed(Depth.SCREENED, samples, estimate, incumbent.recent)
 
-        if predictable and rules.is_hopeless(candidate.first_seconds, present_seconds):
+        if candidate.predictable and rules.is_hopeless(candidate.first_seconds, present_seconds):
             return screened([candidate.first_seconds])
         samples = [candidate.calibrate()]
         seen = [*samples, candidate.first_seconds]
