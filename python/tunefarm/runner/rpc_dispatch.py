@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import platform
 import secrets
@@ -66,6 +67,7 @@ class Dispatcher:
         self._closed = False
         self._devices = 0  # Usable ones under our key, as last seen.
         self._starved_seconds = 0.0
+        self._ready_since = math.inf  # Until a worker has imported TVM, the delay is ours, not the farm's.
         self._trouble = ""
         self._described: dict[str, Description] = {}
         self._spawn(self._manage)
@@ -164,7 +166,7 @@ class Dispatcher:
                         self._spawn(self._lane, self._workers[-1])
                     self._changed.wait_for(lambda: self._closed, _SURVEY_SECONDS if seen else _PAUSE_SECONDS)
                     if seen:
-                        self._starve(time.monotonic() - before)
+                        self._starve(max(time.monotonic() - max(before, self._ready_since), 0))
 
     def _survey(self, tracker: TrackerClient, *, required: bool) -> bool:
         status, key = tracker.status(), self._farm.key
@@ -221,6 +223,8 @@ class Dispatcher:
     def _lease_and_serve(self, worker: Worker, tracker: TrackerClient) -> None:
         farm = self._farm
         worker.call(rpc_client.ready)  # A granted device does not wait long for its client.
+        with self._changed:
+            self._ready_since = min(self._ready_since, time.monotonic())
         lease = tracker.lease(
             farm.key,
             wait_seconds=max(farm.wait_seconds, 1),

@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import functools
 import signal
 import threading
 import time
@@ -15,7 +16,7 @@ from tunefarm import InputError, MeasureErrorNo, RPCRunner, SetupError, Tunefarm
 from tunefarm.execute import machine
 from tunefarm.farm.certs import make_certificates
 from tunefarm.farm.local import LocalFarm
-from tunefarm.runner import rpc_dispatch
+from tunefarm.runner import rpc_client, rpc_dispatch
 from tunefarm.runner.rpc_doctor import round_trips
 from tunefarm.runner.rpc_orders import Order, may_retry
 
@@ -130,6 +131,12 @@ def test_killed_frozen_and_drained_devices_and_a_new_tracker_lose_nothing(jobs):
             faults += measure(runner, [jobs[GOOD]])
             assert time.monotonic() - began > 1.5, "a later batch was not given its own wait"
     assert {(result.stage, result.cause) for result in faults} == {("farm", "no_device")}
+
+
+def test_the_runners_own_start_is_no_wait_for_a_device(farm, jobs, monkeypatch):
+    monkeypatch.setattr(rpc_client, "ready", functools.partial(time.sleep, 4))
+    with runner_on(farm, wait_timeout=2) as runner:
+        assert measure(runner, [jobs[GOOD]])[0].ok
 
 
 def test_a_device_that_stood_still_does_not_time_a_good_candidate_out(jobs):
