@@ -1,6 +1,7 @@
 """Keeps each test session apart from the user's cache and locks, and checks that tests clean up."""
 
 import os
+import shutil
 import signal
 import tempfile
 
@@ -13,6 +14,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+CHROMIUM_FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
+    *("--disable-component-update", "--disable-sync"),
+]
+
+
+def pytest_configure(config):
+    # These two write their caches during collection, before any fixture runs.
+    caches = tempfile.TemporaryDirectory(prefix="test-caches-")
+    config.add_cleanup(caches.cleanup)
+    for variable in ("MPLCONFIGDIR", "HYPOTHESIS_STORAGE_DIRECTORY"):
+        os.environ[variable] = os.path.join(caches.name, variable.lower())
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +48,16 @@ def nothing_left_behind(private_folders):
     left = [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
     assert not [command for command in left if "resource_tracker" not in " ".join(command)]
     assert not [name for name in os.listdir(os.environ["TMPDIR"]) if name.startswith("tunefarm")]
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("Chromium is not on PATH")
+    home = str(tmp_path_factory.mktemp("browser"))
+    env = os.environ | dict.fromkeys(("XDG_CONFIG_HOME", "XDG_CACHE_HOME"), home)
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS, env=env)
+        yield browser
+        browser.close()

@@ -1,21 +1,11 @@
-import shutil
 import urllib.request
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from farm.peers import HOST, tracker_thread
 from tunefarm.farm.client import TrackerClient
 
 MARKUP = '<img/src=x/onerror="document.title=1"><b>\\bold'
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
 
 
 def test_metrics_and_health(connect):
@@ -34,24 +24,23 @@ def test_metrics_and_health(connect):
     assert samples["tunefarm_candidates_total",] == 12
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
-def test_the_page_is_live_and_shows_markup_as_text(connect):
-    playwright = pytest.importorskip("playwright.sync_api")
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=FLAGS).new_page()
+def test_the_page_is_live_and_shows_markup_as_text(browser, connect):
+    from playwright.sync_api import expect
 
-        def shows(selector, text):
-            playwright.expect(page.locator(selector)).to_contain_text(text, timeout=20_000)
+    page = browser.new_page()
 
-        with tracker_thread() as (port, http_port), TrackerClient(HOST, port) as client:
-            page.goto(f"http://{HOST}:{http_port}/")
-            shows("#devices", "No devices yet")
-            connect(port).offer(MARKUP, 7001)
-            client.report(client.lease(MARKUP, wait_seconds=5, client=MARKUP).address, failure=MARKUP)
-            for table in ("#failures", "#devices", "#queues"):
-                shows(table, MARKUP)
-            shows("#devices .state", "busy")
-            assert page.locator("img, b").count() == 0
-            page.fill("#filter", "no such thing")
-            shows("#devices", "No device matches")
-        shows("#tracker", "not answering")
+    def shows(selector, text):
+        expect(page.locator(selector)).to_contain_text(text, timeout=20_000)
+
+    with tracker_thread() as (port, http_port), TrackerClient(HOST, port) as client:
+        page.goto(f"http://{HOST}:{http_port}/")
+        shows("#devices", "No devices yet")
+        connect(port).offer(MARKUP, 7001)
+        client.report(client.lease(MARKUP, wait_seconds=5, client=MARKUP).address, failure=MARKUP)
+        for table in ("#failures", "#devices", "#queues"):
+            shows(table, MARKUP)
+        shows("#devices .state", "busy")
+        assert page.locator("img, b").count() == 0
+        page.fill("#filter", "no such thing")
+        shows("#devices", "No device matches")
+    shows("#tracker", "not answering")

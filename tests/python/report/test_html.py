@@ -15,25 +15,10 @@ from tunefarm.report.html import write_report
 
 SAMPLE = ROOT / "tests/python/samples/log-v1.jsonl"
 MARKUP = "</title></svg><img src=x onerror=alert(1)><b>&amp;$\\frac$\"'"
-CHROMIUM_FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
 SECTIONS = [
     *("Convergence", "Where the time went", "Failures by cause", "How close the leaders are"),
     *("Predicted against measured", "Top candidates", "Effect of each knob"),
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("Chromium is not on PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        yield browser
-        browser.close()
 
 
 def candidates():
