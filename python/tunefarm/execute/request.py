@@ -103,7 +103,7 @@ class Timing(_Data, frozen=True, kw_only=True):
 
 
 class Incumbent(_Data, frozen=True, kw_only=True):
-    """The best so far. Its `seconds` set the scale on which the next results are given."""
+    """The last clear winner. Its `seconds` set the scale on which the next results are given."""
 
     program: Program
     seconds: float

@@ -104,8 +104,8 @@ class Routine:
         keep = False
         try:
             result = self._time(candidate, incumbent, request)
-            to_beat = request.incumbent.seconds if request.incumbent else float("inf")
-            keep = result.depth in (Depth.FULL, Depth.RACED) and (result.seconds or 0) < to_beat
+            to_beat = request.incumbent.seconds if request.incumbent else None
+            keep = result.depth in (Depth.FULL, Depth.RACED) and rules.replaces_incumbent(result, to_beat)
         except CandidateFailure as failure:
             result = failure.result()
         finally:

@@ -17,7 +17,11 @@ def contenders(first: Mapping[int, float], champion_seconds: float | None) -> li
 
 
 def settle(
-    first: Mapping[int, float], fresh: Sequence[tuple[int, float]], champion_seconds: float | None
+    first: Mapping[int, float],
+    fresh: Sequence[tuple[int, float]],
+    champion_seconds: float | None,
+    *,
+    champion_tied: bool = False,
 ) -> tuple[int, dict[int, float]]:
     """The winner, and each candidate's time. `fresh` has the paired rounds' times, their winner first."""
     met, times = dict(fresh), dict(first)
@@ -32,6 +36,9 @@ def settle(
     winner = fresh[0][0] if fresh else min(times, key=times.__getitem__)
     if champion_seconds is not None and champion_seconds <= times[winner]:
         winner = CHAMPION
+    elif champion_seconds is not None and champion_tied:
+        # Later batches inherit the winner's time, so gains within the noise would compound.
+        times[winner] = max(times[winner], champion_seconds / _JUST_BEHIND)
     # A lucky timing must not outrank the kernel that it failed to beat.
     floor = times[winner] * _JUST_BEHIND
     return winner, {index: times[index] if index == winner else max(times[index], floor) for index in first}

@@ -127,7 +127,9 @@ class Timekeeper:
         positions = list(field)
         standings = self.runner.confirm(list(field.values())) if field else []
         met = {positions[standing.index]: standing for standing in standings}
-        winner, times = scale.settle(first, [(key, each.seconds) for key, each in met.items()], to_beat)
+        fresh = [(key, each.seconds) for key, each in met.items()]
+        tied = scale.CHAMPION in met and met[scale.CHAMPION].tied
+        winner, times = scale.settle(first, fresh, to_beat, champion_tied=tied)
         if winner != scale.CHAMPION:
             champion = _Champion(field[winner], times[winner], trials[winner])
         assert champion is not None

@@ -26,9 +26,7 @@ from tunefarm.execute.request import (
 from tunefarm.kernels.task import Job, MeasureInput
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth, MeasureErrorNo, Stage
-
-# Replacing the incumbent for a gain within the noise would ratchet every later time downwards.
-PROMOTION_RATIO = 0.98
+from tunefarm.timing import rules
 
 
 def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
@@ -166,7 +164,7 @@ class Runner(ABC):
         if result.seconds is not None and result.depth in (Depth.FULL, Depth.RACED):
             with self._incumbents_lock:
                 held = self._incumbents.get(job.problem.key)
-                if held is None or result.seconds < held[1] * PROMOTION_RATIO:
+                if rules.replaces_incumbent(result, held[1] if held else None):
                     self._incumbents[job.problem.key] = (job, result.seconds)
         all_cost = result.all_cost + job.build_seconds
         return msgspec.structs.replace(result, build_seconds=job.build_seconds, all_cost=all_cost)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, StatusKind
-from tunefarm.timing.rules import FINALIST_RATIO, FINALISTS, RESOLUTION
+from tunefarm.timing.rules import FINALIST_RATIO, FINALISTS, RESOLUTION, replaces_incumbent
 
 # How many alike failures, with no success, mean that the set-up is at fault. Some spaces are mostly
 # invalid and those failures are cheap; each timeout is dear.
@@ -38,6 +38,7 @@ class Tally:
     errors: Counter[MeasureErrorNo] = field(default_factory=Counter)
     failures: dict[tuple[MeasureErrorNo, str], FailureKind] = field(default_factory=dict)
     leaders: list[Contestant] = field(default_factory=list)
+    incumbent: Contestant | None = None  # By the runner's rule. The first leader may only have been lucky.
     farm_faults: int = 0
     last_farm_fault: str = ""
     improved_at: int = 0  # The trial count at the last gain worth the name.
@@ -73,8 +74,10 @@ class Tally:
             kind = FailureKind(result.error_no, result.cause or "unknown", result.error_msg)
             self.failures.setdefault((kind.error_no, kind.cause), kind).count += 1
         elif result.seconds is not None and not result.lower_bound:
+            entrant = Contestant(config, result, result.seconds, program)
+            if replaces_incumbent(result, self.incumbent.seconds if self.incumbent else None):
+                self.incumbent = entrant
             if not (program and any(each.program == program for each in self.leaders)):
-                entrant = Contestant(config, result, result.seconds, program)
                 self.leaders = sorted([*self.leaders, entrant], key=lambda each: each.seconds)[:FINALISTS]
             if result.seconds < self._improved_to * (1 - RESOLUTION):
                 self.improved_at, self._improved_to = self.trials, result.seconds

@@ -45,9 +45,10 @@ class Tuner:
         self._report()
         if not self._resumed and self.tally.trials < (budget.trials or float("inf")):
             self._resumed = True
-            # The log's best sets the scale again, so that old and new records can be compared.
-            for job in self._pipeline.jobs([each.config for each in self.tally.leaders[:1]]).values():
-                self._runner.set_incumbent(job, self.tally.leaders[0].seconds)
+            # The log's incumbent sets the scale again, so that old and new records can be compared.
+            if incumbent := self.tally.incumbent:
+                for job in self._pipeline.jobs([incumbent.config]).values():
+                    self._runner.set_incumbent(job, incumbent.seconds)
         self.stopped = self._search.run(budget)
         return self.stopped
 

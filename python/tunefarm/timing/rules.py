@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tunefarm.records.results import MeasureResult
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio, relative_spread
 
 SAMPLE_SECONDS = 1e-3  # Far above the clock's resolution, and short enough to fit between interruptions.
@@ -22,6 +23,7 @@ RACE_MAX_ROUNDS = 12
 RACE_SECONDS = 0.06
 RACE_CONFIDENCE = 0.9  # A race only shortlists; the confirmation decides.
 RACE_LOSING_RATIO = 1.03
+PROMOTION_RATIO = 0.92
 
 SOLO_MIN_SAMPLES = 3
 SOLO_MAX_SAMPLES = 15
@@ -83,10 +85,18 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
         return ratio.low > FINALIST_RATIO * 1.1
     if ratio.low > RACE_LOSING_RATIO or rounds >= RACE_MAX_ROUNDS:
         return True
-    # A new incumbent's error is inherited by every later record, so a winner gets more rounds.
+    # A winner may become a finalist or the incumbent, so it gets more rounds.
     if ratio.value < 1 and rounds < RACE_MIN_ROUNDS + 2:
         return False
     return ratio.relative_width < 2 * RESOLUTION or spent_seconds > RACE_SECONDS
+
+
+def replaces_incumbent(result: MeasureResult, incumbent_seconds: float | None) -> bool:
+    """Only a win beyond doubt does. Later records inherit its error, so lucky wins would compound."""
+    if result.seconds is None or result.lower_bound:
+        return False
+    at_worst = result.interval[1] if result.interval else result.seconds
+    return incumbent_seconds is None or at_worst < incumbent_seconds * PROMOTION_RATIO
 
 
 def is_noisy(samples: Sequence[float]) -> bool:

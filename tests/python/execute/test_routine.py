@@ -1,14 +1,18 @@
 """The routine on a fake clock, with contenders that take scripted times."""
 
 import random
+import statistics
 
 import pytest
 
 from tunefarm.errors import SetupError
 from tunefarm.execute.contender import CandidateFailure, CutOff
-from tunefarm.execute.request import Confirm, Incumbent, Measure, Problem, Program, Timing
+from tunefarm.execute.request import Confirm, Incumbent, Measure, Measured, Problem, Program, Timing
 from tunefarm.execute.routine import Routine
+from tunefarm.kernels.task import Job
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.runner.base import Runner
+from tunefarm.search.tally import Tally
 
 PROBLEM = Problem(key="scripted", arguments=())
 
@@ -75,6 +79,22 @@ class Scripted:
         self.closed = True
 
 
+class ScriptedRunner(Runner):
+    def __init__(self, machine):
+        super().__init__()
+        self.machine, self.rivals = machine, []
+
+    def results(self, names):
+        return [result for _, result in self.measure([Job(PROBLEM, program(name), {}) for name in names])]
+
+    def _deliver(self, request, blobs):
+        self.rivals.append(request.incumbent and (request.incumbent.program.blob, request.incumbent.seconds))
+        return Measured(result=self.machine.routine.measure(request))
+
+    def close(self):
+        self.machine.routine.close()
+
+
 def program(name, generated=False):
     return Program(blob=name, format="so", generated=generated)
 
@@ -106,6 +126,33 @@ def test_times_are_on_the_incumbents_scale_after_the_machine_slows(machine, name
     assert (result.depth, result.seconds) == (depth, pytest.approx(seconds_of(name)))
     assert result.costs[0] == pytest.approx(1.4 * seconds_of(name))
     assert len(machine.made) == 2  # The incumbent stayed loaded.
+
+
+@pytest.mark.parametrize("noise", [0.05, 0.2, 0.4])
+def test_lucky_wins_do_not_drag_a_long_runs_times_down(machine, noise):
+    machine.noise = noise
+    results = ScriptedRunner(machine).results([f"5-{number}" for number in range(1000)])
+    early, late = (statistics.median(each.seconds for each in part) for part in (results[:50], results[-50:]))
+    assert late == pytest.approx(early, rel=0.05)
+
+
+def test_small_gains_add_up_to_a_new_incumbent_without_reloading_it(machine):
+    runner = ScriptedRunner(machine)
+    results = runner.results(["10", "9.7", "9.4", "9", "8.9", "5", "6"])
+    assert [each.seconds * 1000 for each in results] == pytest.approx([10, 9.7, 9.4, 9, 8.9, 5, 6])
+    assert [name for name, _ in runner.rivals[1:]] == ["10", "10", "10", "9", "9", "5"]
+    assert len(machine.made) == len(results)
+
+
+def test_the_records_alone_tell_a_resumed_run_its_incumbent(machine):
+    machine.noise = 0.2
+    names = ["9", *(f"5-{number}" for number in range(50))]
+    runner, tally = ScriptedRunner(machine), Tally()
+    for name, result in zip(names, runner.results(names), strict=True):
+        tally.add({"name": name}, result)
+    runner.results(["5-next"])
+    assert (tally.incumbent.config["name"], tally.incumbent.seconds) == runner.rivals[-1]
+    assert tally.best_seconds < tally.incumbent.seconds
 
 
 def test_drift_within_a_race_cancels(machine):
