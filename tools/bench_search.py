@@ -61,7 +61,7 @@ def against_stock(name, seed, referee, folder, options):
     stock.tvm.tirx.build(best, stock.tvm.target.Target(stock.TARGET)).export_library(str(library))
     log = folder / f"{name}-{seed}.jsonl"
     # Start-up and confirmation come out of the same wall time.
-    trials, began, wall = our_run(name, log, "--seed", seed, "--time", max(stock_wall - 8, 1))
+    trials, began, wall = our_run(name, log, "--seed", seed, "--time", max(stock_wall - 12, 1))
     steps = improvements(trials)
     *ours, final, theirs = referee.seconds(
         [*(trials[step].config for step in steps), Log(log).best().trial.config], [library]
