@@ -49,6 +49,10 @@ class _Entrant:
     def calibrate(self) -> float:
         """Sizes the samples from warm calls, since the first call may have been far slower. Gives one."""
         seconds = self.first_seconds
+        if rules.calls_per_sample(seconds) == 1:
+            seconds = self.sample()
+            if seconds > rules.WARMING_CALL_SECONDS:
+                return seconds
         while True:
             self.calls = min(rules.calls_per_sample(seconds), MAX_COLD_CALLS if self.cold else 1 << 62)
             seconds = self.sample()

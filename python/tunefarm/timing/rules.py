@@ -8,6 +8,7 @@ from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio, 
 
 SAMPLE_SECONDS = 1e-3  # Far above the clock's resolution, and short enough to fit between interruptions.
 MAX_CALLS_PER_SAMPLE = 1_000_000
+WARMING_CALL_SECONDS = 0.002  # A second call this short may still take twice the kernel's settled time.
 RESOLUTION = 0.01  # Two processes that run the same code can differ by nearly this much.
 NOISY_SPREAD = 0.10
 

@@ -199,6 +199,15 @@ def test_a_sudden_slowdown_does_not_screen_out_a_winner(machine):
     assert (result.depth, result.seconds) == ("raced", pytest.approx(0.0019))
 
 
+def test_a_short_kernel_is_not_screened_out_while_it_warms_up(machine):
+    machine.measure("9", against="0.24")
+    warming = iter([6.0, 2.7])
+    machine.slowdown = lambda now: next(warming, 1.0)
+    result = machine.measure("0.2", against="0.24")
+    assert (result.depth, result.seconds) == ("raced", pytest.approx(0.0002))
+    assert result.calls > 1
+
+
 def test_number_and_repeat_are_exact_and_switch_racing_off(machine):
     result = machine.measure("50", against="1", number=4, repeat=3)
     assert (result.depth, result.calls, len(result.costs)) == ("fixed", 4, 3)
