@@ -63,7 +63,7 @@ class Runner(ABC):
             if count is not None and not isinstance(count, numbers.Integral):
                 raise InputError(f"{name} must be a whole number, not {count!r}.")
         if cutoff is not None and not cutoff > 1:
-            raise InputError(f"cutoff is a multiple of the best time so far: give more than 1, not {cutoff}.")
+            raise InputError(f"cutoff is a multiple of the incumbent's time: give more than 1, not {cutoff}.")
         self.timing = Timing(
             timeout=float(timeout),
             number=None if number is None else int(number),

@@ -40,7 +40,7 @@ def tune(
     number: Annotated[int | None, _option("Calls in a sample; switches adaptive timing off.")] = None,
     repeat: Annotated[int | None, _option("Samples; switches adaptive timing off.")] = None,
     min_repeat_ms: Annotated[float | None, _option("Shortest sample; switches adaptive timing off.")] = None,
-    cutoff: Annotated[float | None, _option("Stop any call at this multiple of the best time.")] = None,
+    cutoff: Annotated[float | None, _option("Stop a call at this multiple of the incumbent's time.")] = None,
     memory_limit_mib: Annotated[int | None, _option("Limit on a running candidate's memory.")] = None,
     cores: Annotated[str | None, _option("Time on these local cores, such as 2-3.", "LIST")] = None,
     gpu: Annotated[int, _option("Time on this local GPU.")] = 0,
