@@ -10,7 +10,7 @@ from pathlib import Path
 from tunefarm.errors import InputError, SetupError
 from tunefarm.execute import machine
 from tunefarm.execute.request import blob_name
-from tunefarm.kernels import targets
+from tunefarm.kernels import cpu_features, targets
 from tunefarm.kernels.blueprint import Blueprint
 from tunefarm.kernels.c_source import CSource, defines
 from tunefarm.kernels.entry_point import c_type, entry_source, require_identifier, unpacked
@@ -75,7 +75,18 @@ class CKernel(Kernel):
         features = tuple(name for name in _TELLING_FEATURES if native and name in machine.cpu_features())
         contents = [blob_name(data) for data in files.values()]
         identity = (contents, self._function, self._source.given_flags, self._compiler, features)
-        return Analysis(identity, files=files, cpu_features=features)
+        return Analysis(identity, files=files, cpu_features=features or self._features_of(blueprint.target))
+
+    def _features_of(self, target: Target) -> tuple[str, ...]:
+        """Those of a CPU that the target names. -march=native asks the CPU itself, so it needs no check."""
+        if target.get("mcpu", "native") == "native":
+            return ()
+        try:
+            compiler = self._find_compiler(target, Toolchain())
+            macros = run_tool(compiler, self._flags(target)[2], "-dM", "-E", "-x", "c", os.devnull)
+        except (CompileError, SetupError):  # The first build says what is wrong.
+            return ()
+        return cpu_features.of_macros(macros.decode(errors="replace").split())
 
     def plan(self, blueprint: Blueprint, config: Config, toolchain: Toolchain) -> Plan:
         target = blueprint.target

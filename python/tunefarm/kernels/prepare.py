@@ -47,7 +47,9 @@ def _prepare(
     kernel = workload.kernel
     target = target or targets.buildable_target(workload.target or kernel.default_target)
     threads = threads or target.get("num-cores") or workload.threads or 1
-    target = kernel.complete_target({**target, "num-cores": threads})
+    asked = {**target, "num-cores": threads}
+    target = kernel.complete_target(asked)
+    fitted = kernel.kind == "tir" and target.get("mattr") != asked.get("mattr")
     blueprint = Blueprint(source=source, sizes=_sizes(workload, sizes), target=target)
     analysis = kernel.analyse(blueprint)
 
@@ -102,6 +104,7 @@ def _prepare(
         ),
         blobs=blobs,
         imports=tuple(name for name in ("scipy", "torch") if sys.modules.get(name)),
+        former_target={**asked, "mcpu": target["mcpu"]} if fitted and "mcpu" in target else None,
     )
 
 

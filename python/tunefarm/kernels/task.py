@@ -56,6 +56,7 @@ class Task:
     problem: Problem = field(repr=False)
     blobs: Blobs = field(repr=False)
     imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
+    former_target: Target | None = None  # The default before features counted, where that differs.
 
 
 def load_task(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -22,6 +23,7 @@ from tunefarm.records.log import Log
 from tunefarm.runner.base import Runner
 from tunefarm.runner.local import LocalRunner
 from tunefarm.search.catalogue import strategy_factory
+from tunefarm.search.former_target import as_logged
 from tunefarm.search.journal import Journal, LogLike
 from tunefarm.search.live import LivePipeline
 from tunefarm.search.model import CostModel
@@ -86,7 +88,8 @@ class Session:
             if self._learns:  # A slow import, best done while the workers do theirs.
                 beside.submit(importlib.import_module, "xgboost")
             cold = self.runner.timing.cold
-            return load_task(workload, sizes=sizes, target=target, threads=threads, cold=cold)
+            load = partial(load_task, workload, sizes=sizes, threads=threads, cold=cold)
+            return as_logged(load(target=target), self.journal.log, load)
 
     def tuners(self, tasks: Sequence[Task], progress: Callable[[Progress], None]) -> list[Tuner]:
         if self._earlier:

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import msgspec
 from tunefarm.errors import InputError, SetupError, unknown_name
 from tunefarm.execute import machine
 from tunefarm.execute.runtime import torch_hidden
+from tunefarm.kernels import cpu_features as features
 from tunefarm.kernels import targets
 from tunefarm.kernels.cuda import find_nvcc, with_architecture
 from tunefarm.kernels.tir.gpu_code import packed_object
@@ -35,9 +36,6 @@ with torch_hidden():
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
 _INTRINSICS_BY_MACHINE = {"x86_64": "x86", "aarch64": "arm_cpu", "arm": "arm_cpu", "riscv64": "riscv_cpu"}
-# LLVM's names for the features that /proc/cpuinfo can confirm on a device.
-_CPUINFO_NAMES = {name: name for name in ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "sve")}
-_CPUINFO_NAMES |= {"avx512vnni": "avx512_vnni", "avx512bf16": "avx512_bf16", "dotprod": "asimddp"}
 
 
 @contextlib.contextmanager
@@ -91,7 +89,8 @@ def complete_target(target: targets.Target) -> targets.Target:
     elif target["kind"] != "llvm":
         raise InputError(f"A TirKernel needs an llvm or cuda target, not {target['kind']!r}.")
     elif not targets.is_cross(target) and target.get("mcpu", "native") == "native":
-        target = {**target, "mcpu": plain(tvm.get_global_func("target.llvm_get_system_cpu")())}
+        model = plain(tvm.get_global_func("target.llvm_get_system_cpu")())
+        target = fitted_to({**target, "mcpu": model}, machine.cpu_features())
     try:
         completed: targets.Target = plain(tvm.target.Target(target).export())
     except (ValueError, TypeError, RuntimeError) as error:
@@ -103,11 +102,21 @@ def complete_target(target: targets.Target) -> targets.Target:
     return completed
 
 
+def fitted_to(target: targets.Target, reported: Collection[str]) -> targets.Target:
+    """`target` with just the features that a machine reports. Any that it names itself have the last word."""
+    model = {name: target[name] for name in ("kind", "mcpu", "mtriple") if name in target}
+    changes = features.corrections(targets.machine_of(target), _llvm_features(model), reported)
+    return {**target, "mattr": [*changes, *target.get("mattr", ())]} if changes else target
+
+
+def _llvm_features(target: targets.Target) -> set[str]:
+    return set(map(str, tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(target))))
+
+
 def cpu_features(target: targets.Target) -> tuple[str, ...]:
     if target["kind"] != "llvm":
         return ()
-    named = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(target))
-    return tuple(sorted(_CPUINFO_NAMES[name] for name in named if name in _CPUINFO_NAMES))
+    return features.as_reported(targets.machine_of(target), _llvm_features(target))
 
 
 def as_module(made: Any) -> Any:

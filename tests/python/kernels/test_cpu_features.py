@@ -1,0 +1,64 @@
+"""The default target comes from the features that a machine reports. None of this depends on the host."""
+
+import platform
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from tunefarm import CKernel, Log, SetupError, Workload, load_task, tune
+from tunefarm.execute import machine
+from tunefarm.kernels.tir import compiler
+from tunefarm.search.former_target import as_logged
+
+X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
+HASWELL = "pni ssse3 sse4_1 sse4_2 popcnt movbe abm bmi1 bmi2 avx avx2 fma f16c"
+ICELAKE = (
+    f"{HASWELL} adx gfni avx512f avx512cd avx512dq avx512bw avx512vl avx512ifma avx512vbmi avx512_vbmi2 "
+    "avx512_vnni avx512_bitalg avx512_vpopcntdq"
+)
+NEOVERSE = "atomics asimdhp asimdrdm lrcpc asimddp"
+MACHINES = {
+    "nothing hidden": (X86, "haswell", HASWELL, None),
+    "bf16 and AMX hidden": (X86, "emeraldrapids", f"{ICELAKE} avx_vnni avx512_fp16", ["-avx512bf16"]),
+    "all of AVX-512 hidden": (X86, "znver4", f"{HASWELL} adx sse4a gfni", ...),
+    "an older name than its features": (X86, "haswell", ICELAKE, ...),
+    "a model that LLVM does not know": (X86, "generic", f"{ICELAKE} avx512_bf16", ...),
+    "AArch64": (ARM, "neoverse-n1", NEOVERSE, None),
+    "AArch64 with SVE hidden": (ARM, "neoverse-v2", f"{NEOVERSE} asimdfhm fcma i8mm bf16", ["-sve", "-sve2"]),
+    "an unknown AArch64": (ARM, "generic", NEOVERSE, ...),
+}
+
+
+@pytest.mark.parametrize(("triple", "model", "flags", "changes"), MACHINES.values(), ids=MACHINES)
+def test_the_target_has_just_the_reported_features(triple, model, flags, changes):
+    reported = [*flags.split(), "fpu", "hypervisor"]
+    target = compiler.fitted_to({"kind": "llvm", "mtriple": triple, "mcpu": model}, reported)
+    assert compiler.cpu_features(target) == tuple(sorted(flags.split()))
+    assert changes is ... or target.get("mattr") == changes
+
+
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="It names x86 CPUs")
+
+
+@x86_only
+@pytest.mark.skipif("xop" in machine.cpu_features(), reason="This CPU can run the named target")
+def test_a_named_cpu_that_this_machine_is_not_is_refused(tmp_path):
+    (tmp_path / "k.c").write_text("void run(void) {}")
+    plain = Workload("k", CKernel(tmp_path / "k.c"), inputs=lambda rng: [])
+    for workload, sizes in (("matmul", {"n": 8}), (plain, {})):
+        with pytest.raises(SetupError, match="xop, which"):
+            tune(workload, sizes=sizes, target="llvm -mcpu=bdver2", trials=1, strategy="random")
+
+
+@x86_only
+def test_a_log_of_the_bare_model_name_resumes(tmp_path):
+    load = partial(load_task, "matmul", sizes={"n": 8})
+    bare = {"kind": "llvm", "mcpu": "emeraldrapids"}
+    present = replace(load(target={**bare, "mattr": ["-avx512bf16"]}), former_target=bare)
+    log, earlier = Log(tmp_path / "old.jsonl"), load(target=bare).info
+    assert as_logged(present, log, load) is present
+    log.write(earlier)
+    resumed = as_logged(present, log, load)
+    assert resumed.info.key == earlier.key != present.info.key
+    assert set(resumed.problem.cpu_features) <= set(machine.cpu_features())
