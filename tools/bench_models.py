@@ -16,13 +16,13 @@ import onnx
 
 from benchkit import Report, arguments
 from tunefarm import LocalRunner
-from tunefarm.kernels.blueprint import COMPILER_PRELOAD, WORKER_ENVIRONMENT
-from tunefarm.kernels.problem import Checking, describe_arguments
+from tunefarm.checking.problem import Checking, describe_arguments
+from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.models.end_to_end import latencies, maker_of
+from tunefarm.models.parts import load_network
+from tunefarm.models.tuning import tune_model
 from tunefarm.pool import ForkServer
-from tunefarm.search.network import tune_model
-from tunefarm.search.network.end_to_end import latencies, maker_of
-from tunefarm.search.network.parts import load_network
 
 MODELS = runpy.run_path(str(Path(__file__).resolve().parents[1] / "configs/models/write_models.py"))
 SEARCH_SECONDS = {"convnet": 30, "transformer": 50}

@@ -25,7 +25,7 @@ def building(count, folder, report):
     """The bare loop gets its modules ready scheduled, and neither links nor stores them."""
     task = load_task("matmul", sizes={"n": 256})
     warm_up, *configs = task.space.sample(count + 1, seed=0)
-    scheduler = task.blueprint.source.load().kernel.scheduler(task.blueprint)
+    scheduler = task.spec.source.load().kernel.scheduler(task.spec)
     MODULES[:] = [scheduler.apply(config).mod for config in configs]
     bare, ours = [], []
     for attempt in range(2):

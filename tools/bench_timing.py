@@ -22,7 +22,7 @@ from benchkit import Report, arguments
 from truth import true_seconds
 from tunefarm import LocalFarm, LocalRunner, RPCRunner, load_task, metaschedule
 from tunefarm.kernels.task import Job
-from tunefarm.search.tally import Tally
+from tunefarm.session.tally import Tally
 
 WORKLOADS = ("matmul", "conv2d", "dense_bias_relu", "depthwise_conv2d")
 BATCH = 64  # As MetaSchedule hands them over.

@@ -18,7 +18,7 @@ from tunefarm import (
     Workload,
     tune,
 )
-from tunefarm.kernels.blueprint import BUILT_INS
+from tunefarm.kernels.spec import BUILT_INS
 
 KERNELS = Path(__file__).with_name("kernels")
 

@@ -8,12 +8,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tunefarm._version import __version__
+from tunefarm.support.moved import keep_former_names
 
 if TYPE_CHECKING:
     from tunefarm.apply.export import export, load_best
     from tunefarm.builder.dask import DaskBuilder
     from tunefarm.builder.local import LocalBuilder
-    from tunefarm.errors import InputError, SetupError, TunefarmError
     from tunefarm.farm.local import LocalFarm
     from tunefarm.kernels.c import CKernel
     from tunefarm.kernels.cuda import CudaKernel
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
     from tunefarm.kernels.task import MeasureInput, Task, load_task
     from tunefarm.kernels.tir.kernel import TirKernel
     from tunefarm.kernels.workload import Workload
+    from tunefarm.models.tuning import tune_model
     from tunefarm.pool import MapResult, PopenPoolExecutor
     from tunefarm.records.log import Log
     from tunefarm.records.results import BuildResult, MeasureResult
     from tunefarm.records.status import MeasureErrorNo, StatusKind
     from tunefarm.runner.local import LocalRunner
-    from tunefarm.runner.rpc import RPCRunner
+    from tunefarm.runner.rpc.runner import RPCRunner
     from tunefarm.search.model import CostModel
-    from tunefarm.search.network import tune_model
     from tunefarm.search.replay import replay
     from tunefarm.search.results import Progress, TuneResult
     from tunefarm.search.strategies import Strategy
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from tunefarm.studies.compare import compare
     from tunefarm.studies.scale import scale
     from tunefarm.studies.suite import suite
+    from tunefarm.support.errors import InputError, SetupError, TunefarmError
 
 __all__ = [
     "BuildResult",
@@ -81,7 +82,7 @@ __all__ = [
 _HOMES = {
     "builder.dask": ["DaskBuilder"],
     "builder.local": ["LocalBuilder"],
-    "errors": ["InputError", "SetupError", "TunefarmError"],
+    "support.errors": ["InputError", "SetupError", "TunefarmError"],
     "farm.local": ["LocalFarm"],
     "kernels.c": ["CKernel"],
     "kernels.cuda": ["CudaKernel"],
@@ -95,10 +96,10 @@ _HOMES = {
     "records.results": ["BuildResult", "MeasureResult"],
     "records.status": ["MeasureErrorNo", "StatusKind"],
     "runner.local": ["LocalRunner"],
-    "runner.rpc": ["RPCRunner"],
+    "runner.rpc.runner": ["RPCRunner"],
     "apply.export": ["export", "load_best"],
     "search.model": ["CostModel"],
-    "search.network": ["tune_model"],
+    "models.tuning": ["tune_model"],
     "search.replay": ["replay"],
     "search.results": ["Progress", "TuneResult"],
     "search.strategies": ["Strategy"],
@@ -107,6 +108,7 @@ _HOMES = {
     "studies.scale": ["scale"],
     "studies.suite": ["suite"],
 }
+keep_former_names()
 
 
 def __getattr__(name: str) -> Any:

@@ -4,8 +4,8 @@ import textwrap
 
 from support import ROOT
 from tunefarm import LocalBuilder, LocalRunner, MeasureInput, Task, load_task
-from tunefarm.execute import resident
-from tunefarm.kernels.blueprint import COMPILER_PRELOAD, PLAIN_PRELOAD, WORKER_ENVIRONMENT
+from tunefarm.device import resident
+from tunefarm.kernels.spec import COMPILER_PRELOAD, PLAIN_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.pool import ForkServer
 
 EXAMPLES = ROOT / "configs" / "workloads"

@@ -38,7 +38,7 @@ SOURCE = ROOT / "python/tunefarm"
 
 # Their keys are the user's data, not ours.
 _DATA = {"config", "sizes", "statuses", "errors", "knobs", "members", "target", "tied"}
-_INTERNAL = {"self", "workshop"}  # Arguments that only we pass.
+_INTERNAL = {"self", "build_pool"}  # Arguments that only we pass.
 
 
 def entries():

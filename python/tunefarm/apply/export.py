@@ -12,17 +12,20 @@ import msgspec
 from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.errors import InputError, TunefarmError
-from tunefarm.execute import machine
-from tunefarm.execute.request import Argument, Problem
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels import targets
-from tunefarm.kernels.blueprint import WorkloadLike
+from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.pool import Scratch
+from tunefarm.protocol import description
+from tunefarm.protocol.requests import Problem
 from tunefarm.records.log import Best, Log
 from tunefarm.records.naming import Target, label
-from tunefarm.records.output import refuse_overwriting, whole_file
+from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.results import Config
-from tunefarm.search.journal import LogLike, as_log
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support import machine
+from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.support.files import whole_file
 
 EXPORT_VERSION = 1
 BUILD_SECONDS = 600.0  # It has been built once, so this only has to catch a hang.
@@ -91,7 +94,7 @@ def export(
     rebuilder = Rebuilder(best.workload, workload_file)
     sources = [each for each in (workload_file, best.workload.source) if isinstance(each, str | os.PathLike)]
     if best.workload.kind != "tir":
-        sources += rebuilder.task.blueprint.files
+        sources += rebuilder.task.spec.files
     for path in (library, description):
         refuse_overwriting(path, map(Path, sources), force)
     data, exported = _built(best, library.name, rebuilder, cross_compiler)
@@ -113,7 +116,7 @@ def load_best(
     best = _winner(as_log(log), workload, target)
     info = best.workload
     if info.kind == "python":
-        kernel: Any = Rebuilder(info, workload_file).task.blueprint.source.load().kernel
+        kernel: Any = Rebuilder(info, workload_file).task.spec.source.load().kernel
         made: Callable[..., Any] = kernel.make(**best.trial.config)
         return made
     _require_runnable_here(best, ())
@@ -143,7 +146,7 @@ def _require_runnable_here(best: Best, features: tuple[str, ...]) -> None:
     built_for = targets.machine_of(best.workload.target)
     needs = Problem(key="", arguments=(), machine=built_for, cpu_features=features)
     here = machine.architecture(platform.machine())
-    if machine.mismatch(needs, platform.node(), here, machine.cpu_features()):
+    if description.mismatch(needs, platform.node(), here, machine.cpu_features()):
         raise InputError(
             f"{label(best.workload)!r} was tuned for {' with '.join([built_for, *features[-1:]])}, which "
             "this machine cannot run. Choose another target of the log's, or export it for its own machine."

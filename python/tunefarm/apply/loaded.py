@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tunefarm.errors import InputError
-from tunefarm.execute import runtime
-from tunefarm.execute.check import Array, numpy_dtype
-from tunefarm.execute.request import Argument
+from tunefarm.checking.arguments import Argument
+from tunefarm.checking.check import Array, numpy_dtype
+from tunefarm.support.errors import InputError
+from tunefarm.tvm_api import runtime
 
 ALIGNMENT = 64  # TVM's kernels assume it, and NumPy does not promise it.
 
@@ -19,7 +19,7 @@ class LoadedKernel:
 
     def __init__(self, library: Path, arguments: Sequence[Argument], device_type: str) -> None:
         self._arguments, self._ffi = arguments, runtime.ffi()
-        self._gpu = None if device_type == "cpu" else runtime.open_device(device_type, 0)
+        self._gpu = None if device_type == "cpu" else runtime.open_gpu(0)
         self._module = self._ffi.load_module(str(library))
         self._function = self._module["main"]
 

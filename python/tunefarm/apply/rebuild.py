@@ -9,17 +9,18 @@ from typing import Any
 import msgspec
 
 from tunefarm.builder.worker import Order
-from tunefarm.errors import InputError
-from tunefarm.execute.request import Blobs, Problem
-from tunefarm.kernels.blueprint import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
+from tunefarm.checking.arguments import Blobs
+from tunefarm.kernels.spec import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, MeasureInput, Task, load_task
 from tunefarm.kernels.tir.kernel import UNTUNED
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.naming import label
 from tunefarm.records.results import BuildResult
+from tunefarm.support.errors import InputError
 
 _logger = logging.getLogger("tunefarm")
 

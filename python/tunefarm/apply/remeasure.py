@@ -4,14 +4,14 @@ import msgspec
 
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder.base import Builder
-from tunefarm.errors import InputError, TunefarmError
-from tunefarm.execute.request import Standing
-from tunefarm.kernels.blueprint import WorkloadLike
+from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.records.log import Best
 from tunefarm.records.naming import Target, label, target_text
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.runner.base import Runner
-from tunefarm.search.journal import LogLike, as_log
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.timing.routine import Standing
 
 NEVER_CUT_OFF = 1e9  # As a runner's `cutoff`: every call is timed to its end, or to the timeout.
 MAX_PAIRED = 16  # Each is a live process on the device.

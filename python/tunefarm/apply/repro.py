@@ -13,21 +13,22 @@ import msgspec
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder import worker
 from tunefarm.builder.cache import ArtifactCache
-from tunefarm.errors import InputError, TunefarmError, require_positive
-from tunefarm.execute.bench import Bench
-from tunefarm.execute.request import Blobs, Confirm, Measure, Reply
-from tunefarm.execute.supervisor import Supervisor
-from tunefarm.kernels.blueprint import WORKER_ENVIRONMENT, WorkloadLike
+from tunefarm.checking.arguments import Blobs
+from tunefarm.device.supervisor import Supervisor
+from tunefarm.kernels.spec import WORKER_ENVIRONMENT, WorkloadLike
 from tunefarm.kernels.toolchain import CompileError, Toolchain
 from tunefarm.kernels.workload import Plan
 from tunefarm.pool import Scratch, TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.client import DeviceClient
+from tunefarm.protocol.requests import Reply, Work
 from tunefarm.records import naming
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo
-from tunefarm.records.text import printable
 from tunefarm.runner.base import Runner
+from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.support.text import printable
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -140,10 +141,10 @@ class _ForegroundRunner(Runner):
     def __init__(self, **timing: Any) -> None:
         super().__init__(**timing)
         self._supervisor = Supervisor(echo=True)
-        self._bench = Bench(lambda message, _: self._supervisor.handle(message))
+        self._bench = DeviceClient(lambda message, _: self._supervisor.handle(message))
 
     def close(self) -> None:
         self._supervisor.close()
 
-    def _deliver(self, request: Measure | Confirm, blobs: Blobs) -> Reply:
+    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
         return self._bench.ask(request, blobs)

@@ -9,10 +9,10 @@ from typing import Self
 
 from tunefarm.builder.cache import DEFAULT_MAX_BYTES, ArtifactCache
 from tunefarm.builder.worker import Order
-from tunefarm.errors import InputError, require_positive
 from tunefarm.kernels.task import MeasureInput
 from tunefarm.kernels.toolchain import BuildFunc, Toolchain
 from tunefarm.records.results import BuildResult
+from tunefarm.support.errors import InputError, require_positive
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 _BUILDS_BETWEEN_TRIMS = 512

@@ -9,8 +9,8 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunefarm.errors import SetupError
-from tunefarm.execute.machine import cache_folder
+from tunefarm.support.errors import SetupError
+from tunefarm.support.machine import cache_folder
 
 DEFAULT_MAX_BYTES = 2 << 30
 IN_USE_SECONDS = 900  # Another run may be about to time anything used more recently than this.

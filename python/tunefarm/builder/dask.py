@@ -19,12 +19,12 @@ from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
 from tunefarm.builder.cache import DEFAULT_MAX_BYTES
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.builder.worker import Order
-from tunefarm.errors import InputError, SetupError, TunefarmError, require_positive
-from tunefarm.execute import machine
 from tunefarm.kernels.toolchain import BuildFunc, Toolchain
 from tunefarm.pool import Scratch
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.support import machine
+from tunefarm.support.errors import InputError, SetupError, TunefarmError, require_positive
 
 CONNECT_SECONDS = 10.0
 IDLE_POOL_SECONDS = 120.0  # A client that was killed never asks for its pools to be closed.

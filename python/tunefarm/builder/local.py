@@ -9,12 +9,12 @@ import psutil
 from tunefarm.builder import worker
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
 from tunefarm.builder.cache import DEFAULT_MAX_BYTES
-from tunefarm.errors import TunefarmError, require_positive
+from tunefarm.builder.pool import BuildPool
 from tunefarm.kernels.toolchain import BuildFunc
-from tunefarm.kernels.workshop import Workshop
 from tunefarm.pool import TaskFuture, TaskTimeout, WorkerDied
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo
+from tunefarm.support.errors import TunefarmError, require_positive
 
 
 class LocalBuilder(Builder):
@@ -34,18 +34,18 @@ class LocalBuilder(Builder):
     ) -> None:
         super().__init__(timeout, build_func, cross_compiler, cache_dir, cache_bytes)
         require_positive(n_parallel=n_parallel, memory_limit_bytes=memory_limit_bytes)
-        self.workshop = Workshop(n_parallel, cores)
-        self.n_parallel = self.workshop.size
+        self.build_pool = BuildPool(n_parallel, cores)
+        self.n_parallel = self.build_pool.size
         self._memory_limit_bytes = memory_limit_bytes or psutil.virtual_memory().total // 2
 
     def close(self) -> None:
-        self.workshop.close()
+        self.build_pool.close()
         super().close()
 
     def _submit(self, order: worker.Order, worthwhile_seconds: float | None) -> "Future[BuildResult]":
         limit = min(self.timeout, worthwhile_seconds or self.timeout)
         arguments = (order, self.toolchain, self._cache)
-        task = self.workshop.submit(order.preload, worker.build, arguments, limit, self._memory_limit_bytes)
+        task = self.build_pool.submit(order.preload, worker.build, arguments, limit, self._memory_limit_bytes)
         built: Future[BuildResult] = Future()
 
         def finish(_: object) -> None:

@@ -6,13 +6,12 @@ import traceback
 from pathlib import Path
 from typing import Any, Protocol
 
-import tunefarm.kernels.prepare  # noqa: F401  Preloaded with this module, for the worker that loads a task.
 from tunefarm.builder.cache import ArtifactCache
-from tunefarm.errors import TunefarmError
 from tunefarm.kernels.toolchain import CompileError, Toolchain
 from tunefarm.kernels.workload import InvalidConfig, Plan
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.support.errors import TunefarmError
 
 MESSAGE_CHARACTERS = 600
 OUTPUT_CHARACTERS = 2000

@@ -12,7 +12,7 @@ import typer
 from tunefarm._version import __version__
 from tunefarm.cli import commands
 from tunefarm.cli.options import warn
-from tunefarm.errors import InputError, TunefarmError
+from tunefarm.support.errors import InputError, TunefarmError
 
 # Faults of the machine, which any library may meet. Any other OSError is a bug, and keeps its traceback.
 _FIXES = {

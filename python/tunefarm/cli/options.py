@@ -8,8 +8,8 @@ import msgspec
 import typer
 
 from tunefarm.cli.settings import defaults_from
-from tunefarm.errors import InputError
-from tunefarm.records.text import printable
+from tunefarm.support.errors import InputError
+from tunefarm.support.text import printable
 
 
 def _apply_config(context: typer.Context, path: Path | None) -> Path | None:

@@ -8,8 +8,8 @@ from typing import Any
 import typer
 
 from tunefarm.cli import commands
-from tunefarm.errors import InputError, unknown_name
-from tunefarm.records.text import read_toml
+from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.support.text import read_toml
 
 SETTINGS_VERSION = 1
 

@@ -16,8 +16,8 @@ import msgspec
 import typer
 
 from tunefarm.cli.options import emit_json, parse_sizes, say, warn
-from tunefarm.errors import InputError, TunefarmError
 from tunefarm.records.naming import time_text
+from tunefarm.support.errors import InputError, TunefarmError
 
 EVENTS_VERSION = 1
 _POLL_SECONDS = 0.1

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 TRACKER_PORT = 9190

@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from tunefarm.errors import InputError
 from tunefarm.farm.address import is_host
 from tunefarm.farm.tls import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, Folder
+from tunefarm.support.errors import InputError
 
 DEFAULT_MEMBERS = ("tracker", "device", "client")
 AUTHORITY_FOLDER = "authority"

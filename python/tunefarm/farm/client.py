@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from tunefarm.errors import SetupError
 from tunefarm.farm import net, wire
 from tunefarm.farm.address import format_address
 from tunefarm.farm.status import FarmStatus
 from tunefarm.farm.tls import Folder, client_context, explain
 from tunefarm.farm.wire import Code, ProtocolError
+from tunefarm.support.errors import SetupError
 
 _POLL_SECONDS = 0.05
 

@@ -10,13 +10,13 @@ import socket
 import time
 from collections.abc import Callable
 
-from tunefarm.execute import machine
 from tunefarm.farm import events, net, session, wire
 from tunefarm.farm.address import format_address
 from tunefarm.farm.device_settings import MAX_CONNECTIONS, DeviceSettings, Share
 from tunefarm.farm.registration import Registration
 from tunefarm.farm.tenancy import Tenancy
 from tunefarm.farm.tls import explain, server_context
+from tunefarm.protocol import description
 
 _FAREWELL_SECONDS = 1.0
 
@@ -160,7 +160,7 @@ def run_devices(settings: DeviceSettings, on_ready: Callable[[list[OfferedDevice
 
 
 def _about(share: Share) -> str:
-    here = machine.describe(share.cores)
+    here = description.describe(share.cores)
     first, last = share.cores[0], share.cores[-1]
     cores = f"cores {first}-{last}" if last - first + 1 == len(share.cores) else f"{len(share.cores)} cores"
     gpu = "" if share.gpu is None else f", GPU {share.gpu}"

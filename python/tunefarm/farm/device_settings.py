@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tunefarm.errors import InputError
 from tunefarm.farm.address import LOOPBACK, is_host
 from tunefarm.farm.tls import Folder
 from tunefarm.farm.wire import check_key
+from tunefarm.support.errors import InputError
 
 MAX_CONNECTIONS = 64  # Per offered device, of which one is served and the rest are in their handshake.
 _PORTS_TRIED = 100

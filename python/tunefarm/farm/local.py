@@ -11,8 +11,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
-from tunefarm.errors import InputError, SetupError
-from tunefarm.execute.cores import physical_cores, usable_cores
+from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.farm.address import LOOPBACK
 from tunefarm.farm.client import TrackerClient
 from tunefarm.farm.status import FarmStatus
@@ -20,6 +19,7 @@ from tunefarm.farm.tls import Folder
 from tunefarm.farm.wire import check_key
 from tunefarm.pool import Scratch
 from tunefarm.pool.processes import kill_tree
+from tunefarm.support.errors import InputError, SetupError
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 5.0

@@ -10,9 +10,9 @@ import ssl
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from tunefarm.errors import InputError, SetupError
 from tunefarm.farm import events, wire
 from tunefarm.farm.address import format_address
+from tunefarm.support.errors import InputError, SetupError
 
 _BACKLOG = 4096
 _TLS_HANDSHAKE = b"\x16"

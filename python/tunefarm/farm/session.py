@@ -20,13 +20,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from tunefarm.errors import InputError
-from tunefarm.execute import runtime
-from tunefarm.execute.cores import physical_cores
-from tunefarm.execute.timer import native_timer
+from tunefarm.device.cores import physical_cores
+from tunefarm.device.timer import native_timer
 from tunefarm.farm import net, session_functions
 from tunefarm.farm.device_settings import Share
 from tunefarm.pool import Scratch, processes
+from tunefarm.support.errors import InputError
+from tunefarm.tvm_api import runtime
 
 _END = signal.SIGUSR1  # Not SIGTERM, which service managers send to everyone when they mean "drain".
 _GOODBYE_SECONDS = 0.25

@@ -9,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.execute import runtime
-from tunefarm.execute.supervisor import Supervisor
+from tunefarm.device.linking import link_here
+from tunefarm.device.supervisor import Supervisor
 from tunefarm.farm import wire
+from tunefarm.tvm_api import runtime
 
 
 class SessionFunctions:
@@ -68,7 +69,7 @@ class SessionFunctions:
 
     def _linked(self, name: str) -> Path:
         path = Path(self.workpath(name))
-        return runtime.link_here(path) if path.suffix in (".o", ".tar") else path
+        return link_here(path) if path.suffix in (".o", ".tar") else path
 
     @cached_property
     def _supervisor(self) -> Supervisor:

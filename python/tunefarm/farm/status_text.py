@@ -6,7 +6,7 @@ from datetime import datetime
 from rich.cells import cell_len
 
 from tunefarm.farm.status import FarmStatus
-from tunefarm.records.text import printable
+from tunefarm.support.text import printable
 
 _FAILURES_SHOWN = 10
 

@@ -4,7 +4,7 @@ import os
 import ssl
 from pathlib import Path
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 AUTHORITY_FILE = "ca.pem"
 CERTIFICATE_FILE = "cert.pem"

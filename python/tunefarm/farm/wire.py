@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 INT32 = struct.Struct("<i")
 TRACKER_MAGIC = INT32.pack(0x2F271)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tunefarm.errors import InputError, require_positive
-from tunefarm.execute.check import Array
+from tunefarm.checking.check import Array
 from tunefarm.kernels.tir.compiler import tvm
 from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.kernels.workload import Workload
+from tunefarm.support.errors import InputError, require_positive
 
 te = tvm.te
 

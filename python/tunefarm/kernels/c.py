@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from tunefarm.errors import InputError, SetupError
-from tunefarm.execute import machine
-from tunefarm.execute.request import blob_name
+from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels import cpu_features, targets
-from tunefarm.kernels.blueprint import Blueprint
 from tunefarm.kernels.c_source import CSource, defines
 from tunefarm.kernels.entry_point import c_type, entry_source, require_identifier, unpacked
+from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import (
     CompileError,
     Toolchain,
@@ -26,6 +24,8 @@ from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target
 from tunefarm.pool import Scratch
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
+from tunefarm.support import machine
+from tunefarm.support.errors import InputError, SetupError
 
 # The features whose absence on a device would otherwise show up as an illegal instruction.
 _TELLING_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512_vnni", "sve", "asimddp")
@@ -68,14 +68,14 @@ class CKernel(Kernel):
             raise InputError(f"A CKernel needs a CPU target, not {target['kind']!r}.")
         return {**target, "kind": "c"}
 
-    def analyse(self, blueprint: Blueprint) -> Analysis:
+    def analyse(self, spec: BuildSpec) -> Analysis:
         files = self._source.snapshot()
-        cpu_flags = [flag for flag in self._flags(blueprint.target) if flag.startswith(("-march=", "-mcpu="))]
+        cpu_flags = [flag for flag in self._flags(spec.target) if flag.startswith(("-march=", "-mcpu="))]
         native = bool(cpu_flags) and cpu_flags[-1].endswith("=native")
         features = tuple(name for name in _TELLING_FEATURES if native and name in machine.cpu_features())
         contents = [blob_name(data) for data in files.values()]
         identity = (contents, self._function, self._source.given_flags, self._compiler, features)
-        return Analysis(identity, files=files, cpu_features=features or self._features_of(blueprint.target))
+        return Analysis(identity, files=files, cpu_features=features or self._features_of(spec.target))
 
     def _features_of(self, target: Target) -> tuple[str, ...]:
         """Those of a CPU that the target names. -march=native asks the CPU itself, so it needs no check."""
@@ -88,18 +88,18 @@ class CKernel(Kernel):
             return ()
         return cpu_features.of_macros(macros.decode(errors="replace").split())
 
-    def plan(self, blueprint: Blueprint, config: Config, toolchain: Toolchain) -> Plan:
-        target = blueprint.target
+    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+        target = spec.target
         compiler = self._find_compiler(target, toolchain)
         flags = self._flags(target)
         libraries = [flag for flag in flags if flag.startswith(("-l", "-L", "-Wl,"))]
         options = [flag for flag in flags if flag not in libraries]
-        unit = self._source.preprocess(compiler, blueprint.files, [*options, *defines(config)])
-        parameters = ", ".join(map(c_type, blueprint.arguments)) or "void"
+        unit = self._source.preprocess(compiler, spec.files, [*options, *defines(config)])
+        parameters = ", ".join(map(c_type, spec.arguments)) or "void"
         # Under another name in C, so that the user's may be any at all.
         declaration = f'void tunefarm_kernel({parameters}) __asm__("{self._function}");'
-        call = f"tunefarm_kernel({', '.join(unpacked(blueprint.arguments))});"
-        entry = entry_source(blueprint.arguments, declaration, call)
+        call = f"tunefarm_kernel({', '.join(unpacked(spec.arguments))});"
+        entry = entry_source(spec.arguments, declaration, call)
         is_cxx = self._source.path.suffix != ".c"
 
         def make(folder: Path) -> Path:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tunefarm.errors import InputError
-from tunefarm.execute.request import Argument
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.entry_point import c_type, require_identifier
 from tunefarm.kernels.toolchain import CompileError, run_tool
 from tunefarm.pool import Scratch
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
 
 MAX_SOURCE_BYTES = 32 << 20  # A source and its local headers together.
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)[">]', re.MULTILINE)

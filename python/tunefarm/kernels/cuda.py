@@ -6,15 +6,15 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from tunefarm.errors import InputError, SetupError
-from tunefarm.execute.request import blob_name
-from tunefarm.kernels.blueprint import Blueprint
+from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
 from tunefarm.kernels.entry_point import entry_source, require_identifier, unpacked
+from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
 from tunefarm.kernels.workload import Analysis, InvalidConfig, Kernel, Plan, Target, call_with_known
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError, SetupError
 
 Extent = int | Sequence[int] | Callable[..., int | Sequence[int]]
 MAX_THREADS_PER_BLOCK = 1024
@@ -75,39 +75,35 @@ class CudaKernel(Kernel):
             raise InputError(f"A CudaKernel needs a cuda target, not {target['kind']!r}.")
         return with_architecture(target)
 
-    def analyse(self, blueprint: Blueprint) -> Analysis:
+    def analyse(self, spec: BuildSpec) -> Analysis:
         files = self._source.snapshot()
-        launch = blueprint.source.text or blob_name(blueprint.source.pickled or b"")
+        launch = spec.source.text or blob_name(spec.source.pickled or b"")
         contents = [blob_name(data) for data in files.values()]
         return Analysis((contents, self._function, self._source.given_flags, launch), files=files)
 
-    def plan(self, blueprint: Blueprint, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
         nvcc = find_nvcc()
         if nvcc is None:
             raise SetupError("Cannot find nvcc. Install the CUDA toolkit, or set CUDA_HOME.")
-        grid, block = (_dimensions(extent, blueprint.sizes | config) for extent in (self._grid, self._block))
+        grid, block = (_dimensions(extent, spec.sizes | config) for extent in (self._grid, self._block))
         if block[0] * block[1] * block[2] > MAX_THREADS_PER_BLOCK:
             raise InvalidConfig(f"A block of {block} has more than {MAX_THREADS_PER_BLOCK} threads.")
-        flags = ["-O3", f"-arch={blueprint.target['arch']}", *self._source.flags]
+        flags = ["-O3", f"-arch={spec.target['arch']}", *self._source.flags]
         arguments = [
             expression if argument.role == "scalar" else f"TunefarmPointer{{{expression}}}"
-            for argument, expression in zip(blueprint.arguments, unpacked(blueprint.arguments), strict=True)
+            for argument, expression in zip(spec.arguments, unpacked(spec.arguments), strict=True)
         ]
         launch = (
             f"{self._function}<<<dim3{grid}, dim3{block}>>>({', '.join(arguments)});\n"
             "  if (cudaError_t error = cudaGetLastError()) return tunefarm_fail(cudaGetErrorString(error));"
         )
         # Host and device passes preprocess differently, so the unit only serves as the cache key.
-        unit = self._source.preprocess(nvcc, blueprint.files, [*flags, *defines(config)])
+        unit = self._source.preprocess(nvcc, spec.files, [*flags, *defines(config)])
         undefine = "".join(f"#undef {name}\n" for name in config)
-        entry = (
-            '#line 1 "tunefarm entry point"\n'
-            + undefine
-            + entry_source(blueprint.arguments, _POINTER, launch)
-        )
+        entry = '#line 1 "tunefarm entry point"\n' + undefine + entry_source(spec.arguments, _POINTER, launch)
 
         def make(folder: Path) -> Path:
-            source, search = self._source.unpack(blueprint.files, folder / "source")
+            source, search = self._source.unpack(spec.files, folder / "source")
             source.write_bytes(source.read_bytes() + b"\n" + entry.encode())
             linking = ["-shared", "-Xcompiler", "-fPIC", "-cudart", "static", "-o", folder / "kernel.so"]
             try:
@@ -122,7 +118,7 @@ class CudaKernel(Kernel):
             entry,
             flags,
             tool_version(nvcc),
-            [*map(blob_name, blueprint.files.values())],
+            [*map(blob_name, spec.files.values())],
         )
         recipe = {
             "flags": [*flags, *defines(config)],

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from tunefarm.errors import InputError
-from tunefarm.execute.request import Argument
-from tunefarm.execute.runtime import NATIVE
+from tunefarm.checking.arguments import Argument
+from tunefarm.support.errors import InputError
+from tunefarm.tvm_api.runtime import NATIVE
 
 _SCALARS = {
     "bool": "uint8_t",

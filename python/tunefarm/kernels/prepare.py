@@ -8,17 +8,17 @@ import cloudpickle
 import msgspec
 import numpy as np
 
-from tunefarm.errors import InputError, unknown_name
-from tunefarm.execute.request import Problem
+from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
 from tunefarm.kernels import targets
-from tunefarm.kernels.blueprint import Blueprint, Source
 from tunefarm.kernels.c_source import require_c_interface
-from tunefarm.kernels.mistakes import mistake, place_of, users_code
-from tunefarm.kernels.problem import Checking, as_arguments, describe_arguments
 from tunefarm.kernels.space import SearchSpace, Space
+from tunefarm.kernels.spec import BuildSpec, Source
 from tunefarm.kernels.task import Task
 from tunefarm.kernels.workload import Analysis, Workload, call_with_known
+from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.support.mistakes import mistake, place_of, users_code
 
 INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
 
@@ -50,16 +50,16 @@ def _prepare(
     asked = {**target, "num-cores": threads}
     target = kernel.complete_target(asked)
     fitted = kernel.kind == "tir" and target.get("mattr") != asked.get("mattr")
-    blueprint = Blueprint(source=source, sizes=_sizes(workload, sizes), target=target)
-    analysis = kernel.analyse(blueprint)
+    spec = BuildSpec(source=source, sizes=_sizes(workload, sizes), target=target)
+    analysis = kernel.analyse(spec)
 
     inputs = workload.inputs or analysis.inputs
     assert inputs is not None
     with users_code("inputs(rng, ...) failed", inputs):
-        values = call_with_known(inputs, blueprint.sizes, np.random.default_rng(INPUT_SEED))
+        values = call_with_known(inputs, spec.sizes, np.random.default_rng(INPUT_SEED))
     checking = Checking(
         outputs=analysis.outputs if workload.outputs is None else workload.outputs,
-        reference=_with_sizes(workload.reference, blueprint.sizes) or analysis.reference,
+        reference=_with_sizes(workload.reference, spec.sizes) or analysis.reference,
         inplace=workload.inplace,
         rtol=workload.rtol,
         atol=workload.atol,
@@ -69,12 +69,10 @@ def _prepare(
     arguments, blobs = describe_arguments(as_arguments(values, inputs), checking)
     passed = [argument for argument in arguments if argument.role != "returned"]
     signature = [(argument.dtype, argument.shape, argument.value) for argument in passed]
-    key = fingerprint(kernel.kind, analysis.identity, blueprint.sizes, target, signature, cold)
+    key = fingerprint(kernel.kind, analysis.identity, spec.sizes, target, signature, cold)
     with users_code("flops= failed", workload.flops):
-        flops = (
-            call_with_known(workload.flops, blueprint.sizes) if callable(workload.flops) else workload.flops
-        )
-    space = _space(workload, analysis, blueprint.sizes)
+        flops = call_with_known(workload.flops, spec.sizes) if callable(workload.flops) else workload.flops
+    space = _space(workload, analysis, spec.sizes)
     baseline = next(iter(space), None) if analysis.baseline is None else analysis.baseline
     if kernel.kind in ("c", "cuda"):
         require_c_interface(arguments, baseline or {})
@@ -84,7 +82,7 @@ def _prepare(
             name=workload.name,
             kind=kernel.kind,
             target=target,
-            sizes=blueprint.sizes,
+            sizes=spec.sizes,
             arguments=[(argument.dtype, list(argument.shape)) for argument in passed],
             flops=float(flops) if flops else analysis.flops,
             cold=cold,
@@ -93,7 +91,7 @@ def _prepare(
         ),
         space=space,
         baseline=baseline,
-        blueprint=msgspec.structs.replace(blueprint, arguments=arguments, files=analysis.files),
+        spec=msgspec.structs.replace(spec, arguments=arguments, files=analysis.files),
         problem=Problem(
             key=key,
             arguments=arguments,

@@ -9,19 +9,19 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from tunefarm.errors import InputError
-from tunefarm.execute.request import blob_name
-from tunefarm.kernels.blueprint import Blueprint
+from tunefarm.checking.arguments import blob_name
+from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
 
 
-def code_identity(function: Callable[..., Any], blueprint: Blueprint) -> str:
+def code_identity(function: Callable[..., Any], spec: BuildSpec) -> str:
     """Changes when the function may have. Its file stands for it, since it may call anything in there."""
-    if blueprint.source.text is not None:
-        siblings = (Path(str(module.__file__)).read_bytes() for module in blueprint.source.siblings())
-        return blueprint.source.text + "".join(map(blob_name, siblings))
+    if spec.source.text is not None:
+        siblings = (Path(str(module.__file__)).read_bytes() for module in spec.source.siblings())
+        return spec.source.text + "".join(map(blob_name, siblings))
     captured = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     captured += getattr(function, "__defaults__", None) or ()
     plain = [
@@ -49,11 +49,11 @@ class PythonKernel(Kernel):
     def complete_target(self, target: Target) -> Target:
         return {"kind": "python", "num-cores": target["num-cores"]}
 
-    def analyse(self, blueprint: Blueprint) -> Analysis:
-        return Analysis(code_identity(self.make, blueprint))
+    def analyse(self, spec: BuildSpec) -> Analysis:
+        return Analysis(code_identity(self.make, spec))
 
-    def plan(self, blueprint: Blueprint, config: Config, toolchain: Toolchain) -> Plan:
-        text = blueprint.source.text
+    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+        text = spec.source.text
         name, data = (
             ("kernel.pickle", cloudpickle.dumps(self.make)) if text is None else ("kernel.py", text.encode())
         )

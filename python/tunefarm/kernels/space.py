@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import msgspec
 
-from tunefarm.errors import InputError
-from tunefarm.kernels.mistakes import blamed_on_user
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
+from tunefarm.support.mistakes import blamed_on_user
 
 MAX_REJECTIONS_IN_A_ROW = 1_000_000
 _LISTED_NEIGHBOURS = 8  # A knob with no more values than this has all of them for neighbours.

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError
-from tunefarm.execute.machine import architecture
 from tunefarm.records.naming import target_of_options
+from tunefarm.support.errors import InputError
+from tunefarm.support.machine import architecture
 
 Target = dict[str, Any]
 KINDS = ("llvm", "cuda", "c", "python")

@@ -7,15 +7,16 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError, require_positive
-from tunefarm.execute.request import Blobs, Problem, Program, Repacking, blob_name
-from tunefarm.kernels.blueprint import WORKER_ENVIRONMENT, Blueprint, CandidateOrder, Source, WorkloadLike
+from tunefarm.checking.arguments import Blobs, blob_name
 from tunefarm.kernels.space import SearchSpace
+from tunefarm.kernels.spec import WORKER_ENVIRONMENT, BuildSpec, CandidateOrder, Source, WorkloadLike
 from tunefarm.kernels.targets import Target, buildable_target
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.requests import Problem, Program, Repacking
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import BuildResult, Config
+from tunefarm.support.errors import InputError, require_positive
 
 LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop nest.
 
@@ -52,7 +53,7 @@ class Task:
     info: WorkloadInfo
     space: SearchSpace = field(repr=False)
     baseline: Config | None = field(repr=False)  # The untuned kernel.
-    blueprint: Blueprint = field(repr=False)
+    spec: BuildSpec = field(repr=False)
     problem: Problem = field(repr=False)
     blobs: Blobs = field(repr=False)
     imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
@@ -119,7 +120,7 @@ class MeasureInput:
 
     @property
     def order(self) -> CandidateOrder:
-        return CandidateOrder(self.task.blueprint, self.config)
+        return CandidateOrder(self.task.spec, self.config)
 
     def job(self, build: BuildResult) -> Job:
         task, kind = self.task, self.info.kind

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from tunefarm.errors import InputError, require_positive
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError, require_positive
 
 if TYPE_CHECKING:
-    from tunefarm.kernels.blueprint import Blueprint
+    from tunefarm.kernels.spec import BuildSpec
     from tunefarm.kernels.toolchain import Toolchain
 
 Sizes = dict[str, Any]
@@ -60,10 +60,10 @@ class Kernel(ABC):
         return target
 
     @abstractmethod
-    def analyse(self, blueprint: "Blueprint") -> Analysis: ...
+    def analyse(self, spec: "BuildSpec") -> Analysis: ...
 
     @abstractmethod
-    def plan(self, blueprint: "Blueprint", config: Config, toolchain: "Toolchain") -> Plan: ...
+    def plan(self, spec: "BuildSpec", config: Config, toolchain: "Toolchain") -> Plan: ...
 
 
 class InvalidConfig(Exception):

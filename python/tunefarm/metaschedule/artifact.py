@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.kernels.blueprint import COMPILER_PRELOAD
+from tunefarm.kernels.spec import COMPILER_PRELOAD
 from tunefarm.kernels.targets import Target
 from tunefarm.kernels.tir import standalone
 from tunefarm.kernels.tir.compiler import tvm

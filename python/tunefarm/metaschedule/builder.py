@@ -10,8 +10,7 @@ from typing import Any
 
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.errors import require_positive
-from tunefarm.kernels.blueprint import COMPILER_PRELOAD
+from tunefarm.kernels.spec import COMPILER_PRELOAD
 from tunefarm.kernels.targets import Target
 from tunefarm.kernels.tir.compiler import ms, tvm
 from tunefarm.kernels.toolchain import BuildFunc
@@ -19,6 +18,7 @@ from tunefarm.metaschedule.artifact import ModuleOrder, Note
 from tunefarm.metaschedule.plumbing import plain_target, plug_in, spare_unused_intrinsics
 from tunefarm.pool import Scratch
 from tunefarm.records.results import BuildResult
+from tunefarm.support.errors import require_positive
 
 # Folders whose Builder was dropped while its artifacts may still be wanted. They go at exit.
 _outliving: list[Scratch] = []
@@ -44,7 +44,9 @@ class Builder(ms.builder.PyBuilder):  # type: ignore[misc, name-defined]
         self.max_workers, self.timeout_sec = self._builder.n_parallel, timeout_sec
         self._scratches: list[Scratch] = []  # One while there are artifacts.
         weakref.finalize(self, _drop, self._builder, self._scratches)
-        self._builder.workshop.pool(COMPILER_PRELOAD)  # Loads TVM while the loop makes its first candidates.
+        self._builder.build_pool.pool(
+            COMPILER_PRELOAD
+        )  # Loads TVM while the loop makes its first candidates.
         spare_unused_intrinsics()
 
     def build(self, build_inputs: Sequence[Any]) -> list[Any]:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunefarm.errors import InputError
-from tunefarm.execute.cores import physical_cores, usable_cores
-from tunefarm.execute.request import blob_name
+from tunefarm.checking.arguments import blob_name
+from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.kernels.tir import standalone
 from tunefarm.kernels.tir.compiler import plain
 from tunefarm.kernels.tir.interface import Interface
@@ -17,6 +16,7 @@ from tunefarm.records.foreign.metaschedule import knobs_of
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.support.errors import InputError
 
 _TARGET_KINDS = {"cpu": "llvm", "llvm": "llvm", "cuda": "cuda"}
 

@@ -12,16 +12,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tunefarm.errors import InputError
 from tunefarm.kernels.tir.compiler import ms, plain, tvm_ffi
 from tunefarm.kernels.tir.schedules import store_features
 from tunefarm.metaschedule.plumbing import plain_target, plug_in
 from tunefarm.records.lines import fingerprint
-from tunefarm.records.output import whole_file
-from tunefarm.records.text import read_text
 from tunefarm.search.experience import Sample, labels_of, thin
 from tunefarm.search.model import MIN_SAMPLES
 from tunefarm.search.surrogate import Surrogate, Vector
+from tunefarm.support.errors import InputError
+from tunefarm.support.files import whole_file
+from tunefarm.support.text import read_text
 
 SAVED_VERSION = 1
 MAX_SAVED_BYTES = 256 << 20

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunefarm.apply.rebuild import trace_of
-from tunefarm.errors import InputError
 from tunefarm.kernels import targets
 from tunefarm.kernels.tir import standalone
 from tunefarm.kernels.tir.compiler import as_module, ms, plain, tvm, tvm_ffi
@@ -16,7 +15,8 @@ from tunefarm.records import codec, naming
 from tunefarm.records.foreign.common import result_of
 from tunefarm.records.lines import FarmFault, Trial, WorkloadInfo, trial_id
 from tunefarm.records.log import Log
-from tunefarm.search.journal import LogLike, as_log
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support.errors import InputError
 
 _FAILED_SECONDS = 1e10  # How TVM records a failure.
 _INCIDENTAL_OPTIONS = ("host", "keys", "tag")

@@ -9,14 +9,15 @@ import msgspec
 import numpy as np
 
 from tunefarm.apply.rebuild import run_reference
-from tunefarm.errors import InputError
-from tunefarm.execute.check import Array
-from tunefarm.execute.request import Blobs, Problem
-from tunefarm.kernels.mistakes import users_code
+from tunefarm.checking.arguments import Blobs
+from tunefarm.checking.check import Array
 from tunefarm.kernels.tir import standalone
 from tunefarm.kernels.tir.compiler import as_module, tvm, tvm_ffi
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.metaschedule.candidates import Batch
+from tunefarm.protocol.requests import Problem
+from tunefarm.support.errors import InputError
+from tunefarm.support.mistakes import users_code
 
 _logger = logging.getLogger("tunefarm")
 

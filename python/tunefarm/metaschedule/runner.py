@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from tunefarm.apply.remeasure import NEVER_CUT_OFF
-from tunefarm.errors import InputError, require_positive
 from tunefarm.kernels.tir.compiler import ms
 from tunefarm.metaschedule.candidates import Batch, batches_of
 from tunefarm.metaschedule.plumbing import plug_in, running_tasks, spare_unused_intrinsics
@@ -17,6 +16,7 @@ from tunefarm.metaschedule.timekeeper import Timekeeper
 from tunefarm.records.log import Log
 from tunefarm.runner import base
 from tunefarm.runner.local import LocalRunner
+from tunefarm.support.errors import InputError, require_positive
 
 DEFAULT_TIMEOUT_SECONDS = 30.0  # That of TVM's local runner.
 
@@ -112,7 +112,7 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
 
 
 def _farm_runner(config: Any, n_parallel: int | None, tls: Any, timing: dict[str, Any]) -> base.Runner:
-    from tunefarm.runner.rpc import RPCRunner
+    from tunefarm.runner.rpc.runner import RPCRunner
 
     try:
         config = ms.runner.RPCConfig._normalized(config)  # Fills in from TVM_TRACKER_HOST, _PORT and _KEY.

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Mapping, Sequence
 
-from tunefarm.timing import rules
+from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS
 
 CHAMPION = -1  # Stands among a batch's candidates for the winner of the earlier batches.
 _JUST_BEHIND = 1.001
@@ -12,8 +12,8 @@ _JUST_BEHIND = 1.001
 def contenders(first: Mapping[int, float], champion_seconds: float | None) -> list[int]:
     """The candidates whose first timings leave them a chance."""
     best = min([*first.values(), champion_seconds or float("inf")])
-    close = (index for index, seconds in first.items() if seconds <= best * rules.FINALIST_RATIO)
-    return sorted(close, key=first.__getitem__)[: rules.FINALISTS]
+    close = (index for index, seconds in first.items() if seconds <= best * FINALIST_RATIO)
+    return sorted(close, key=first.__getitem__)[:FINALISTS]
 
 
 def settle(

@@ -10,18 +10,21 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import TunefarmError
-from tunefarm.execute.request import Blobs, Problem, Standing
+from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.task import Job
 from tunefarm.metaschedule import scale
 from tunefarm.metaschedule.candidates import Batch, Candidate, config_and_recipe
 from tunefarm.metaschedule.references import References
+from tunefarm.protocol.requests import Problem
 from tunefarm.records import codec
+from tunefarm.records.failures import farm_fault
 from tunefarm.records.lines import Confirmation, Finalist, WorkloadInfo, trial_id
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.status import Cause
-from tunefarm.runner.base import Runner, farm_fault
-from tunefarm.search.journal import Journal, LogLike
+from tunefarm.runner.base import Runner
+from tunefarm.session.journal import Journal, LogLike
+from tunefarm.support.errors import TunefarmError
+from tunefarm.timing.routine import Standing
 
 REPACKED_ELEMENTS_AT_ONCE = 64 << 20  # Each candidate may want its own copy of the weights.
 _FAILURES_WORTH_A_WARNING = 4

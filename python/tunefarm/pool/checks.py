@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 
 def seconds(name: str, value: Any) -> float | None:

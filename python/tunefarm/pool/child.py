@@ -16,7 +16,6 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from tunefarm.errors import SetupError
 from tunefarm.pool import processes
 from tunefarm.pool.channel import Inbox, frame
 from tunefarm.pool.failures import TaskTimeout, WorkerDied
@@ -24,6 +23,7 @@ from tunefarm.pool.forkserver import ForkServer
 from tunefarm.pool.output import Echo, OutputTail
 from tunefarm.pool.server import ENDED, STARTED
 from tunefarm.pool.tasks import Context, Launch
+from tunefarm.support.errors import SetupError
 
 STARTUP_SECONDS = 120.0
 _MEMORY_POLL_SECONDS = 0.05

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefarm.errors import SetupError
 from tunefarm.pool import checks, interpreter
 from tunefarm.pool.failures import RemoteError, StateLost, TaskTimeout
+from tunefarm.support.errors import SetupError
 
 KEY_PACKAGES = ("apache-tvm", "jax", "mkl", "numba", "numpy", "scipy", "torch", "triton", "tunefarm")
 _PROBE_SECONDS = 60

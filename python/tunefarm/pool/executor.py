@@ -46,7 +46,7 @@ class _Task(NamedTuple):
     memory_limit: int | None
 
 
-class _Crew:
+class _Workers:
     """The workers and their threads. They never refer to the executor, so that it can be collected."""
 
     def __init__(self, hire: Callable[[], Worker], size: int, uses: int | None, grown: int | None) -> None:
@@ -163,18 +163,18 @@ class PopenPoolExecutor(Executor):
         self.max_workers = checks.count("max_workers", max_workers) or len(cores or os.sched_getaffinity(0))
         self._timeout = checks.seconds("timeout", timeout)
         self._memory_limit = checks.count("memory_limit_bytes", memory_limit_bytes)
-        self._crew = _Crew(
+        self._workers = _Workers(
             hire,
             self.max_workers,
             checks.count("maximum_process_uses", maximum_process_uses),
             checks.count("recycle_above_bytes", recycle_above_bytes),
         )
         # SimpleQueue.put neither blocks nor minds being re-entered, as a finalizer needs.
-        weakref.finalize(self, self._crew.tasks.put, None)
+        weakref.finalize(self, self._workers.tasks.put, None)
 
     def start(self) -> None:
         """Begins launching the fork server and the first worker, without waiting for them."""
-        self._crew.add(None)
+        self._workers.add(None)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> TaskFuture[T]:
         return self.submit_task(fn, args, kwargs)
@@ -194,7 +194,7 @@ class PopenPoolExecutor(Executor):
         if memory_limit_bytes is not _THE_POOLS:
             memory_limit = checks.count("memory_limit_bytes", memory_limit_bytes)
         future: TaskFuture[T] = TaskFuture()
-        self._crew.add(_Task(future, fn, tuple(args), dict(kwargs or {}), timeout, memory_limit))
+        self._workers.add(_Task(future, fn, tuple(args), dict(kwargs or {}), timeout, memory_limit))
         return future
 
     def map_with_error_catching(self, fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[MapResult]:
@@ -203,19 +203,19 @@ class PopenPoolExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more tasks, and ends each worker when the queue is empty. May be repeated."""
-        self._crew.close(cancel_futures)
+        self._workers.close(cancel_futures)
         if wait:
             try:
-                self._crew.join()
+                self._workers.join()
             except KeyboardInterrupt:
                 self.kill()
                 raise
 
     def kill(self) -> None:
         """Shuts down now: waiting tasks are cancelled, and running ones fail with WorkerDied."""
-        self._crew.close(cancel=True)
-        self._crew.abort()
-        self._crew.join(DEATH_WAIT_SECONDS)
+        self._workers.close(cancel=True)
+        self._workers.abort()
+        self._workers.join(DEATH_WAIT_SECONDS)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and not issubclass(kind, Exception):  # Ctrl-C or sys.exit must not wait.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tunefarm.errors import TunefarmError
+from tunefarm.support.errors import TunefarmError
 
 
 class TaskTimeout(TimeoutError):

@@ -13,12 +13,12 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Self
 
-from tunefarm.errors import SetupError
 from tunefarm.pool import checks, processes
 from tunefarm.pool.output import TAIL_BYTES
 from tunefarm.pool.scratch import Scratch
 from tunefarm.pool.server import READY_FILE
 from tunefarm.pool.tasks import Context
+from tunefarm.support.errors import SetupError
 
 # The user's main script is never imported, which is why it needs no __main__ guard.
 _PROGRAM = (

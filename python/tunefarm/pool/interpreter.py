@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 _THREAD_VARIABLES = (
     "BLIS_NUM_THREADS",

@@ -8,7 +8,7 @@ import stat
 import subprocess
 from typing import IO, Any
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 Stream = int | IO[Any] | None
 

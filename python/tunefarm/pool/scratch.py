@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 from typing import Self
 
-from tunefarm.errors import SetupError
+from tunefarm.support.errors import SetupError
 
 # Strict, so that a user's own /tmp/tunefarm-results is never swept.
 _NAME = re.compile(r"tunefarm-[0-9a-f]{12}\.tmp")

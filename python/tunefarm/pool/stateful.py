@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tunefarm.errors import InputError, SetupError
 from tunefarm.pool import checks
 from tunefarm.pool.child import STARTUP_SECONDS, Child
 from tunefarm.pool.environment import Environment
@@ -16,6 +15,7 @@ from tunefarm.pool.failures import RemoteError, RemoteTraceback, StateLost, Task
 from tunefarm.pool.forkserver import ForkServer
 from tunefarm.pool.guest import plain
 from tunefarm.pool.output import Stream, echoes
+from tunefarm.support.errors import InputError, SetupError
 
 # Valid in every Python, so that an old one can say that it is too old.
 _BOOTSTRAP = """\

@@ -16,10 +16,10 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
-from tunefarm.errors import InputError, TunefarmError
 from tunefarm.records import codec
 from tunefarm.records.lines import Line, Trial, WorkloadInfo
 from tunefarm.records.source import CHUNK_BYTES, GZIP_MAGIC, Damage, blocks, wide_encoding
+from tunefarm.support.errors import InputError, TunefarmError
 
 _OPENINGS = [
     f'{{"type":"{kind.__struct_config__.tag}","tunefarm":'.encode() for kind in typing.get_args(Line)

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError
 from tunefarm.records.lines import FORMAT_VERSION, Line, Trial
 from tunefarm.records.source import MAX_LINE_BYTES
+from tunefarm.support.errors import InputError
 
 MAX_NESTING = 64
 LINE_START = b'{"type":"'

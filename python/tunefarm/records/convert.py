@@ -12,14 +12,15 @@ from typing import IO, Any, cast
 
 import msgspec
 
-from tunefarm.errors import InputError, unknown_name
 from tunefarm.records import codec, naming
 from tunefarm.records.foreign.metaschedule import RECORD_FILE, WORKLOAD_FILE
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Run, Trial, WorkloadInfo, fingerprint
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target
-from tunefarm.records.output import refuse_overwriting, whole_file
+from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.queries import Best
+from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.support.files import whole_file
 
 FORMATS = ("tunefarm", "csv", "metaschedule")
 _FAILED_RUN_TIMES = [10_000_000_000]

@@ -7,7 +7,6 @@ from typing import Protocol, Self
 
 import msgspec
 
-from tunefarm.errors import InputError
 from tunefarm.records import codec, naming, queries
 from tunefarm.records.appender import Appender
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Trial, WorkloadInfo, trial_id
@@ -16,6 +15,7 @@ from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.reader import Reader
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.source import Damage, Source
+from tunefarm.support.errors import InputError
 
 __all__ = ["Best", "FailureGroup", "Log", "Summary"]
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError
 from tunefarm.records.lines import WorkloadInfo
+from tunefarm.support.errors import InputError
 
 Target = str | dict[str, Any]
 _LIST_OPTIONS = {"keys", "libs", "mattr", "cl-opt"}

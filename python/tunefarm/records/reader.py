@@ -10,13 +10,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tunefarm.errors import InputError
 from tunefarm.records import codec
 from tunefarm.records.codec import BadRecord
 from tunefarm.records.foreign import auto_scheduler, autotvm, kernel_tuner, metaschedule
 from tunefarm.records.foreign.common import Record
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Run, Trial, WorkloadInfo, fingerprint
 from tunefarm.records.source import Damage, Source, blocks
+from tunefarm.support.errors import InputError
 
 OUR_FORMAT = "tunefarm"
 _MAX_DAMAGED_BEFORE_A_RECORD = 1000

@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tunefarm.errors import InputError
-from tunefarm.records.text import printable
+from tunefarm.support.errors import InputError
+from tunefarm.support.text import printable
 
 MAX_LINE_BYTES = 64 << 20
 CHUNK_BYTES = 256 << 10

@@ -12,12 +12,13 @@ from tunefarm.records import naming
 from tunefarm.records.lines import Confirmation, Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target, time_text
-from tunefarm.records.output import refuse_overwriting, whole_file
+from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.queries import Best, Summary, group_failures
 from tunefarm.report import analysis, plots
 from tunefarm.report.markup import Markup, element, table
 from tunefarm.report.tables import config_text, counted, failure_text, interval_text
 from tunefarm.search.evaluation import held_out_scores, pairwise_accuracy
+from tunefarm.support.files import whole_file
 
 MAX_DETAILED_WORKLOADS = 6
 _TOP = 10

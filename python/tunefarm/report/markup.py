@@ -3,7 +3,7 @@
 import html
 from collections.abc import Sequence
 
-from tunefarm.records.text import printable
+from tunefarm.support.text import printable
 
 
 class Markup(str):

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
+from tunefarm.models.results import Latency, ModelResult, TaskResult
 from tunefarm.records.naming import target_text, time_text
-from tunefarm.records.text import printable
 from tunefarm.report.tables import counted, interval_text, table
-from tunefarm.search.network.results import Latency, ModelResult, TaskResult
+from tunefarm.support.text import printable
 
 _ENDINGS = {
     "time": "The time ran out.",

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tunefarm.records.naming import time_text
-from tunefarm.records.text import printable
 from tunefarm.report.analysis import KnobEffect
+from tunefarm.support.text import printable
 
 MAX_POINTS = 2000
 _ACCENT, _POINT, _FAILED, _INK, _RULE = "#1d5fd1", "#8fa9d3", "#cf3f35", "#475166", "#e4e8ef"

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tunefarm.records.naming import time_text
-from tunefarm.records.text import printable
 from tunefarm.search.results import Progress
+from tunefarm.support.text import printable
 
 PLAIN_INTERVAL_SECONDS = 5.0
 LIVE_INTERVAL_SECONDS = 0.2

@@ -11,13 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from tunefarm.errors import InputError
 from tunefarm.records.naming import time_text
-from tunefarm.records.output import whole_file
-from tunefarm.records.text import printable
 from tunefarm.report.plots import _ACCENT, _FAILED, _INK, _POINT, _STYLE
 from tunefarm.report.suite import bytes_text
 from tunefarm.studies.scale import ScaleResult
+from tunefarm.support.errors import InputError
+from tunefarm.support.files import whole_file
+from tunefarm.support.text import printable
 
 FORMATS = ("png", "svg", "pdf")
 _CHOSEN = "#16884a"

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tunefarm.records.naming import time_text
-from tunefarm.records.text import printable
 from tunefarm.report.tables import config_text, counted, table
 from tunefarm.studies.gate import Gate, Regression
 from tunefarm.studies.suite import CaseResult, SuiteResult
+from tunefarm.support.text import printable
 
 
 def bytes_text(count: float) -> str:

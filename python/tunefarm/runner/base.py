@@ -10,34 +10,16 @@ from typing import Self
 
 import msgspec
 
-from tunefarm.errors import InputError, require_positive
-from tunefarm.execute.request import (
-    Blobs,
-    Confirm,
-    Confirmed,
-    Incumbent,
-    Measure,
-    Measured,
-    Problem,
-    Reply,
-    Standing,
-    Timing,
-)
+from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.task import Job, MeasureInput
+from tunefarm.protocol.requests import Confirm, Confirmed, Incumbent, Measure, Measured, Problem, Reply, Work
+from tunefarm.records.failures import farm_fault
+from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
-from tunefarm.records.status import Cause, Depth, MeasureErrorNo, Stage
-from tunefarm.timing import rules
-
-
-def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
-    """The result of an attempt that says nothing about the candidate."""
-    return MeasureResult(
-        error_no=MeasureErrorNo.UNKNOWN_ERROR,
-        error_msg=message,
-        stage=Stage.FARM.value,
-        cause=cause.value,
-        device=device,
-    )
+from tunefarm.records.status import Cause, Depth
+from tunefarm.support.errors import InputError, require_positive
+from tunefarm.timing.routine import Standing
+from tunefarm.timing.settings import Timing
 
 
 class Runner(ABC):
@@ -150,7 +132,7 @@ class Runner(ABC):
         """Ends its processes and any measurement under way. It may be repeated."""
 
     @abstractmethod
-    def _deliver(self, request: Measure | Confirm, blobs: Blobs) -> Reply:
+    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
         """Gets a device's answer; Measured(farm_fault(...)) if none can be had. May raise SetupError."""
 
     def _measure(self, job: Job, timing: Timing) -> MeasureResult:
@@ -164,7 +146,7 @@ class Runner(ABC):
         if result.seconds is not None and result.depth in (Depth.FULL, Depth.RACED):
             with self._incumbents_lock:
                 held = self._incumbents.get(job.problem.key)
-                if rules.replaces_incumbent(result, held[1] if held else None):
+                if replaces_incumbent(result, held[1] if held else None):
                     self._incumbents[job.problem.key] = (job, result.seconds)
         all_cost = result.all_cost + job.build_seconds
         return msgspec.structs.replace(result, build_seconds=job.build_seconds, all_cost=all_cost)

@@ -5,16 +5,17 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tunefarm.errors import InputError
-from tunefarm.execute import resident
-from tunefarm.execute.bench import Bench
-from tunefarm.execute.contender import timed_out
-from tunefarm.execute.cores import split_cores
-from tunefarm.execute.request import Blobs, Confirm, Measure, Measured, Problem, Reply
+from tunefarm.checking.arguments import Blobs
+from tunefarm.device import resident
+from tunefarm.device.cores import split_cores
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.client import DeviceClient
+from tunefarm.protocol.requests import Measured, Problem, Reply, Work
+from tunefarm.records.failures import timed_out
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
+from tunefarm.support.errors import InputError
 
 
 class LocalRunner(Runner):
@@ -28,7 +29,7 @@ class LocalRunner(Runner):
             )
         self._cores, self._gpu = cores, gpu
         self._worker: Worker | None = None
-        self._bench = Bench(self._exchange)
+        self._bench = DeviceClient(self._exchange)
         self._turn = threading.Lock()
 
     def overlaps_builds(self, problem: Problem) -> bool:
@@ -57,7 +58,7 @@ class LocalRunner(Runner):
     def _exchange(self, message: bytes, timeout: float) -> bytes:
         return self._started_worker().call(resident.handle, message, timeout=timeout)
 
-    def _deliver(self, request: Measure | Confirm, blobs: Blobs) -> Reply:
+    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
         with self._turn:
             try:
                 try:

@@ -1,8 +1,8 @@
 """Strategies by name."""
 
-from tunefarm.errors import unknown_name
 from tunefarm.search.guided import GuidedSearch
 from tunefarm.search.strategies import StrategyFactory, grid_search, random_search
+from tunefarm.support.errors import unknown_name
 
 STRATEGIES: dict[str, StrategyFactory] = {"grid": grid_search, "random": random_search, "model": GuidedSearch}
 

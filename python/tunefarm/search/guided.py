@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from tunefarm.errors import TunefarmError
 from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.model import CostModel
 from tunefarm.search.surrogate import Belief, Vector
+from tunefarm.support.errors import TunefarmError
 
 FIRST_SAMPLES = 8
 SMALL_SPACE = 1500  # One this small is forecast whole.

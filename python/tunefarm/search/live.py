@@ -14,16 +14,17 @@ from pathlib import Path
 import msgspec
 
 from tunefarm.builder.base import Builder
-from tunefarm.execute.cores import CoreLease, split_cores
-from tunefarm.execute.request import Timing, blob_name
+from tunefarm.checking.arguments import blob_name
+from tunefarm.device.cores import CoreLease, split_cores
 from tunefarm.kernels.space import config_key
 from tunefarm.kernels.task import Job, MeasureInput, Task
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.runner.base import Runner
-from tunefarm.search.journal import Journal
 from tunefarm.search.loop import Outcome
 from tunefarm.search.model import CostModel
+from tunefarm.session.journal import Journal
+from tunefarm.timing.settings import Timing
 
 # A build this much slower than the usual one costs more than several other candidates would.
 SLOW_BUILD_FACTOR = 8.0

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
-from tunefarm.errors import require_positive
 from tunefarm.kernels.space import config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.strategies import Strategy
-from tunefarm.search.tally import Tally
+from tunefarm.session.tally import Tally
+from tunefarm.support.errors import require_positive
 
 MAX_BATCH = 32
 _REPEATED_ASKS = 100  # A strategy that offers nothing new this often in a row has run out.

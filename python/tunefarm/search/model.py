@@ -11,18 +11,18 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from tunefarm.errors import InputError
+from tunefarm.builder.pool import BuildPool
 from tunefarm.kernels.space import config_key
 from tunefarm.kernels.task import MeasureInput, Task
-from tunefarm.kernels.tir.inspection import Inspector
-from tunefarm.kernels.tir.prior import cpu_prior
-from tunefarm.kernels.workshop import Workshop
-from tunefarm.records.output import whole_file
 from tunefarm.records.results import Config, MeasureResult
-from tunefarm.records.text import read_text
 from tunefarm.search.experience import Sample, labels_of, thin
 from tunefarm.search.features import Matrix, knob_features
+from tunefarm.search.inspection import Inspector
+from tunefarm.search.prior import cpu_prior
 from tunefarm.search.surrogate import Belief, Surrogate, Vector, fit_trees
+from tunefarm.support.errors import InputError
+from tunefarm.support.files import whole_file
+from tunefarm.support.text import read_text
 
 MODEL_VERSION = 1
 MAX_MODEL_BYTES = 64 << 20
@@ -76,9 +76,9 @@ class _Fit:
 class CostModel:
     """Ranks one workload's candidates. Given a TIR task it also reads TVM's per-store features."""
 
-    def __init__(self, task: Task | None = None, *, workshop: Workshop | None = None) -> None:
+    def __init__(self, task: Task | None = None, *, build_pool: BuildPool | None = None) -> None:
         self._task = task
-        self.inspector = Inspector(task, workshop) if task and task.info.kind == "tir" else None
+        self.inspector = Inspector(task, build_pool) if task and task.info.kind == "tir" else None
         self.favourites: list[Config] = []  # What earlier logs suggest trying first.
         self.samples: list[Sample] = []
         self._fits: dict[bool, tuple[_Fit, list[str]]] = {}

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from tunefarm.errors import InputError
 from tunefarm.kernels.space import config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.features import Matrix, knob_features
 from tunefarm.search.loop import Outcome
+from tunefarm.support.errors import InputError
 
 _NEIGHBOURS = 16
 

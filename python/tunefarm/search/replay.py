@@ -7,18 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tunefarm.errors import InputError, require_positive
 from tunefarm.kernels.space import config_key
 from tunefarm.records.lines import Trial
 from tunefarm.records.naming import Target, label
 from tunefarm.records.results import MeasureResult
 from tunefarm.search import evaluation
 from tunefarm.search.catalogue import strategy_factory
-from tunefarm.search.journal import LogLike, as_log
 from tunefarm.search.loop import Budget, Search, Stop, batch_size
 from tunefarm.search.model import CostModel
 from tunefarm.search.recorded import ListedSpace, RecordedPipeline
 from tunefarm.search.strategies import StrategyFactory, random_search
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support.errors import InputError, require_positive
 
 WITHIN = 1.05
 CURVE_TRIALS = 128  # A repeat goes at least this far, and on until it is within 5% of the best.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import Config
-from tunefarm.search.tally import FailureKind
+from tunefarm.session.tally import FailureKind
 
 
 @dataclass(frozen=True)

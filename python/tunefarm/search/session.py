@@ -12,25 +12,25 @@ import msgspec
 
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.errors import InputError, require_positive
-from tunefarm.execute.cores import split_cores
-from tunefarm.kernels.blueprint import WORKER_ENVIRONMENT, Source, WorkloadLike
+from tunefarm.builder.pool import BuildPool
+from tunefarm.device.cores import split_cores
+from tunefarm.kernels.spec import WORKER_ENVIRONMENT, Source, WorkloadLike
 from tunefarm.kernels.targets import Target
 from tunefarm.kernels.task import Task, load_task
-from tunefarm.kernels.workshop import Workshop
 from tunefarm.pool import ForkServer
 from tunefarm.records.log import Log
 from tunefarm.runner.base import Runner
 from tunefarm.runner.local import LocalRunner
 from tunefarm.search.catalogue import strategy_factory
-from tunefarm.search.former_target import as_logged
-from tunefarm.search.journal import Journal, LogLike
 from tunefarm.search.live import LivePipeline
 from tunefarm.search.model import CostModel
 from tunefarm.search.results import Progress
 from tunefarm.search.strategies import StrategyFactory
 from tunefarm.search.tuner import Tuner
 from tunefarm.search.warm_start import EarlierLogs
+from tunefarm.session.former_target import as_logged
+from tunefarm.session.journal import Journal, LogLike
+from tunefarm.support.errors import InputError, require_positive
 
 _AMPLE_SPACE = 1000  # In a smaller space, no candidate is given up for its slow build.
 
@@ -61,7 +61,7 @@ class Session:
         logs = [warm_start] if isinstance(warm_start, Log | str | os.PathLike) else warm_start
         self._earlier = EarlierLogs(logs) if logs else None
         self.progress = progress or (lambda _: None)
-        self._workshop: Workshop | None = None
+        self._build_pool: BuildPool | None = None
         with ExitStack() as stack:
             timeout: dict[str, Any] = {"timeout": run_timeout} if run_timeout else {}
             self.runner = runner or stack.enter_context(LocalRunner(enable_cpu_cache_flush=cold, **timeout))
@@ -99,7 +99,7 @@ class Session:
     def _tuner(self, task: Task, progress: Callable[[Progress], None]) -> Tuner:
         self.journal.open()
         builder = self.builder_for(task)
-        model = CostModel(task, workshop=self._workshop)
+        model = CostModel(task, build_pool=self._build_pool)
         if self._earlier and (earlier := self._earlier.results_for(task.info)):
             model.warm_start(earlier)
         impatient = self._impatient and task.space.size > _AMPLE_SPACE
@@ -112,11 +112,11 @@ class Session:
             cores = split_cores(task.problem.threads)[0]
             timeout = self._build_timeout or DEFAULT_TIMEOUT_SECONDS
             self._builder = self._stack.enter_context(LocalBuilder(timeout, cores=cores))
-        if self._workshop is None and isinstance(self._builder, LocalBuilder):
-            self._workshop = self._builder.workshop
-        elif self._workshop is None:
-            self._workshop = Workshop()
-            self._stack.callback(self._workshop.close)
+        if self._build_pool is None and isinstance(self._builder, LocalBuilder):
+            self._build_pool = self._builder.build_pool
+        elif self._build_pool is None:
+            self._build_pool = BuildPool()
+            self._stack.callback(self._build_pool.close)
         return self._builder
 
     def __enter__(self) -> Self:

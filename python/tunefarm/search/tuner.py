@@ -6,12 +6,12 @@ from collections.abc import Callable
 from tunefarm.kernels.task import Job, Task
 from tunefarm.records.lines import Confirmation, Finalist, trial_id
 from tunefarm.runner.base import Runner
-from tunefarm.search.journal import Journal
 from tunefarm.search.live import LivePipeline
 from tunefarm.search.loop import Budget, Search, Stop
 from tunefarm.search.results import Progress, TuneResult, Winner
 from tunefarm.search.strategies import Strategy
-from tunefarm.search.tally import Tally
+from tunefarm.session.journal import Journal
+from tunefarm.session.tally import Tally
 
 _CLOSE_BASELINE_RATIO = 10  # Below this speed-up, the error of one rough sample would show.
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.builder.base import Builder
-from tunefarm.kernels.blueprint import WorkloadLike
+from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.kernels.targets import Target
 from tunefarm.kernels.workload import Workload
 from tunefarm.runner.base import Runner
-from tunefarm.search.journal import LogLike
 from tunefarm.search.loop import Budget
 from tunefarm.search.results import Progress, TuneResult
 from tunefarm.search.session import Session
 from tunefarm.search.strategies import StrategyFactory
+from tunefarm.session.journal import LogLike
 
 DEFAULT_TRIALS = 128
 

@@ -5,10 +5,10 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tunefarm.errors import InputError
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.results import Config, MeasureResult
-from tunefarm.search.journal import LogLike, as_log
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support.errors import InputError
 
 NEAREST_WORKLOADS = 3
 

@@ -5,9 +5,9 @@ import json
 from pathlib import Path
 
 from tunefarm.builder.cache import ArtifactCache
-from tunefarm.execute.request import blob_name
-from tunefarm.kernels.blueprint import BUILT_INS
+from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c import CKernel
+from tunefarm.kernels.spec import BUILT_INS
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import Environment, Scratch
 from tunefarm.records.lines import fingerprint

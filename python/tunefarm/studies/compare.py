@@ -10,20 +10,20 @@ from typing import Any, Literal
 
 import msgspec
 
-from tunefarm.errors import InputError, TunefarmError, require_positive
-from tunefarm.execute.contender import CandidateFailure
-from tunefarm.execute.meters.callgrind import Counts
-from tunefarm.execute.meters.instructions import find_valgrind
-from tunefarm.kernels.blueprint import WorkloadLike
+from tunefarm.device.meters.callgrind import Counts
+from tunefarm.device.meters.instructions import find_valgrind
+from tunefarm.kernels.spec import WorkloadLike
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.naming import label
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.records.status import Stage
-from tunefarm.search.journal import LogLike
+from tunefarm.session.journal import LogLike
 from tunefarm.studies import pairing
 from tunefarm.studies.loading import EnvironmentLike, Loader
 from tunefarm.studies.pairing import Ring, SideFailed
 from tunefarm.studies.session import DEFAULT_TIMEOUT_SECONDS, Listener, Session
 from tunefarm.studies.subjects import CompiledSubject, Subject
+from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.timing import rules
 from tunefarm.timing.statistics import Estimate, paired_ratio
 

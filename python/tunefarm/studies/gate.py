@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tunefarm.errors import InputError, require_positive
-from tunefarm.execute.meters import METERS
+from tunefarm.device.meters import METERS
 from tunefarm.records.lines import Run, Trial
 from tunefarm.records.log import Log
 from tunefarm.records.results import MeasureResult
+from tunefarm.support.errors import InputError, require_positive
 
 _MEMORY_SLACK_BYTES = 1 << 20  # The interpreter's own arenas come and go by this much.
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.errors import InputError, require_positive, unknown_name
-from tunefarm.kernels.blueprint import Source, WorkloadLike
+from tunefarm.kernels.spec import Source, WorkloadLike
 from tunefarm.kernels.task import load_task
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import Environment
@@ -15,6 +14,7 @@ from tunefarm.records.log import Log
 from tunefarm.records.results import Config
 from tunefarm.studies.session import Session
 from tunefarm.studies.subjects import CompiledSubject, PythonSubject, Subject
+from tunefarm.support.errors import InputError, require_positive, unknown_name
 
 EnvironmentLike = Environment | str | os.PathLike[str] | None
 _KERNEL_CLASS = re.compile(r"\b(Python|C|Cuda|Tir)Kernel\(")

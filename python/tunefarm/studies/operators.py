@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tunefarm.execute.contender import CandidateFailure
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.studies.session import Session
 from tunefarm.studies.subjects import PythonSubject, Subject
 

@@ -7,22 +7,21 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.execute.contender import CandidateFailure, Contender
-from tunefarm.execute.request import Confirm, Standing, Timing
-from tunefarm.execute.routine import Routine
 from tunefarm.kernels.task import Job
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Depth
 from tunefarm.runner.local import LocalRunner
 from tunefarm.studies.session import Session
 from tunefarm.studies.subjects import (
-    NO_PROBLEM,
-    NO_PROGRAM,
     CompiledSubject,
     PythonSubject,
     Subject,
     as_failure,
 )
+from tunefarm.timing.routine import Routine, Standing
+from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Subject as Contender
 
 _Turn = Callable[[], AbstractContextManager[Any]]
 
@@ -37,6 +36,7 @@ class _RunnerContender:
     """A compiled candidate whose rival is not of its workload. The runner takes each sample."""
 
     flush: str | None = None
+    predictable = checked = False
 
     def __init__(self, runner: LocalRunner, job: Job) -> None:
         self._runner, self._job = runner, job
@@ -60,6 +60,7 @@ class Side:
     """A subject's live contender. It outlasts a routine, and remembers a failure that the routine hides."""
 
     flush: str | None = None
+    predictable = checked = False
 
     def __init__(self, subject: Subject, contender: Contender, turn: _Turn) -> None:
         self.subject, self._contender, self._turn = subject, contender, turn
@@ -123,9 +124,7 @@ class Ring:
 
 def meet(sides: Sequence[Side], seconds: float) -> list[MeasureResult]:
     """One result a side, whose `seconds` keep the paired ratio. Each stage of rounds gets about `seconds`."""
-    waiting = iter(sides)
-    request = Confirm(problem=NO_PROBLEM, programs=(NO_PROGRAM,) * len(sides), timing=Timing(timeout=seconds))
-    standings = Routine(lambda *_: next(waiting)).confirm(request).standings
+    standings, _ = Routine[Side](lambda side, _: side).confirm(sides, Timing(timeout=seconds))
     for side in sides:
         if side.failure:
             raise SideFailed(side.subject, side.failure)

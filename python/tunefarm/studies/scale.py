@@ -10,18 +10,18 @@ from typing import Any
 import msgspec
 import psutil
 
-from tunefarm.errors import InputError, TunefarmError, require_positive, unknown_name
-from tunefarm.execute.contender import CandidateFailure
-from tunefarm.kernels.blueprint import WorkloadLike
+from tunefarm.kernels.spec import WorkloadLike
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import Config
 from tunefarm.records.status import Stage
-from tunefarm.search.journal import LogLike
+from tunefarm.session.journal import LogLike
 from tunefarm.studies.fit import MIN_POINTS, Fit, fit, largest_under
 from tunefarm.studies.loading import EnvironmentLike, Loader
 from tunefarm.studies.operators import Operator, is_skyline, operators_of
 from tunefarm.studies.session import DEFAULT_TIMEOUT_SECONDS, Listener, Session
 from tunefarm.studies.subjects import PythonSubject, Subject
 from tunefarm.studies.sweep import Point, Sweep, is_too_large
+from tunefarm.support.errors import InputError, TunefarmError, require_positive, unknown_name
 
 TIME_TOLERANCE, MEMORY_TOLERANCE = 0.12, 0.07
 MAX_EXTRAPOLATION = 16  # Times the largest size that ran.

@@ -13,15 +13,15 @@ from typing import Any, Protocol, Self, TypeVar
 import msgspec
 
 from tunefarm._version import __version__
-from tunefarm.errors import InputError, require_positive
-from tunefarm.execute import machine
-from tunefarm.execute.cores import CoreLease, physical_cores, usable_cores
-from tunefarm.execute.request import LEASE_WAIT_SECONDS
+from tunefarm.device.cores import CoreLease, physical_cores, usable_cores
 from tunefarm.pool import ForkServer
+from tunefarm.protocol import description
+from tunefarm.protocol.requests import LEASE_WAIT_SECONDS
 from tunefarm.records import codec
 from tunefarm.records.lines import Run, Trial, WorkloadInfo, fingerprint
 from tunefarm.records.results import Config, MeasureResult
-from tunefarm.search.journal import LogLike, as_log
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support.errors import InputError, require_positive
 
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
@@ -72,7 +72,7 @@ class Session:
     def begin(self, **settings: Any) -> None:
         """Writes the run's line and tells the listener."""
         settings = codec.as_stored({**settings, "timeout": self.timeout})
-        here = {"tunefarm": __version__, **msgspec.to_builtins(machine.describe(self.cores))}
+        here = {"tunefarm": __version__, **msgspec.to_builtins(description.describe(self.cores))}
         if self._log:
             self._log.write(Run(id=self.id, command=self._command, settings=settings, environment=here))
         self.emit("start", command=self._command, run=self.id, settings=settings)

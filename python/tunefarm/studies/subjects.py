@@ -13,33 +13,29 @@ import numpy as np
 import psutil
 
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.execute import check
-from tunefarm.execute.check import Array
-from tunefarm.execute.contender import CandidateFailure
-from tunefarm.execute.meters.callgrind import Counts
-from tunefarm.execute.meters.instructions import count_instructions, countable_cpu
-from tunefarm.execute.meters.process import (
+from tunefarm.checking import check
+from tunefarm.checking.check import Array
+from tunefarm.checking.problem import Checking, describe_arguments
+from tunefarm.device.meters.callgrind import Counts
+from tunefarm.device.meters.instructions import count_instructions, countable_cpu
+from tunefarm.device.meters.process import (
     COMPILER_CACHES,
     MEMORY_VARIABLES,
     MeteredProcess,
     Order,
     as_array,
 )
-from tunefarm.execute.request import Measure, Problem, Program, Timing
-from tunefarm.execute.routine import Routine
-from tunefarm.kernels.problem import Checking, describe_arguments
 from tunefarm.kernels.task import Job, MeasureInput, Task, load_task
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import Environment, Scratch
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.status import Cause, Stage
 from tunefarm.runner.local import LocalRunner
 from tunefarm.studies.session import Session
-
-# The routine hands these back to our factories, which already know what to run.
-NO_PROBLEM = Problem(key="", arguments=())
-NO_PROGRAM = Program(blob="", format="py")
+from tunefarm.timing.routine import Routine
+from tunefarm.timing.settings import Timing
 
 
 def as_failure(result: MeasureResult | BuildResult) -> CandidateFailure:
@@ -164,8 +160,8 @@ class PythonSubject(Subject):
         with self._session.lease(cores) as lease, self.running(cores, with_check=True) as process:
             outputs = process.outputs()
             timing = Timing(timeout=self._session.timeout)
-            with contextlib.closing(Routine(lambda *_: process)) as routine:
-                result = routine.measure(Measure(problem=NO_PROBLEM, program=NO_PROGRAM, timing=timing))
+            with contextlib.closing(Routine[None](lambda *_: process)) as routine:
+                result = routine.measure(None, timing)
         noisy = result.noisy or not lease.granted or len(cores) < self.threads
         return msgspec.structs.replace(result, checked=self.checked and result.ok, noisy=noisy), outputs
 

@@ -10,22 +10,22 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError, SetupError, unknown_name
-from tunefarm.execute.check import Array, numpy_dtype
-from tunefarm.execute.contender import CandidateFailure
-from tunefarm.execute.meters import METERS
-from tunefarm.execute.meters.instructions import find_valgrind
-from tunefarm.execute.meters.process import relative_error
+from tunefarm.checking.check import Array, numpy_dtype
+from tunefarm.device.meters import METERS
+from tunefarm.device.meters.instructions import find_valgrind
+from tunefarm.device.meters.process import relative_error
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
-from tunefarm.search.journal import LogLike
+from tunefarm.session.journal import LogLike
 from tunefarm.studies import gate
 from tunefarm.studies.cases import CaseLoader
 from tunefarm.studies.gate import Gate, Tolerances
 from tunefarm.studies.session import DEFAULT_TIMEOUT_SECONDS, Listener, Session
 from tunefarm.studies.subjects import Subject
 from tunefarm.studies.suite_file import Case, is_selected, read_suite
+from tunefarm.support.errors import InputError, SetupError, unknown_name
 
 _TRANSIENT = (Cause.SIGNAL, Cause.EXIT, Cause.TIMEOUT, Cause.OUT_OF_MEMORY, Cause.EXCEPTION)
 _SECOND_OPINIONS = 2  # For a case that looks slower than the stored one: noise only ever adds time.

@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from tunefarm.errors import InputError, unknown_name
 from tunefarm.records.naming import value_text
-from tunefarm.records.text import read_toml
+from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.support.text import read_toml
 
 SUITE_VERSION = 1
 MAX_CASES = 10_000

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from tunefarm.execute.contender import CandidateFailure
-from tunefarm.execute.meters import METERS
+from tunefarm.device.meters import METERS
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause
 from tunefarm.studies import pairing

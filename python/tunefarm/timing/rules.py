@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tunefarm.records.results import MeasureResult
+from tunefarm.records.leaderboard import FINALIST_RATIO
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio, relative_spread
 
 SAMPLE_SECONDS = 1e-3  # Far above the clock's resolution, and short enough to fit between interruptions.
@@ -24,14 +24,11 @@ RACE_MAX_ROUNDS = 12
 RACE_SECONDS = 0.06
 RACE_CONFIDENCE = 0.9  # A race only shortlists; the confirmation decides.
 RACE_LOSING_RATIO = 1.03
-PROMOTION_RATIO = 0.92
 
 SOLO_MIN_SAMPLES = 3
 SOLO_MAX_SAMPLES = 15
 SOLO_SECONDS = 0.05
 
-FINALISTS = 8
-FINALIST_RATIO = 1.12
 SELECTION_MIN_ROUNDS = 5
 SELECTION_SECONDS = 0.9
 ROUNDS_PER_PLACEMENT = 4
@@ -90,14 +87,6 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
     if ratio.value < 1 and rounds < RACE_MIN_ROUNDS + 2:
         return False
     return ratio.relative_width < 2 * RESOLUTION or spent_seconds > RACE_SECONDS
-
-
-def replaces_incumbent(result: MeasureResult, incumbent_seconds: float | None) -> bool:
-    """Only a win beyond doubt does. Later records inherit its error, so lucky wins would compound."""
-    if result.seconds is None or result.lower_bound:
-        return False
-    at_worst = result.interval[1] if result.interval else result.seconds
-    return incumbent_seconds is None or at_worst < incumbent_seconds * PROMOTION_RATIO
 
 
 def is_noisy(samples: Sequence[float]) -> bool:

@@ -15,7 +15,7 @@ from tunefarm import InputError, LocalBuilder, LocalRunner, Log, TunefarmError
 from tunefarm.apply.export import Export, export, load_best
 from tunefarm.apply.remeasure import choose, remeasure
 from tunefarm.apply.repro import find_record
-from tunefarm.kernels.blueprint import COMPILER_PRELOAD, WORKER_ENVIRONMENT
+from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.pool import Worker
 from tunefarm.records.convert import convert
 from tunefarm.search.tuning import tune

@@ -6,7 +6,7 @@ import pytest
 import typer
 
 from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import pytest
 
 from farm.peers import HOST, status_of, tracker_thread
 from support import cli_json, run_cli
-from tunefarm.errors import InputError
 from tunefarm.farm import wire
 from tunefarm.farm.client import TrackerError
 from tunefarm.farm.tls import client_context
+from tunefarm.support.errors import InputError
 
 
 def outsider(certificates, identity):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefarm.errors import InputError
 from tunefarm.farm import wire
 from tunefarm.farm.address import parse_address, tracker_address
+from tunefarm.support.errors import InputError
 
 
 @given(st.lists(st.integers(-5, 5) | st.text(max_size=8), max_size=4))

@@ -13,8 +13,8 @@ import pytest
 
 from rig import EXAMPLES, Rig, write
 from tunefarm import LocalBuilder, MeasureInput, SetupError, load_task
-from tunefarm.execute.runtime import NATIVE, link_here
 from tunefarm.kernels.cuda import find_nvcc
+from tunefarm.tvm_api.runtime import NATIVE, link_here
 
 CROSS, QEMU = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
 needs_qemu = pytest.mark.skipif(
@@ -210,7 +210,7 @@ def test_tvms_loader_hands_the_cuda_runtime_a_binary(rig):
     # Stands in for the loader in TVM's CUDA runtime, which cannot be opened without a driver.
     script = """
 import sys
-from tunefarm.execute.runtime import ffi
+from tunefarm.tvm_api.runtime import ffi
 def show(record):
     sys.stdout.buffer.write(record)
     sys.stdout.flush()

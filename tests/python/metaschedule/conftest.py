@@ -1,6 +1,6 @@
 import pytest
 
-from tunefarm.kernels.blueprint import COMPILER_PRELOAD, WORKER_ENVIRONMENT
+from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.pool import Worker
 
 

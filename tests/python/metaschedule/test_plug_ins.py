@@ -14,12 +14,12 @@ from support import ROOT, cli_json
 from tunefarm import InputError, LocalBuilder, LocalFarm, Log, TunefarmError
 from tunefarm.apply.export import load_best
 from tunefarm.apply.rebuild import Rebuilder
-from tunefarm.execute.machine import cpu_features
 from tunefarm.kernels.cuda import find_nvcc
 from tunefarm.kernels.tir.compiler import as_module, ms, plain, tvm, tvm_ffi
 from tunefarm.metaschedule import Builder, Database, Runner
 from tunefarm.metaschedule.artifact import Note
 from tunefarm.records.foreign.metaschedule import knobs_of
+from tunefarm.support.machine import cpu_features
 
 te = tvm.te
 TARGET = tvm.target.Target({"kind": "llvm", "num-cores": 1})

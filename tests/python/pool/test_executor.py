@@ -12,8 +12,8 @@ import time
 
 import pytest
 
-from tunefarm.errors import InputError, SetupError
 from tunefarm.pool import PopenPoolExecutor, StatusKind, TaskTimeout, WorkerDied
+from tunefarm.support.errors import InputError, SetupError
 
 MIB = 1 << 20
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tunefarm.errors import InputError, SetupError
 from tunefarm.pool import Environment, RemoteError, StatefulWorker, StateLost, Stored, TaskTimeout, guest
+from tunefarm.support.errors import InputError, SetupError
 
 SOURCE = """\
 import ctypes, os, subprocess, time

@@ -11,8 +11,8 @@ import cloudpickle
 import psutil
 import pytest
 
-from tunefarm.errors import SetupError
 from tunefarm.pool import ForkServer, PopenPoolExecutor, TaskTimeout, Worker, WorkerDied
+from tunefarm.support.errors import SetupError
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import msgspec
 import pytest
 
 from support import ROOT, cli_json, run_cli
-from tunefarm.errors import InputError
 from tunefarm.records.convert import convert, merge
 from tunefarm.records.lines import Confirmation, Finalist
 from tunefarm.records.log import Log
+from tunefarm.support.errors import InputError
 
 SAMPLE = ROOT / "tests/python/samples/log-v1.jsonl"
 

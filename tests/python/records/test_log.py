@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 from support import ROOT
-from tunefarm.errors import InputError
 from tunefarm.records.lines import Confirmation, FarmFault, Finalist, Run, Trial, WorkloadInfo, trial_id
 from tunefarm.records.log import Log
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import MeasureErrorNo
+from tunefarm.support.errors import InputError
 
 SAMPLE = ROOT / "tests/python/samples/log-v1.jsonl"
 INFO = WorkloadInfo(key="k", name="add", kind="c", target={"kind": "llvm"})
 WRITER = """
 import resource, signal, sys
 from types import SimpleNamespace
-from tunefarm.errors import TunefarmError
+from tunefarm.support.errors import TunefarmError
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.results import MeasureResult

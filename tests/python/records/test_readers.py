@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import ROOT
-from tunefarm.errors import InputError
 from tunefarm.records import codec, source
 from tunefarm.records.foreign.auto_scheduler import knobs_of
 from tunefarm.records.log import Log
+from tunefarm.support.errors import InputError
 
 PUBLIC = ROOT.parent / "shared" / "logs"
 FOREIGN = ["autotvm_01", "autotvm_02", "auto_scheduler", "metaschedule", "kernel_tuner"]

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from support import ROOT, cli_json
-from tunefarm.errors import InputError
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.results import MeasureResult
 from tunefarm.report import analysis
 from tunefarm.report.html import write_report
+from tunefarm.support.errors import InputError
 
 SAMPLE = ROOT / "tests/python/samples/log-v1.jsonl"
 MARKUP = "</title></svg><img src=x onerror=alert(1)><b>&amp;$\\frac$\"'"

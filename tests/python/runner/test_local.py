@@ -19,7 +19,7 @@ from tunefarm import (
     Workload,
     load_task,
 )
-from tunefarm.execute import cores
+from tunefarm.device import cores
 
 TABLE = runpy.run_path(str(FAULTY))
 

@@ -13,12 +13,13 @@ import pytest
 from drill_kit import CRASH, GOOD, HANG, SLEEP, WRONG, build_jobs
 from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, stock_tracker, until, unused_port
 from tunefarm import InputError, MeasureErrorNo, RPCRunner, SetupError, TunefarmError
-from tunefarm.execute import machine
 from tunefarm.farm.certs import make_certificates
 from tunefarm.farm.local import LocalFarm
-from tunefarm.runner import rpc_client, rpc_dispatch
-from tunefarm.runner.rpc_doctor import round_trips
-from tunefarm.runner.rpc_orders import Order, may_retry
+from tunefarm.runner.rpc import client as rpc_client
+from tunefarm.runner.rpc import dispatch as rpc_dispatch
+from tunefarm.runner.rpc.doctor import round_trips
+from tunefarm.runner.rpc.orders import Order, may_retry
+from tunefarm.support import machine
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import ROOT
 from tunefarm import CostModel, InputError, MeasureErrorNo, MeasureResult, Space
 from tunefarm.kernels.space import config_key
-from tunefarm.runner.base import farm_fault
+from tunefarm.records.failures import farm_fault
 from tunefarm.search import experience
 from tunefarm.search.catalogue import STRATEGIES
 from tunefarm.search.evaluation import pairwise_accuracy, top_k_recall

@@ -16,10 +16,10 @@ import pytest
 from rig import EXAMPLES, FAULTY, Rig, write
 from support import TUNEFARM, cli_json, run_cli
 from tunefarm import InputError, LocalBuilder, LocalFarm, LocalRunner, Log, Space, tune
-from tunefarm.execute.request import Measured
+from tunefarm.protocol.requests import Measured
+from tunefarm.records.failures import farm_fault
 from tunefarm.records.lines import Confirmation
 from tunefarm.records.status import Cause
-from tunefarm.runner.base import farm_fault
 from tunefarm.search.live import LivePipeline
 from tunefarm.search.strategies import grid_search
 

@@ -5,12 +5,12 @@ import pytest
 
 import tunefarm
 from support import ROOT, cli_json, run_cli
-from tunefarm.errors import InputError, TunefarmError
 from tunefarm.pool.guest import standin
 from tunefarm.records.lines import Run
 from tunefarm.records.log import Log
 from tunefarm.report.comparison import comparison_text
 from tunefarm.studies.compare import compare, differences, verdict_of
+from tunefarm.support.errors import InputError, TunefarmError
 from tunefarm.timing.statistics import Estimate
 
 EXAMPLES = ROOT / "configs" / "studies"

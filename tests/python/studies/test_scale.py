@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import ROOT, run_cli
-from tunefarm.errors import InputError, TunefarmError
-from tunefarm.execute.meters.process import MeteredProcess
+from tunefarm.device.meters.process import MeteredProcess
 from tunefarm.pool import Environment
 from tunefarm.report.scale import scale_text
 from tunefarm.report.scale_plot import write_plot
 from tunefarm.studies.fit import fit, largest_under
 from tunefarm.studies.scale import scale
+from tunefarm.support.errors import InputError, TunefarmError
 
 EXAMPLES = ROOT / "configs" / "studies"
 SIZES = [8, 16, 32, 64, 128, 256]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from support import TUNEFARM, run_cli
-from tunefarm.execute.cores import CoreLease, usable_cores
+from tunefarm.device.cores import CoreLease, usable_cores
 
 
 @contextlib.contextmanager

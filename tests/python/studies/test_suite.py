@@ -6,13 +6,13 @@ import json
 import pytest
 
 from support import ROOT, cli_json, run_cli
-from tunefarm.errors import InputError
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import MeasureErrorNo
 from tunefarm.report.suite import suite_csv, suite_text
 from tunefarm.studies import gate
 from tunefarm.studies.suite import suite
 from tunefarm.studies.suite_file import is_selected, read_suite
+from tunefarm.support.errors import InputError
 
 EXAMPLE = ROOT / "configs" / "studies" / "suite.toml"
 SAMPLES = ROOT / "tests" / "python" / "samples"

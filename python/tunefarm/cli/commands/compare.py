@@ -36,7 +36,7 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Time B against A in paired rounds, and say whether they differ."""
-    from tunefarm.execute.cores import parse_cores
+    from tunefarm.device.cores import parse_cores
     from tunefarm.report.comparison import comparison_text
     from tunefarm.studies import compare as study
 

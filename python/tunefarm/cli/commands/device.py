@@ -57,7 +57,7 @@ def device(
     as_json: JsonOption = False,
 ) -> None:
     """Offer this machine, or parts of it, as devices to time kernels on."""
-    from tunefarm.execute.cores import parse_cores, usable_cores
+    from tunefarm.device.cores import parse_cores, usable_cores
     from tunefarm.farm.device import OfferedDevice, run_devices
     from tunefarm.farm.device_settings import DeviceSettings, shares_of
     from tunefarm.farm.events import log_to_stderr

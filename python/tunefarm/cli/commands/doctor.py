@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 
 
 def doctor(
@@ -20,8 +20,8 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check the compiler, linker, TVM, cache and cores, or a farm, and say how to mend each."""
+    from tunefarm.cli.doctor import examine, examine_farm
     from tunefarm.farm.address import parse_address
-    from tunefarm.runner.doctor import examine, examine_farm
 
     if tracker is None and (key or tls):
         raise InputError("--key and --tls are for a farm. Give --tracker HOST:PORT too.")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say, warn
-from tunefarm.errors import InputError, TunefarmError
+from tunefarm.support.errors import InputError, TunefarmError
 
 LogArgument = Annotated[
     Path,

@@ -6,9 +6,9 @@ import typer
 
 from tunefarm.cli.commands.export import CrossCompilerOption, WorkloadFileOption
 from tunefarm.cli.commands.log import LogArgument, TargetOption, WorkloadOption
-from tunefarm.cli.equipment import KeyOption, TlsOption, TrackerOption, open_runner
 from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
-from tunefarm.errors import TunefarmError
+from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_runner
+from tunefarm.support.errors import TunefarmError
 
 if TYPE_CHECKING:
     from tunefarm.apply.remeasure import Comparison

@@ -7,7 +7,7 @@ import typer
 
 from tunefarm.cli import streaming
 from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
-from tunefarm.errors import require_positive
+from tunefarm.support.errors import require_positive
 
 
 def scale(
@@ -41,7 +41,7 @@ def scale(
     as_json: JsonOption = False,
 ) -> None:
     """Sweep a size, fit time and memory, and recommend the largest size within the limits."""
-    from tunefarm.execute.cores import parse_cores
+    from tunefarm.device.cores import parse_cores
     from tunefarm.report.scale import scale_text
     from tunefarm.studies.scale import ScaleResult
     from tunefarm.studies.scale import scale as run_sweep

@@ -37,12 +37,12 @@ def suite(
     as_json: JsonOption = False,
 ) -> None:
     """Run a file of benchmarks side by side, and list what has regressed."""
-    from tunefarm.execute.cores import parse_cores
-    from tunefarm.records.output import whole_file
+    from tunefarm.device.cores import parse_cores
     from tunefarm.report.suite import suite_csv, suite_text
     from tunefarm.studies.suite import SuiteResult
     from tunefarm.studies.suite import suite as run_suite
     from tunefarm.studies.suite_file import named_files
+    from tunefarm.support.files import whole_file
 
     streaming.check_output(csv, [*named_files(file), against, log], force)
 

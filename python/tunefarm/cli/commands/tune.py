@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefarm.cli.equipment import KeyOption, TlsOption, TrackerOption, open_builder, open_runner
 from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, emit_json, parse_sizes, say, warn
-from tunefarm.errors import InputError, TunefarmError, require_positive
+from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_builder, open_runner
+from tunefarm.support.errors import InputError, TunefarmError, require_positive
 
 
 def _option(text: str, metavar: str | None = None) -> Any:
@@ -124,8 +124,8 @@ def _kernel(workload: str, options: dict[str, Any]) -> tuple[dict[str, Any], str
 
 
 def _model(workload: str, output: Path | None, options: dict[str, Any]) -> tuple[dict[str, Any], str, str]:
+    from tunefarm.models.tuning import tune_model
     from tunefarm.report.network import network_json, network_text
-    from tunefarm.search.network import tune_model
 
     result = tune_model(workload, output=output, **options)
     return network_json(result), network_text(result), ""

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tunefarm.errors import InputError
-from tunefarm.execute.check import Array, is_inexact, numpy_dtype
-from tunefarm.kernels.problem import poisoned, random_tensor
+from tunefarm.checking.check import Array, is_inexact, numpy_dtype
+from tunefarm.checking.problem import poisoned, random_tensor
 from tunefarm.kernels.tir.compiler import cpu_features, ms, plain, tvm, tvm_ffi
 from tunefarm.kernels.tir.schedules import Scheduler
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
 
 
 def analyse(scheduler: Scheduler, template: str | None, untuned: Config, has_reference: bool) -> Analysis:

@@ -13,9 +13,6 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError, SetupError, unknown_name
-from tunefarm.execute import machine
-from tunefarm.execute.runtime import torch_hidden
 from tunefarm.kernels import cpu_features as features
 from tunefarm.kernels import targets
 from tunefarm.kernels.cuda import find_nvcc, with_architecture
@@ -24,6 +21,9 @@ from tunefarm.kernels.tir.versions import ffi_problem
 from tunefarm.kernels.toolchain import CompileError, Toolchain, tool_version
 from tunefarm.kernels.workload import Plan
 from tunefarm.records.lines import fingerprint
+from tunefarm.support import machine
+from tunefarm.support.errors import InputError, SetupError, unknown_name
+from tunefarm.tvm_api.runtime import torch_hidden
 
 if _problem := ffi_problem():
     raise SetupError(_problem)
@@ -104,7 +104,7 @@ def complete_target(target: targets.Target) -> targets.Target:
 
 def fitted_to(target: targets.Target, reported: Collection[str]) -> targets.Target:
     """`target` with just the features that a machine reports. Any that it names itself have the last word."""
-    model = {name: target[name] for name in ("kind", "mcpu", "mtriple") if name in target}
+    model: targets.Target = {name: target[name] for name in ("kind", "mcpu", "mtriple") if name in target}
     changes = features.corrections(targets.machine_of(target), _llvm_features(model), reported)
     return {**target, "mattr": [*changes, *target.get("mattr", ())]} if changes else target
 

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
-from tunefarm.errors import SetupError
 from tunefarm.kernels.toolchain import run_tool
+from tunefarm.support.errors import SetupError
 
 _SYMBOL = "__tvm_ffi__library_bin"
 

@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tunefarm.execute.check import Array, as_array
-from tunefarm.execute.request import Blobs, Problem, Repacking, blob_name
+from tunefarm.checking.arguments import Blobs, blob_name
+from tunefarm.checking.check import Array, as_array
 from tunefarm.kernels.task import Job
+from tunefarm.protocol.requests import Problem, Repacking
 
 Signature = tuple[tuple[str, tuple[int, ...]], ...]  # Each tensor's dtype and shape.
 

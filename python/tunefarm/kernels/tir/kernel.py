@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from tunefarm.errors import InputError
-from tunefarm.kernels.blueprint import Blueprint
-from tunefarm.kernels.mistakes import users_code
 from tunefarm.kernels.python import code_identity
+from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target, call_with_known
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
+from tunefarm.support.mistakes import users_code
 
 if TYPE_CHECKING:
     from tunefarm.kernels.tir.schedules import Scheduler
@@ -49,26 +49,24 @@ class TirKernel(Kernel):
 
         return compiler.complete_target(target)
 
-    def analyse(self, blueprint: Blueprint) -> Analysis:
+    def analyse(self, spec: BuildSpec) -> Analysis:
         from tunefarm.kernels.tir import analysis
 
-        template = code_identity(self._schedule, blueprint) if self._schedule else None
-        has_reference = blueprint.source.load().reference is not None
-        return analysis.analyse(self.scheduler(blueprint), template, UNTUNED, has_reference)
+        template = code_identity(self._schedule, spec) if self._schedule else None
+        has_reference = spec.source.load().reference is not None
+        return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference)
 
-    def plan(self, blueprint: Blueprint, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import compiler, schedules
 
-        scheduler = self.scheduler(blueprint)
+        scheduler = self.scheduler(spec)
         if config == UNTUNED:
-            return compiler.plan(scheduler.module, blueprint.target, toolchain, {})
+            return compiler.plan(scheduler.module, spec.target, toolchain, {})
         schedule = scheduler.apply(config)
-        return compiler.plan(
-            schedule.mod, blueprint.target, toolchain, {"trace": schedules.trace_json(schedule)}
-        )
+        return compiler.plan(schedule.mod, spec.target, toolchain, {"trace": schedules.trace_json(schedule)})
 
-    def scheduler(self, blueprint: Blueprint) -> "Scheduler":
-        return _scheduler(self, msgspec.json.encode((blueprint.sizes, blueprint.target)))
+    def scheduler(self, spec: BuildSpec) -> "Scheduler":
+        return _scheduler(self, msgspec.json.encode((spec.sizes, spec.target)))
 
 
 @lru_cache(maxsize=64)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefarm.kernels.mistakes import blamed_on_user
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.targets import Target
 from tunefarm.kernels.tir.compiler import ms, only_intrinsics_for, plain, tvm
 from tunefarm.kernels.tir.space import ScheduleSpace, tilings
 from tunefarm.kernels.workload import InvalidConfig
 from tunefarm.records.results import Config
+from tunefarm.support.mistakes import blamed_on_user
 
 # TVM prints the whole function before it says what is wrong, which would fill a record's message.
 _IR_LISTING = re.compile(r"\s*The IR with diagnostic is:.*Error message: ", re.DOTALL)

@@ -6,17 +6,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tunefarm.errors import InputError
-from tunefarm.execute.request import Blobs, Problem
+from tunefarm.checking.arguments import Blobs
+from tunefarm.checking.problem import Checking, describe_arguments
 from tunefarm.kernels import targets
 from tunefarm.kernels.prepare import INPUT_SEED
-from tunefarm.kernels.problem import Checking, describe_arguments
 from tunefarm.kernels.tir import analysis, compiler
 from tunefarm.kernels.tir.compiler import ms, plain, tvm
 from tunefarm.kernels.tir.interface import OPERATORS, Interface, Layout, Signature
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import InvalidConfig, Plan
+from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.support.errors import InputError
 
 _REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")

@@ -2,7 +2,7 @@
 
 import re
 
-from tunefarm.execute.machine import package_version
+from tunefarm.support.machine import package_version
 
 TVM_REQUIREMENT = "apache-tvm>=0.27.0.post1,<0.28"
 FFI_REQUIREMENT = "apache-tvm-ffi>=0.1.14.post0,<0.1.15"

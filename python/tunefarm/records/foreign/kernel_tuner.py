@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError
 from tunefarm.records.codec import BadRecord, check_nesting
 from tunefarm.records.foreign.common import Record, add_knob, is_time, result_of
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
 from tunefarm.records.source import Damage
+from tunefarm.support.errors import InputError
 
 FORMAT = "kernel_tuner"
 MAX_BYTES = 512 << 20

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.errors import InputError
 from tunefarm.records.codec import BadRecord
 from tunefarm.records.foreign.common import Record, add_knob, result_of, tensor_text, unused_name
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
 
 FORMAT = "metaschedule"
 WORKLOAD_FILE = "database_workload.json"

@@ -1,0 +1,1 @@
+"""Input sets, tolerances and comparing answers: arrays in, verdict out."""

@@ -1,0 +1,1 @@
+"""The device side: the supervisor, core leases, backends and meters."""

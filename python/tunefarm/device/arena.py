@@ -1,0 +1,109 @@
+"""A problem's arguments, in memory that the supervisor shares with its candidates.
+
+Rivals use the very same pages, so the luck of physical placement is no part of their difference.
+The pristine contents stay in the supervisor's private memory, out of any candidate's reach.
+"""
+
+import contextlib
+import math
+import mmap
+
+import msgspec
+import numpy as np
+
+from tunefarm.checking import check
+from tunefarm.checking.arguments import Argument, Blobs
+from tunefarm.protocol.requests import Problem, Program
+from tunefarm.records.status import Cause
+
+GUARD_BYTES = mmap.PAGESIZE
+# No two neighbours alike, so that a stray copy or a constant is unlikely to match it.
+_GUARD = (np.arange(GUARD_BYTES) * 37 % 251 + 1).astype(np.uint8)
+_MADV_POPULATE_WRITE = 23  # Linux 5.14 and later.
+
+
+class Buffer:
+    """One tensor between two guard bands."""
+
+    def __init__(self, index: int, argument: Argument, blobs: Blobs) -> None:
+        self.index = index
+        self.argument = argument
+        self.initial = blobs[argument.initial] if argument.initial else None
+        self._expected = blobs[argument.expected] if argument.expected else None
+        self.size = math.prod(argument.shape) * check.numpy_dtype(argument.dtype).itemsize
+        self._memory = mmap.mmap(-1, self.size + 2 * GUARD_BYTES, mmap.MAP_SHARED)
+        self.guarded = np.frombuffer(self._memory, np.uint8)
+        self.data = self.guarded[GUARD_BYTES : GUARD_BYTES + self.size]
+        self.array = check.as_array(self.data, argument)
+        self.address = int(self.guarded.ctypes.data) + GUARD_BYTES
+
+    def reset(self) -> None:
+        self.guarded[:GUARD_BYTES] = self.guarded[-GUARD_BYTES:] = _GUARD
+        self.restore()
+
+    def restore(self) -> None:
+        if self.initial is None:
+            self.data.fill(check.poison_byte(self.argument.dtype))
+        else:
+            self.data[:] = np.frombuffer(self.initial, np.uint8)
+
+    def prefault(self) -> None:
+        """Maps the pages in a new child now, so that its first call is not charged for them."""
+        with contextlib.suppress(OSError):
+            self._memory.madvise(_MADV_POPULATE_WRITE)
+
+    def check_guards(self) -> None:
+        after, before = self.guarded[-GUARD_BYTES:] != _GUARD, self.guarded[:GUARD_BYTES] != _GUARD
+        for side, changed in (("past the end", after), ("before the start", before[::-1])):
+            if changed.any():
+                distance = int(np.argmax(changed)) // self.array.itemsize + 1
+                raise check.wrong_answer(
+                    Cause.OUT_OF_BOUNDS,
+                    f"The kernel wrote {distance} element(s) {side} of argument {self.index}, "
+                    f"whose shape is {list(self.argument.shape)}.",
+                )
+
+    def check_contents(self) -> None:
+        if self.argument.role == "input" and self.initial is not None:
+            check.check_input(self.index, self.array, check.as_array(self.initial, self.argument))
+        elif self._expected is not None:
+            expected = check.as_array(self._expected, self.argument)
+            check.check_output(self.index, self.argument, self.array, expected)
+
+
+class Arena:
+    def __init__(self, problem: Problem, buffers: dict[int, Buffer]) -> None:
+        self.problem = problem
+        self.buffers = buffers
+
+    @classmethod
+    def allocate(cls, problem: Problem, blobs: Blobs) -> "Arena":
+        tensors = ((index, each) for index, each in enumerate(problem.arguments) if each.role != "scalar")
+        return cls(problem, {index: Buffer(index, argument, blobs) for index, argument in tensors})
+
+    def for_program(self, program: Program, blobs: Blobs) -> "Arena":
+        """The same buffers, but for the inputs that `program` wants in a layout of its own."""
+        buffers = dict(self.buffers)
+        for repacking in program.repackings:
+            original = self.problem.arguments[repacking.index]
+            argument = msgspec.structs.replace(original, shape=repacking.shape, initial=repacking.blob)
+            buffers[repacking.index] = Buffer(repacking.index, argument, blobs)
+        return Arena(self.problem, buffers)
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self.buffers.values())
+
+    def with_role(self, role: str) -> list[Buffer]:
+        return [buffer for buffer in self.buffers.values() if buffer.argument.role == role]
+
+    def reset(self) -> None:
+        for buffer in self.buffers.values():
+            buffer.reset()
+
+    def verify(self) -> None:
+        """Raises CandidateFailure for a stray write, an altered input or a wrong output, in that order."""
+        for buffer in self.buffers.values():
+            buffer.check_guards()
+        for buffer in sorted(self.buffers.values(), key=lambda each: each.argument.role != "input"):
+            buffer.check_contents()

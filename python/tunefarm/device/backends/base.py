@@ -1,0 +1,82 @@
+"""The interface of a kind of device, and the isolation that those with a fork for each candidate share."""
+
+import contextlib
+import importlib
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tunefarm.checking.arguments import Blobs
+from tunefarm.device.arena import Arena
+from tunefarm.device.callers import Caller, PythonCaller
+from tunefarm.device.forked import ForkedSubject
+from tunefarm.device.linking import link_here
+from tunefarm.protocol.requests import Program
+from tunefarm.support.errors import SetupError
+from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Subject
+from tunefarm.tvm_api import runtime
+
+FORMATS = ("so", "o", "tar", "py", "pickle")
+PRELOADABLE = ("numpy", "scipy", "torch")  # Known to survive a fork once imported.
+THREAD_VARIABLES = ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class Backend(ABC):
+    @abstractmethod
+    def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject:
+        """The program on these arguments, isolated so that its failure harms nothing else."""
+
+
+@dataclass(frozen=True)
+class ForkingBackend(Backend):
+    """`folder` takes the artifacts. With `echo`, candidates print to this process's standard error."""
+
+    folder: Path
+    echo: bool = False
+    index: int = 0  # Which GPU, for a kind that has several.
+
+    def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject:
+        if program.format not in FORMATS:
+            raise SetupError(f"The device loads {', '.join(FORMATS)} artifacts, not {program.format!r}.")
+        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(arena.problem.threads)))
+        os.environ["TVM_BIND_THREADS"] = "0"  # Its pool would bind to absolute cores, ignoring the lease.
+        for module in set(program.preload).intersection(PRELOADABLE):
+            with contextlib.suppress(ImportError):  # The candidate will report it.
+                importlib.import_module(module)
+        artifact = blobs[program.blob]
+
+        def load() -> Caller:
+            path = self.folder / f"{os.getpid()}.{program.format}"
+            path.write_bytes(artifact)
+            return self.load(path, program, arena, timing.cold)
+
+        limit = timing.memory_limit_bytes or self.memory_limit_bytes(program, arena)
+        return ForkedSubject(load, arena, timing, limit, self.echo, self.is_predictable(program))
+
+    def load(self, path: Path, program: Program, arena: Arena, cold: bool) -> Caller:
+        """Runs in the candidate's process."""
+        if program.is_python:
+            return PythonCaller(path, program, arena, cold)
+        device = self.open()
+        library = runtime.load_module(path if program.format == "so" else link_here(path))
+        return self.caller(library, program.entry, arena, cold, device)
+
+    def is_predictable(self, program: Program) -> bool:
+        """Whether the program always returns, and loads in about the time of a fork."""
+        return False
+
+    def memory_limit_bytes(self, program: Program, arena: Arena) -> int:
+        return psutil.virtual_memory().available // 2 + arena.size
+
+    @abstractmethod
+    def open(self) -> Any:
+        """The device, in the candidate's process. Raises SetupError if it is absent."""
+
+    @abstractmethod
+    def caller(self, library: Any, entry: str, arena: Arena, cold: bool, device: Any) -> Caller:
+        """Places the arguments, and knows how to call, time and flush."""

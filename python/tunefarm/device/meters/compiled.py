@@ -1,0 +1,43 @@
+"""A built kernel in a stateful worker, for the meters that a runner does not read."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tunefarm.device.arena import Arena
+from tunefarm.device.backends.kinds import BACKENDS
+from tunefarm.device.meters.guest.code import Code
+from tunefarm.device.timer import native_timer
+from tunefarm.protocol.requests import Problem, Program
+from tunefarm.tvm_api import runtime
+
+
+class CompiledCode(Code):
+    """`order["folder"]` holds the artifact as kernel.FORMAT, and the rest of a job as job.msgpack."""
+
+    def __init__(self, order: dict[str, Any]) -> None:
+        runtime.ffi()
+        self._folder = Path(order["folder"])
+        self._problem, self._program, self._blobs = msgspec.msgpack.decode(
+            (self._folder / "job.msgpack").read_bytes(), type=tuple[Problem, Program, dict[str, bytes]]
+        )
+        if self._problem.device_type == "cpu":
+            native_timer()  # Its first use builds it, and that memory would be counted as the kernel's.
+
+    def set_up(self) -> None:
+        self._arena = Arena.allocate(self._problem, self._blobs).for_program(self._program, self._blobs)
+        self._arena.reset()
+        artifact = self._folder / f"kernel.{self._program.format}"
+        backend = BACKENDS[self._problem.device_type](self._folder)
+        self._caller = backend.load(artifact, self._program, self._arena, False)
+
+    def first_call(self) -> float:
+        return self._caller.first_call()
+
+    def time_calls(self, calls: int, function: Any = None) -> float:
+        return self._caller.time_calls(calls)
+
+    def outputs(self) -> list[Any]:
+        written = ("output", "inout")
+        return [buffer.array for buffer in self._arena.buffers.values() if buffer.argument.role in written]

@@ -1,0 +1,90 @@
+"""The device side of a measurement: it leases cores, and gives each candidate to its backend."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from tunefarm.device.backends.base import Backend
+from tunefarm.device.backends.kinds import BACKENDS
+from tunefarm.device.cores import CoreLease, usable_cores
+from tunefarm.device.handler import RequestHandler
+from tunefarm.device.timer import native_timer
+from tunefarm.pool import Scratch
+from tunefarm.protocol.description import describe, mismatch
+from tunefarm.protocol.requests import (
+    LEASE_WAIT_SECONDS,
+    Description,
+    Measured,
+    Problem,
+    Program,
+    Reply,
+    Work,
+)
+from tunefarm.support.errors import SetupError
+from tunefarm.tvm_api import runtime
+
+
+class Supervisor(RequestHandler):
+    """It forks, so it needs a process with no other threads at work.
+
+    `cores` are those it may lease. With `echo`, candidates print to this process's standard error.
+    """
+
+    def __init__(self, cores: Sequence[int] | None = None, gpu: int = 0, echo: bool = False) -> None:
+        runtime.ffi()
+        native_timer()
+        self.description = describe(cores or usable_cores())
+        super().__init__(self.description.host, moves_arguments=True)
+        self._scratch = Scratch()
+        self._backends = {name: kind(self._scratch.path, echo, gpu) for name, kind in BACKENDS.items()}
+        self._leased: list[int] = []
+
+    def describe(self) -> Description:
+        return self.description
+
+    def backend(self, problem: Problem, program: Program) -> Backend:
+        if problem.device_type not in self._backends:
+            raise SetupError(
+                f"{self.name} runs {', '.join(self._backends)} kernels, not {problem.device_type}."
+            )
+        return self._backends[problem.device_type]
+
+    def perform(self, request: Work) -> Reply:
+        here, threads = self.description, request.problem.threads
+        if reason := mismatch(request.problem, here.host, here.machine, here.cpu_features):
+            raise SetupError(reason)
+        home = os.sched_getaffinity(0)
+        with CoreLease(here.cores, threads, wait_seconds=LEASE_WAIT_SECONDS) as lease:
+            if lease.cores != self._leased:
+                self.routine.close()  # The incumbent's threads are pinned to the old cores.
+                self._leased = lease.cores
+            os.sched_setaffinity(0, lease.cores)
+            try:
+                reply = super().perform(request)
+            finally:
+                os.sched_setaffinity(0, home)
+                self._remove_spent_artifacts()
+        time.sleep(request.timing.cooldown_interval)
+        if not isinstance(reply, Measured):
+            return reply
+        result, disturbed = reply.result, not lease.granted or len(lease.cores) < threads
+        return Measured(
+            result=msgspec.structs.replace(
+                result,
+                noisy=result.noisy or (result.ok and disturbed),
+                device=f"{here.host}:{','.join(map(str, lease.cores))}",
+                environment=here.fingerprint,
+            )
+        )
+
+    def close(self) -> None:
+        self.routine.close()
+        self._scratch.close()
+
+    def _remove_spent_artifacts(self) -> None:
+        for path in self._scratch.path.glob("[0-9]*.*"):
+            if not Path("/proc", path.name.split(".")[0]).exists():
+                path.unlink(missing_ok=True)

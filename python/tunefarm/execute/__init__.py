@@ -1,1 +1,0 @@
-"""The device side: requests, core leases, candidate processes and answer checks."""

@@ -1,0 +1,155 @@
+"""How a worker, on this machine or another, gets a workload back: from a snapshot, never from a live file."""
+
+import io
+import linecache
+import os
+import sys
+import tokenize
+import types
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import msgspec
+
+from tunefarm.checking.arguments import Argument
+from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.kernels.workload import Plan, Workload
+from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.support.mistakes import is_the_users, users_code
+from tunefarm.support.text import read_text
+
+MAX_WORKLOAD_FILE_BYTES = 4 << 20
+BUILT_INS = ("matmul", "batch_matmul", "dense_bias_relu", "conv2d", "depthwise_conv2d", "softmax")
+COMPILER_PRELOAD = ("tunefarm.kernels.prepare", "tunefarm.kernels.tir.compiler")
+PLAIN_PRELOAD = ("tunefarm.kernels.prepare",)
+# One worker is one core's worth of load.
+WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TVM_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"}
+
+WorkloadLike = Workload | str | os.PathLike[str]
+
+
+class Source(msgspec.Struct, frozen=True, kw_only=True):
+    """A built-in's name, a file's path with its text, or a pickled Workload."""
+
+    name: str | None = None
+    text: str | None = None
+    pickled: bytes | None = None
+    needs_compiler: bool = True  # Only a hint for what to preload.
+
+    @classmethod
+    def of(cls, workload: WorkloadLike) -> "Source":
+        if isinstance(workload, Workload):
+            with users_code("The workload cannot be sent to a worker"):
+                return cls(pickled=cloudpickle.dumps(workload), needs_compiler=workload.kernel.kind == "tir")
+        if not isinstance(workload, str | os.PathLike):
+            raise InputError(
+                f"Give a Workload, a workload file or a built-in's name, not {type(workload).__name__}."
+            )
+        if workload in BUILT_INS:
+            return cls(name=str(workload))
+        path = Path(workload)
+        if not path.suffix and len(path.parts) <= 1 and not path.is_file():
+            raise InputError(f"{unknown_name('workload', str(workload), BUILT_INS)} Or give a workload file.")
+        if path.suffix in (".c", ".cc", ".cpp", ".cu"):
+            raise InputError(
+                f"{path} is a kernel's source. Give the Python file that defines its `workload`."
+            )
+        text = _read_python(path)
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise InputError(
+                f"{path.absolute()}:{line}: There is a NUL character. Save the file as UTF-8 text."
+            )
+        return cls(name=str(path.absolute()), text=text, needs_compiler="TirKernel" in text)
+
+    @property
+    def preload(self) -> tuple[str, ...]:
+        return COMPILER_PRELOAD if self.needs_compiler else PLAIN_PRELOAD
+
+    def load(self) -> Workload:
+        return _load(self)
+
+    def siblings(self) -> list[types.ModuleType]:
+        """The user's own modules that have been imported from the workload file's folder."""
+        if self.name is None or self.text is None:
+            return []
+        folder = os.path.join(os.path.dirname(self.name), "")
+        files = {
+            name: getattr(module, "__dict__", {}).get("__file__")
+            for name, module in sys.modules.copy().items()
+        }
+        return [
+            sys.modules[name]
+            for name, file in sorted(files.items())
+            if isinstance(file, str) and file.endswith(".py") and file != self.name
+            if file.startswith(folder) and is_the_users(file) and sys.modules[name].__name__ == name
+        ]
+
+
+class BuildSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A workload at fixed sizes for one target: all that a worker needs to build its candidates."""
+
+    source: Source
+    sizes: dict[str, Any]
+    target: dict[str, Any]
+    arguments: tuple[Argument, ...] = ()
+    files: dict[str, bytes] = {}
+
+
+class CandidateOrder(msgspec.Struct, frozen=True):
+    """What a builder is asked to make."""
+
+    spec: BuildSpec
+    config: Config
+
+    @property
+    def preload(self) -> tuple[str, ...]:
+        return self.spec.source.preload
+
+    def plan(self, toolchain: Toolchain) -> Plan:
+        return self.spec.source.load().kernel.plan(self.spec, self.config, toolchain)
+
+
+def _read_python(path: Path) -> str:
+    try:
+        return read_text(path, MAX_WORKLOAD_FILE_BYTES)
+    except InputError as error:
+        try:  # Python lets a file declare another encoding.
+            data = path.read_bytes() if path.stat().st_size <= MAX_WORKLOAD_FILE_BYTES else b"\xff"
+            return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+        except (OSError, SyntaxError, UnicodeDecodeError):
+            raise error from None
+
+
+@lru_cache(maxsize=64)
+def _load(source: Source) -> Workload:
+    if source.pickled is not None:
+        loaded: Workload = cloudpickle.loads(source.pickled)
+        return loaded
+    assert source.name is not None
+    if source.text is None:
+        from tunefarm.kernels.built_ins import WORKLOADS
+
+        return WORKLOADS[source.name]
+    module = types.ModuleType("tunefarm_workload")
+    module.__file__ = source.name
+    sys.modules[module.__name__] = module
+    cloudpickle.register_pickle_by_value(module)
+    sys.path.insert(0, str(Path(source.name).parent))
+    # TVMScript parses a function's source, and must find the snapshot's.
+    linecache.cache[source.name] = (len(source.text), None, source.text.splitlines(True), source.name)
+    with users_code("The workload file failed to load"):
+        exec(compile(source.text, source.name, "exec"), module.__dict__)
+    for sibling in source.siblings():  # The tuner cannot import them, yet it calls where=.
+        cloudpickle.register_pickle_by_value(sibling)
+    workload = module.__dict__.get("workload")
+    if not isinstance(workload, Workload):
+        found = "nothing" if workload is None else f"a {type(workload).__name__}"
+        raise InputError(
+            f"{source.name}:{len(source.text.splitlines()) or 1}: The file defines {found} as `workload`. "
+            "End it with: workload = Workload(name=..., kernel=..., inputs=...)."
+        )
+    return workload

@@ -1,0 +1,1 @@
+"""What a host and a device say to each other."""

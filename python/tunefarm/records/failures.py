@@ -1,0 +1,42 @@
+"""Failures, typed where they happen: the candidate's own, or its surroundings'."""
+
+from tunefarm.records.results import MeasureResult
+from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+
+
+class CandidateFailure(Exception):
+    """The candidate's own fault. It ends as a result, not as an error."""
+
+    def __init__(
+        self, error_no: MeasureErrorNo, stage: Stage, cause: Cause, message: str, output: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.error_no, self.stage, self.cause, self.output = error_no, stage, cause, output
+
+    def result(self) -> MeasureResult:
+        return MeasureResult(
+            error_no=self.error_no,
+            error_msg=str(self),
+            stage=self.stage.value,
+            cause=self.cause.value,
+            output=self.output,
+        )
+
+
+def timed_out(limit_seconds: float, output: str = "") -> CandidateFailure:
+    message = (
+        f"TIMEOUT: still running after the limit of {limit_seconds:g} s. "
+        "If it needs longer, raise --run-timeout (the runner's timeout)."
+    )
+    return CandidateFailure(MeasureErrorNo.RUN_TIMEOUT, Stage.RUN, Cause.TIMEOUT, message, output)
+
+
+def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
+    """The result of an attempt that says nothing about the candidate."""
+    return MeasureResult(
+        error_no=MeasureErrorNo.UNKNOWN_ERROR,
+        error_msg=message,
+        stage=Stage.FARM.value,
+        cause=cause.value,
+        device=device,
+    )

@@ -1,0 +1,143 @@
+"""TVM's native RPC client, as functions to call in a worker: it has no deadline, so it must be killable."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from tunefarm.farm import net, wire
+from tunefarm.farm.address import LOOPBACK
+from tunefarm.farm.client import Lease
+from tunefarm.farm.tls import Folder, client_context, explain
+from tunefarm.tvm_api import runtime
+
+UNRESPONSIVE_EXIT_CODE = 75
+CONNECT_SECONDS = 10.0
+IDLE_SECONDS = 30.0  # How long a device keeps the session of a host that has stopped speaking.
+_KNOCK_AFTER_SECONDS = 2.0
+_KNOCK_SECONDS = 6.0
+
+
+class _Connection:
+    def __init__(self, lease: Lease, seconds: int, tls: Folder | None) -> None:
+        self._lease, self._tls = lease, client_context(tls)
+        self._asked_at: float | None = None
+        host, port = (lease.host, lease.port) if self._tls is None else _tunnel(lease, self._tls)
+        expires = time.monotonic() + seconds
+        connect = runtime.ffi().get_global_func("rpc.Connect")
+        # The C++ and Android servers stop on a timeout that is not a whole number.
+        session = connect(host, port, f"{lease.matchkey} -timeout={seconds:d}", False)
+        _tune_native_socket(port)
+        self._renew: Any = None
+        self._handle: Callable[[bytes], bytes]
+        try:
+            self._renew = session.get_function(wire.RENEW_FUNCTION)
+        except AttributeError:
+            from tunefarm.runner.rpc.stock import StockDevice
+
+            self._handle = StockDevice(session, lease.address, expires).handle
+        else:
+            self._handle = session.get_function(wire.HANDLE_FUNCTION)
+            threading.Thread(target=self._watch, daemon=True).start()
+
+    @property
+    def is_stock(self) -> bool:
+        return self._renew is None
+
+    def ask(self, message: bytes, seconds: float) -> bytes:
+        self._asked_at = time.monotonic()
+        try:
+            if not self.is_stock:
+                self._renew(msgspec.json.encode(wire.Renewal(seconds + IDLE_SECONDS)))
+            return bytes(self._handle(message))
+        finally:
+            self._asked_at = None
+
+    def renew(self, measured: int) -> wire.Renewed:
+        reply = self._renew(msgspec.json.encode(wire.Renewal(IDLE_SECONDS, measured)))
+        return msgspec.json.decode(reply, type=wire.Renewed)
+
+    def _watch(self) -> None:
+        """Our server answers a knock even while busy, which tells a long measurement from a frozen board."""
+        while True:
+            time.sleep(_KNOCK_AFTER_SECONDS / 2)
+            asked_at = self._asked_at
+            if asked_at is not None and time.monotonic() - asked_at > _KNOCK_AFTER_SECONDS:
+                try:
+                    asyncio.run(net.knock(self._lease.host, self._lease.port, self._tls, _KNOCK_SECONDS))
+                except TimeoutError:
+                    if self._asked_at == asked_at:
+                        os._exit(UNRESPONSIVE_EXIT_CODE)
+                except (OSError, EOFError):
+                    pass  # Its host is alive, so the session's own socket will tell.
+
+
+_open: list[_Connection] = []  # At most one: the worker is ended to close it.
+
+
+def connect(lease: Lease, seconds: int, tls: Folder | None) -> bool:
+    """Opens the session. True if the device runs a stock server."""
+    _open.append(_Connection(lease, seconds, tls))
+    return _open[0].is_stock
+
+
+def ask(message: bytes, seconds: float) -> bytes:
+    return _open[0].ask(message, seconds)
+
+
+def renew(measured: int) -> wire.Renewed:
+    return _open[0].renew(measured)
+
+
+def ready() -> None:
+    """Returns once the worker has started."""
+
+
+def _tune_native_socket(port: int) -> None:
+    """The native client leaves Nagle's algorithm on, which holds the tail of a message back for 40 ms."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            candidate = socket.socket(fileno=int(name))
+            try:
+                if candidate.family != socket.AF_UNIX and candidate.getpeername()[1] == port:
+                    net.tune_socket(candidate)
+            finally:
+                candidate.detach()
+
+
+def _tunnel(lease: Lease, tls: ssl.SSLContext) -> tuple[str, int]:
+    """A loopback port whose one connection is carried to the device under TLS."""
+    loop = asyncio.new_event_loop()
+    try:
+        device = loop.run_until_complete(asyncio.open_connection(lease.host, lease.port, ssl=tls))
+    except OSError as error:
+        raise ConnectionError(explain(error, tls=True)) from None
+    listener = socket.create_server((LOOPBACK, 0))
+    listener.setblocking(False)
+
+    async def pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, source: Any) -> None:
+        with contextlib.suppress(OSError):
+            while data := await reader.read(1 << 18):
+                net.acknowledge_now(source)
+                writer.write(data)
+                await writer.drain()
+        writer.close()
+
+    async def relay() -> None:
+        with listener:
+            connection, _ = await loop.sock_accept(listener)
+        net.tune_socket(connection)
+        reader, writer = await asyncio.open_connection(sock=connection)
+        remote = device[1].get_extra_info("socket")
+        await asyncio.gather(pump(reader, device[1], connection), pump(device[0], writer, remote))
+
+    port = listener.getsockname()[1]
+    threading.Thread(target=loop.run_until_complete, args=(relay(),), daemon=True).start()
+    return LOOPBACK, port

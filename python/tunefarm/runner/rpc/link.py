@@ -1,0 +1,99 @@
+"""One session on one leased device, seen from the host. Every step has a deadline."""
+
+import math
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tunefarm.device import resident
+from tunefarm.farm import wire
+from tunefarm.farm.client import Lease
+from tunefarm.farm.tls import Folder
+from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.client import DeviceClient
+from tunefarm.protocol.requests import Describe, Description
+from tunefarm.runner.rpc import client
+from tunefarm.support import machine
+from tunefarm.support.errors import SetupError
+
+T = TypeVar("T")
+_STOCK_GRACE_SECONDS = 5.0
+
+
+class DeviceLost(Exception):
+    """The session is gone. The text says how."""
+
+
+class StockSessionEnded(DeviceLost):
+    """A stock server ended the session while the candidate, and not its rival, was running."""
+
+
+def new_worker() -> Worker:
+    return Worker(preload=["tunefarm.runner.rpc.preload"], env=resident.ENVIRONMENT)
+
+
+class Link:
+    """Lasts until its worker is killed. A stock server ends it after `seconds`, to stop hung kernels."""
+
+    def __init__(self, worker: Worker, lease: Lease, seconds: float, tls: Folder | None) -> None:
+        self.lease = lease
+        self.seconds = seconds
+        self.bench = DeviceClient(self._exchange)
+        self._worker = worker
+        self._expires = time.monotonic() + seconds
+        limit = math.ceil(seconds)
+        self.is_stock = self._call(client.CONNECT_SECONDS, client.connect, lease, limit, tls)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._expires - time.monotonic()
+
+    def describe(self) -> Description:
+        """What the device is. Raises SetupError if it runs another release of TVM than this host."""
+        device = self.bench.ask(Describe(), {})
+        assert isinstance(device, Description)
+        here = machine.package_version("apache-tvm")
+        if device.tvm and device.tvm.split(".")[:2] != here.split(".")[:2]:
+            raise SetupError(
+                f"The device at {self.lease.address} runs TVM {device.tvm}, and this host {here}. "
+                "Install the same release on both."
+            )
+        return device
+
+    def renew(self, measured: int) -> wire.Renewed:
+        if self.is_stock:
+            return wire.Renewed(wire.Demand.NONE, stalled=False)
+        return self._call(client.CONNECT_SECONDS, client.renew, measured)
+
+    def server_survives(self) -> bool:
+        """Whether its port still takes connections, which tells a dead session from a dead server."""
+        time.sleep(0.3)  # A server that is being killed loses its children first.
+        try:
+            with socket.create_connection((self.lease.host, self.lease.port), 3) as connection:
+                connection.sendall(wire.greeting(f"client:{wire.KNOCK_KEY}"))
+        except OSError:
+            return False
+        return True
+
+    def _exchange(self, message: bytes, seconds: float) -> bytes:
+        limit = max(self.seconds_left, 0) + _STOCK_GRACE_SECONDS if self.is_stock else seconds
+        return self._call(limit, client.ask, message, seconds)
+
+    def _call(self, seconds: float, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self._worker.call(function, *arguments, timeout=seconds)
+        except (SetupError, DeviceLost):
+            raise
+        except TaskTimeout:
+            raise DeviceLost(f"it did not answer within {seconds:.0f} s") from None
+        except WorkerDied as death:
+            frozen = death.exit_code == client.UNRESPONSIVE_EXIT_CODE
+            raise DeviceLost("it stopped answering" if frozen else f"TVM's client failed: {death}") from None
+        except Exception as error:
+            raise DeviceLost(last_line(error)) from None
+
+
+def last_line(error: BaseException) -> str:
+    """TVM's errors open with a native backtrace."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]

@@ -1,0 +1,112 @@
+"""Timing on a farm's devices, through a tracker."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any
+
+from tunefarm.checking.arguments import Blobs
+from tunefarm.farm.address import tracker_address
+from tunefarm.farm.tls import Folder, client_context
+from tunefarm.farm.wire import check_key
+from tunefarm.kernels.task import Job
+from tunefarm.protocol.requests import Confirm, Reply, Work
+from tunefarm.records.results import MeasureResult
+from tunefarm.records.status import Cause
+from tunefarm.runner.base import Runner
+from tunefarm.runner.rpc.dispatch import Dispatcher, Farm
+from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.timing.settings import Timing
+
+MAX_DEVICES = 64  # Used at once, unless n_parallel says otherwise.
+
+
+class RPCRunner(Runner):
+    """Times candidates on the devices that the tracker at `host`:`port` offers under `key`.
+
+    Those three default to TVM_TRACKER_KEY, _HOST and _PORT. It uses up to `n_parallel` devices, following
+    the farm as they come and go. A candidate whose device is lost is tried again up to `retries` times.
+    When those run out, or no device can be had for `wait_timeout` seconds, its result has the stage "farm".
+    `tls` is this member's certificate folder. The timing options are LocalRunner's.
+    """
+
+    def __init__(
+        self,
+        key: str | None = None,
+        host: str | None = None,
+        port: int | None = None,
+        priority: int = 1,
+        n_parallel: int | None = None,
+        *,
+        tls: Folder | None = None,
+        wait_timeout: float = 300.0,
+        retries: int = 2,
+        **timing: Any,
+    ) -> None:
+        super().__init__(**timing)
+        require_positive(n_parallel=n_parallel, wait_timeout=wait_timeout)
+        for name, value in {"priority": priority, "n_parallel": n_parallel or 1, "retries": retries}.items():
+            if not isinstance(value, int) or (name == "retries" and value < 0):
+                raise InputError(f"{name} must be a whole number, not {value!r}.")
+        if not (key := key or os.environ.get("TVM_TRACKER_KEY")):
+            raise InputError(
+                "Name the devices' key (--key), or set TVM_TRACKER_KEY. `tunefarm status` lists them."
+            )
+        client_context(tls)  # A wrong folder is better named now than by a thread.
+        self.key = check_key(key)
+        self.host, self.port = tracker_address(host, port)
+        self.n_parallel = n_parallel or 1
+        folder = None if tls is None else os.path.abspath(os.path.expanduser(tls))
+        self._farm = Farm(
+            self.host, self.port, self.key, priority, n_parallel or MAX_DEVICES, folder, wait_timeout, retries
+        )
+        self._dispatcher: Dispatcher | None = None
+        self._starting = threading.Lock()
+
+    def measure(
+        self, jobs: Sequence[Job], timing: Timing | None = None
+    ) -> Iterator[tuple[int, MeasureResult]]:
+        """Hands out a job only when a device can take it, so that each meets the latest incumbent."""
+        dispatcher, waiting = self._started(), deque(enumerate(jobs))
+        running: dict[Future[MeasureResult], int] = {}
+        threads = ThreadPoolExecutor(self._farm.max_devices)
+        try:
+            while waiting or running:
+                self.n_parallel = dispatcher.width
+                while waiting and len(running) < self.n_parallel:
+                    index, job = waiting.popleft()
+                    running[threads.submit(self._measure, job, timing or self.timing)] = index
+                for future in wait(running, 0.1, FIRST_COMPLETED).done:
+                    yield running.pop(future), (result := future.result())
+                    if result.cause == Cause.NO_DEVICE:  # The rest would only wait for the same answer.
+                        while waiting:
+                            yield waiting.popleft()[0], result
+        except BaseException:  # Ctrl-C, or a caller that has stopped reading: give up what is under way.
+            if running:
+                self.close()
+            raise
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def close(self) -> None:
+        with self._starting:
+            dispatcher, self._dispatcher = self._dispatcher, None
+        if dispatcher is not None:
+            self._finalizer()
+
+    def _started(self) -> Dispatcher:
+        with self._starting:
+            if self._dispatcher is None:
+                self._dispatcher = Dispatcher(self._farm)
+                self._finalizer = weakref.finalize(self, self._dispatcher.close)
+            return self._dispatcher
+
+    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
+        # Only the caller's own thread may start afresh: one of ours can be late for a close.
+        dispatcher = self._started() if isinstance(request, Confirm) else self._dispatcher
+        if dispatcher is None:
+            raise TunefarmError("The runner was closed during the measurement.")
+        return dispatcher.submit(request, blobs).result()

@@ -1,0 +1,229 @@
+"""The measuring routine, driven from the host for a device that runs a stock server. Runs in a worker."""
+
+import io
+import itertools
+import tarfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tunefarm.checking.arguments import Blobs
+from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
+from tunefarm.device.backends.base import Backend
+from tunefarm.device.handler import RequestHandler
+from tunefarm.device.timer import LINE_FLUSHES
+from tunefarm.protocol.requests import (
+    Description,
+    Measure,
+    Measured,
+    Problem,
+    Program,
+    Reply,
+    Work,
+)
+from tunefarm.records.failures import CandidateFailure, timed_out
+from tunefarm.records.lines import fingerprint
+from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.runner.rpc.link import DeviceLost, StockSessionEnded, last_line
+from tunefarm.support import machine
+from tunefarm.support.errors import SetupError
+from tunefarm.timing.settings import Timing
+from tunefarm.tvm_api import runtime
+
+T = TypeVar("T")
+PARTIAL_FLUSH = "stock flush, which leaves the first argument in the cache"
+_SESSION_MASK = 128  # A remote device's type is its own plus this times one more than the session's index.
+_LONG_CALL_SECONDS = 0.5  # Beside this, the network's share of a call timed from the host is negligible.
+
+
+class _Expired(Exception):
+    """The server ended the session at its time limit, by the fault of the candidate."""
+
+
+class StockDevice(RequestHandler, Backend):
+    """Answers the requests that our own device server does, with the functions that any server has."""
+
+    def __init__(self, session: Any, address: str, expires: float) -> None:
+        self.session, self.address, self.expires = session, address, expires
+        super().__init__(address, moves_arguments=False)
+        self.suspect: Program | None = None
+        self.inputs_are_pristine = False
+        self._names = itertools.count()
+        self._memory: dict[Buffer, Any] = {}
+        self._problem: Problem | None = None
+        try:
+            session.get_function("runtime.RPCTimeEvaluator")
+            self.workpath = session.get_function("tvm.rpc.server.workpath")
+            self._upload = session.get_function("tvm.rpc.server.upload")
+            understood = str(self.workpath("echo-of-a-name")).endswith("echo-of-a-name")
+        except AttributeError:
+            understood = False
+        if not understood:
+            raise SetupError(
+                f"The server at {address} does not act like TVM {machine.package_version('apache-tvm')}. "
+                "Install the same release on host and device."
+            )
+
+    def load(self, data: bytes, suffix: str) -> Any:
+        name = f"tunefarm-{id(self):x}-{next(self._names)}.{suffix}"
+        self._upload(name, bytearray(data))
+        return runtime.function("rpc.LoadRemoteModule")(self.session, name)
+
+    def device(self, device_type: str) -> Any:
+        offset = (runtime.function("rpc.SessTableIndex")(self.session) + 1) * _SESSION_MASK
+        return runtime.ffi().device(runtime.DEVICE_TYPES[device_type] + offset, 0)
+
+    def memory(self, buffer: Buffer, device_type: str) -> Any:
+        """The buffer's bytes on the device, then a guard. Kernels refuse the offset that one before needs."""
+        if buffer not in self._memory:
+            self._memory[buffer] = runtime.allocate(buffer.size + GUARD_BYTES, self.device(device_type))
+            self.inputs_are_pristine = False
+        return self._memory[buffer]
+
+    def backend(self, problem: Problem, program: Program) -> Backend:
+        return self
+
+    def perform(self, request: Work) -> Reply:
+        self.suspect = request.program if isinstance(request, Measure) else None
+        try:
+            reply = super().perform(request)
+        except _Expired:
+            return Measured(result=timed_out(request.timing.timeout).result())
+        time.sleep(request.timing.cooldown_interval)
+        return reply
+
+    def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> "StockSubject":
+        if program.format not in ("so", "o", "tar"):
+            raise SetupError(
+                f"A PythonKernel needs `tunefarm device`, and {self.address} runs a stock server."
+            )
+        if arena.problem != self._problem:
+            self._problem, self._memory = arena.problem, {}
+        return StockSubject(self, arena, program, timing)
+
+    def describe(self) -> Description:
+        """What the device's own compiler can find out. With none, as on a phone, the fields stay empty."""
+        output = "".join(f"\\{byte:03o}" for byte in str(self.workpath("tunefarm-cpu.txt")).encode())
+        source = (
+            f'#define OUTPUT "{output}"\n'.encode() + Path(__file__).with_name("stock_probe.c").read_bytes()
+        )
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+            member = tarfile.TarInfo("probe.c")
+            member.size = len(source)
+            tar.addfile(member, io.BytesIO(source))
+        try:
+            self.load(archive.getvalue(), "tar")
+            text = bytes(self.session.get_function("tvm.rpc.server.download")("tunefarm-cpu.txt"))
+        except Exception:
+            self.workpath("")  # Raises if the session itself has gone.
+            text = b""
+        lines = (line.partition(":") for line in text.decode(errors="replace").split("\n\n")[0].splitlines())
+        facts = {name.strip(): value.strip() for name, _, value in lines}
+        kind, cpu = machine.architecture(facts.get("machine", "")), facts.get("model name", "")
+        features = tuple(sorted((facts.get("flags") or facts.get("Features", "")).split()))
+        return Description(
+            host=self.address,
+            machine=kind,
+            cpu=cpu,
+            cpu_features=features,
+            cores=(),
+            tvm="",
+            fingerprint=fingerprint("stock", kind, cpu, features),
+        )
+
+
+class StockSubject:
+    """A candidate in the server's session process. Its arguments are checked in a copy on the host."""
+
+    def __init__(self, device: StockDevice, arena: Arena, program: Program, timing: Timing) -> None:
+        self.flush: str | None = None
+        self._device, self._arena, self._program, self._timing = device, arena, program, timing
+        self._type = arena.problem.device_type
+        self.predictable, self.checked = program.generated and self._type == "cpu", arena.problem.checked
+        self._stage = Stage.LOAD
+        self._module: Any = None
+        self._arguments: list[Any] = []
+        self._flush_bytes, self._preparation = 0, ""
+
+    def start(self, cutoff_seconds: float | None) -> float:
+        """A stock server cannot stop a call and live, so there is no cut-off."""
+        device = self._device
+        memory = {index: device.memory(buffer, self._type) for index, buffer in self._arena.buffers.items()}
+        self._arguments = [each.value for each in self._arena.problem.arguments]
+        for index, buffer in self._arena.buffers.items():
+            self._arguments[index] = runtime.view(memory[index], buffer.argument.dtype, buffer.argument.shape)
+        if self._timing.cold:
+            self._choose_flush()
+        host = {
+            index: runtime.as_tensor(each.guarded[GUARD_BYTES:])
+            for index, each in self._arena.buffers.items()
+        }
+        self._arena.reset()
+        for index, buffer in self._arena.buffers.items():
+            if not (device.inputs_are_pristine and buffer.argument.role == "input"):
+                runtime.copy(host[index], memory[index])
+        device.inputs_are_pristine = False
+        self._module = self._guarded(
+            lambda: device.load(device.blobs[self._program.blob], self._program.format)
+        )
+        function = self._guarded(lambda: self._module.get_function(self._program.entry))
+        self._stage = Stage.RUN
+        began = time.perf_counter()
+        self._guarded(lambda: function(*self._arguments))
+        seconds = time.perf_counter() - began
+        for index in host:
+            self._guarded(partial(runtime.copy, memory[index], host[index]))
+        self._arena.verify()
+        device.inputs_are_pristine = True
+        return seconds if seconds > _LONG_CALL_SECONDS else self.sample(1, warm_up=True)
+
+    def sample(self, calls: int, warm_up: bool) -> float:
+        call = (self._module, self._program.entry, self._device.device(self._type), self._arguments, calls)
+        return self._guarded(
+            lambda: runtime.mean_seconds(*call, flush_bytes=self._flush_bytes, before_call=self._preparation)
+        )
+
+    def close(self) -> None:
+        self._module, self._arguments = None, []
+
+    def _choose_flush(self) -> None:
+        problem = self._arena.problem
+        if self._type != "cpu":
+            attribute = self._device.session.get_function("runtime.GetDeviceAttr")
+            self._flush_bytes = int(attribute(runtime.DEVICE_TYPES[self._type], 0, runtime.L2_SIZE_ATTRIBUTE))
+            self.flush = "L2 overwrite"
+            return
+        rest = problem.arguments[1:]
+        if (
+            not rest
+            or any(each.role == "scalar" for each in rest)
+            or problem.machine not in ("", *LINE_FLUSHES)
+        ):
+            raise SetupError(
+                f"The stock server at {self._device.address} cannot flush this kernel's data: it evicts "
+                "only arguments after the first, all of which must be tensors, on x86-64 or AArch64. "
+                "Run `tunefarm device` there, or time warm."
+            )
+        self._preparation, self.flush = "cache_flush_cpu_non_first_arg", PARTIAL_FLUSH
+
+    def _guarded(self, action: Callable[[], T]) -> T:
+        """Runs a remote call, and sorts its failure: the kernel's error, a timeout, or a lost session."""
+        device, began = self._device, time.monotonic()
+        try:
+            return action()
+        except Exception as error:
+            reason = last_line(error)
+        running = self._stage is Stage.RUN
+        suspected = running and self._program == device.suspect
+        if time.monotonic() > device.expires - 0.5:
+            if suspected and time.monotonic() - began >= self._timing.timeout:
+                raise _Expired
+            raise DeviceLost("its session ran out of time")
+        try:
+            device.workpath("")
+        except Exception:
+            raise (StockSessionEnded if suspected else DeviceLost)(reason) from None
+        error_no = MeasureErrorNo.RUNTIME_DEVICE if running else MeasureErrorNo.COMPILE_DEVICE
+        raise CandidateFailure(error_no, self._stage, Cause.EXCEPTION, reason)

@@ -1,0 +1,1 @@
+"""The Session, which takes candidates through building, timing and the log."""

@@ -1,0 +1,1 @@
+"""Errors, files, text and facts about this machine, for every other package."""

@@ -1,0 +1,79 @@
+"""Roles, tolerances and verdicts, with NumPy standing in for the kernel."""
+
+import numpy as np
+import pytest
+
+from tunefarm.checking.check import numpy_dtype
+from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
+from tunefarm.device.arena import Arena
+from tunefarm.protocol.requests import Problem
+from tunefarm.records.failures import CandidateFailure
+
+
+def verdict(values, reference, kernel, **checking):
+    arguments, blobs = describe_arguments(
+        as_arguments(values, None), Checking(reference=reference, **checking)
+    )
+    arena = Arena.allocate(Problem(key="", arguments=arguments), blobs)
+    arena.reset()
+    kernel(*(buffer.array for buffer in arena.buffers.values()))
+    try:
+        arena.verify()
+    except CandidateFailure as failure:
+        return f"{failure.cause}: {failure}"
+    return "right"
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (2, 3)])
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float32", ">f8", "complex64", "int8", "uint64", "bool"]
+)
+def test_every_dtype_and_rank(dtype, shape):
+    values = [np.ones(shape, numpy_dtype(dtype)), np.zeros(shape, numpy_dtype(dtype))]
+
+    def judged(kernel):
+        return verdict(values, lambda x, y: [x], kernel).split(":")[0]
+
+    assert judged(lambda x, y: np.copyto(y, x)) == "right"
+    assert judged(lambda x, y: None) == "unwritten_output"
+    assert judged(lambda x, y: y.fill(0)) == "mismatch"
+    assert judged(lambda x, y: (np.copyto(y, x), x.fill(0))) == "altered_input"
+
+
+def test_the_message_has_the_first_bad_index_and_both_values():
+    x = np.arange(6.0).reshape(2, 3)
+    message = verdict([x, x], lambda x, y: [x], lambda x, y: np.copyto(y, np.where(x > 3, 9, x)))
+    assert "Argument 1 is wrong at [1, 1]: got 9.0, expected 4.0" in message and "2 of 6" in message
+
+
+def test_expected_infinities_and_nans_must_match():
+    x = np.array([np.inf, np.nan, 1.0])
+    assert verdict([x, x], lambda x, y: [x], lambda x, y: np.copyto(y, x)) == "right"
+    assert "[0]" in verdict([x, x], lambda x, y: [x], lambda x, y: np.copyto(y, [1e300, np.nan, 1]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k"), [("float32", 16), ("float32", 4096), ("float16", 64), ("float64", 4096)]
+)
+def test_a_reduction_may_round_but_not_drop_a_term(dtype, k):
+    rng = np.random.default_rng(0)
+    values = [rng.uniform(-1, 1, shape).astype(dtype) for shape in [(16, k), (k, 16), (16, 16)]]
+
+    def judged(terms, **checking):
+        def kernel(a, b, c):
+            c.fill(0)
+            for term in range(terms):
+                c += np.outer(a[:, term], b[term])
+
+        return verdict(values, lambda a, b, c: [a.astype("float64") @ b], kernel, **checking)
+
+    assert judged(k) == "right"
+    assert judged(k - 1).startswith("mismatch")
+    assert judged(k - 1, atol=2.0) == "right"
+
+
+@pytest.mark.parametrize("update", [lambda y: y + 1, lambda y: np.where(y > 0, y, 0)])
+def test_working_in_place_is_noticed_even_if_it_swallows_nan(update):
+    values = [np.array([-1.0, 2.0])]
+    assert verdict(values, lambda y: [update(y)], lambda y: np.copyto(y, update(y))) == "right"
+    assert verdict(values, lambda y: [update(y)], lambda y: y.fill(0)).startswith("mismatch")
