@@ -18,7 +18,8 @@ from tvm.s_tir import meta_schedule as ms
 
 from benchkit import RESULTS
 from tunefarm.kernels import built_ins
-from tunefarm.kernels.tir.compiler import as_module, complete_target, only_intrinsics_for
+from tunefarm.kernels.tir.building import complete_target
+from tunefarm.tvm_api.compiler import as_module, only_intrinsics_for
 
 TARGET = complete_target({"kind": "llvm", "num-cores": 1})
 TRIALS = 192

@@ -13,7 +13,6 @@ from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Argument
-from tunefarm.kernels import targets
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.pool import Scratch
 from tunefarm.protocol import description
@@ -26,6 +25,7 @@ from tunefarm.session.journal import LogLike, as_log
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, TunefarmError
 from tunefarm.support.files import whole_file
+from tunefarm.tvm_api import targets
 
 EXPORT_VERSION = 1
 BUILD_SECONDS = 600.0  # It has been built once, so this only has to catch a hang.

@@ -18,9 +18,9 @@ class LoadedKernel:
     """Checks each call's arguments, since the kernel would trust them. Awkward arrays go through a copy."""
 
     def __init__(self, library: Path, arguments: Sequence[Argument], device_type: str) -> None:
-        self._arguments, self._ffi = arguments, runtime.ffi()
+        self._arguments = arguments
         self._gpu = None if device_type == "cpu" else runtime.open_gpu(0)
-        self._module = self._ffi.load_module(str(library))
+        self._module = runtime.load_module(library)
         self._function = self._module["main"]
 
     def __repr__(self) -> str:
@@ -36,18 +36,13 @@ class LoadedKernel:
         written = [index for index in arrays if self._arguments[index].role != "input"]
         on_host = tensors = {index: self._tensor(index, array) for index, array in arrays.items()}
         if self._gpu is not None:
-            allocate = self._ffi.get_global_func("runtime.TVMTensorAllocWithScope")
-            copy = self._ffi.get_global_func("runtime.TVMTensorCopyFromTo")
-            tensors = {
-                index: allocate(self._ffi.Shape(each.shape), each.dtype, self._gpu, None)
-                for index, each in on_host.items()
-            }
+            tensors = {index: runtime.allocate_like(each, self._gpu) for index, each in on_host.items()}
             for index in arrays:
-                copy(on_host[index], tensors[index])
+                runtime.copy(on_host[index], tensors[index])
         self._function(*(tensors.get(index, value) for index, value in enumerate(passed)))
         for index in written:
             if self._gpu is not None:
-                copy(tensors[index], on_host[index])
+                runtime.copy(tensors[index], on_host[index])
             if arrays[index] is not values[index]:
                 values[index][...] = arrays[index]
 
@@ -72,9 +67,9 @@ class LoadedKernel:
 
     def _tensor(self, index: int, array: Array) -> Any:
         if array.dtype.isbuiltin == 1:
-            return self._ffi.from_dlpack(array)
+            return runtime.as_tensor(array)
         wanted = self._arguments[index]  # NumPy cannot export bfloat16 and its like.
-        return runtime.tensor_at(array.ctypes.data, wanted.dtype, wanted.shape, self._ffi.device("cpu", 0))
+        return runtime.tensor_at(array.ctypes.data, wanted.dtype, wanted.shape, runtime.cpu())
 
 
 def _aligned_copy(array: Array) -> Array:

@@ -41,9 +41,10 @@ class TraceOrder(msgspec.Struct, frozen=True):
 
     def plan(self, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import standalone
+        from tunefarm.tvm_api import scheduling
 
         target = self.info.target
-        schedule = standalone.replay(standalone.stored_module(self.info), self.trace, target)
+        schedule = scheduling.replay(scheduling.stored_module(self.info), self.trace, target)
         steps = [str(step) for step in schedule.trace.as_python()]
         return standalone.plan(
             schedule.mod, target, toolchain, prepacked=self.prepacked, trace=self.trace, schedule=steps
@@ -121,6 +122,7 @@ def run_reference(make: Callable[..., tuple[Problem, Blobs]], *arguments: Any) -
 
 def _problem_of_stored(info: WorkloadInfo) -> tuple[Problem, Blobs]:
     from tunefarm.kernels.tir import standalone
+    from tunefarm.tvm_api import functions, scheduling
 
-    function = standalone.entry_function(standalone.stored_module(info))
+    function = functions.entry_function(scheduling.stored_module(info))
     return standalone.checked_problem(info.key, function, info.target)

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 from tunefarm.builder.cache import ArtifactCache
 from tunefarm.kernels.toolchain import CompileError, Toolchain
-from tunefarm.kernels.workload import InvalidConfig, Plan
+from tunefarm.kernels.workload import Plan
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
-from tunefarm.support.errors import TunefarmError
+from tunefarm.support.errors import InvalidConfig, TunefarmError
 
 MESSAGE_CHARACTERS = 600
 OUTPUT_CHARACTERS = 2000

@@ -15,12 +15,12 @@ from tunefarm.device import cores
 from tunefarm.kernels.cuda import find_nvcc
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.task import MeasureInput, load_task
-from tunefarm.kernels.tir.versions import FFI_REQUIREMENT, TVM_REQUIREMENT, ffi_problem
 from tunefarm.kernels.toolchain import CompileError, Toolchain, host_compiler, run_tool
 from tunefarm.pool import ForkServer, Scratch
 from tunefarm.runner.local import LocalRunner
 from tunefarm.support.errors import SetupError, TunefarmError
 from tunefarm.support.machine import package_version
+from tunefarm.tvm_api.versions import FFI_REQUIREMENT, TVM_REQUIREMENT, ffi_problem
 
 _PROGRAMS = {
     "aarch64-linux-gnu-gcc": "To link for AArch64 devices here: apt install gcc-aarch64-linux-gnu",

@@ -34,7 +34,7 @@ class Supervisor(RequestHandler):
     """
 
     def __init__(self, cores: Sequence[int] | None = None, gpu: int = 0, echo: bool = False) -> None:
-        runtime.ffi()
+        runtime.load()
         native_timer()
         self.description = describe(cores or usable_cores())
         super().__init__(self.description.host, moves_arguments=True)

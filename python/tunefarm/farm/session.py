@@ -26,7 +26,7 @@ from tunefarm.farm import net, session_functions
 from tunefarm.farm.device_settings import Share
 from tunefarm.pool import Scratch, processes
 from tunefarm.support.errors import InputError
-from tunefarm.tvm_api import runtime
+from tunefarm.tvm_api import rpc
 
 _END = signal.SIGUSR1  # Not SIGTERM, which service managers send to everyone when they mean "drain".
 _GOODBYE_SECONDS = 0.25
@@ -36,24 +36,13 @@ _SIGNALLED = 128
 
 def prepare(libraries: Sequence[Path]) -> None:
     """Loads, once, what every session needs. None of it starts CUDA or TVM's thread pool."""
-    runtime.ffi()
-    runtime.load_library("tvm_runtime_extra")  # The random fill that the stock runner asks for.
-    with contextlib.suppress(OSError):
-        runtime.load_library("tvm_runtime_cuda")
+    rpc.prepare_server()
     native_timer()
     for library in libraries:
         try:
             ctypes.CDLL(str(library.absolute()), ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise InputError(f"Cannot load --load-library {library}: {error}. Check the path.") from None
-
-
-def error_packet(text: str) -> bytes:
-    """The RPC packet that raises `text` in a client."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        runtime.ffi().get_global_func("rpc.ReturnException")(theirs.fileno(), text)
-        return ours.recv(1 << 16)
 
 
 class Session:
@@ -69,8 +58,9 @@ class Session:
         def serve(folder: Path) -> None:
             lifeline.close()
             _enter(share, folder)
-            session_functions.SessionFunctions(Path.cwd(), share.cores, max_upload_bytes, control).register()
-            session_functions.serve(stream)
+            session_functions.SessionFunctions(Path.cwd(), share.cores, max_upload_bytes, control).serve(
+                stream
+            )
 
         with stream, control, lifeline:
             # Until the keeper has dropped the server's handlers, a signal to it would reach the server.

@@ -1,6 +1,5 @@
 """What a client can call in an RPC session: TVM's file functions, and our two."""
 
-import contextlib
 import os
 import socket
 from functools import cached_property
@@ -12,7 +11,7 @@ import msgspec
 from tunefarm.device.linking import link_here
 from tunefarm.device.supervisor import Supervisor
 from tunefarm.farm import wire
-from tunefarm.tvm_api import runtime
+from tunefarm.tvm_api import rpc, runtime
 
 
 class SessionFunctions:
@@ -24,12 +23,8 @@ class SessionFunctions:
         self._max_bytes = max_bytes
         self._control = control
 
-    def register(self) -> None:
-        stock = ("workpath", "upload", "listdir", "load_module", "download_linked_module")
-        functions = {f"tvm.rpc.server.{name}": getattr(self, name) for name in stock}
-        functions |= {wire.HANDLE_FUNCTION: self.handle, wire.RENEW_FUNCTION: self.renew}
-        for name, function in functions.items():
-            runtime.ffi().register_global_func(name, function, override=True)
+    def serve(self, stream: socket.socket) -> None:
+        rpc.serve(stream, self, {wire.HANDLE_FUNCTION: self.handle, wire.RENEW_FUNCTION: self.renew})
 
     def handle(self, message: bytes) -> bytes:
         return self._supervisor.handle(message)
@@ -62,7 +57,7 @@ class SessionFunctions:
         return ",".join(sorted(os.listdir(self.workpath(name))))
 
     def load_module(self, name: str) -> Any:
-        return runtime.ffi().load_module(str(self._linked(name)))
+        return runtime.load_module(self._linked(name))
 
     def download_linked_module(self, name: str) -> bytes:
         return self._linked(name).read_bytes()
@@ -74,16 +69,3 @@ class SessionFunctions:
     @cached_property
     def _supervisor(self) -> Supervisor:
         return Supervisor(self._cores)
-
-
-def serve(stream: socket.socket) -> None:
-    """Runs TVM's own loop until the client leaves, between the hooks that a loaded library may have set."""
-
-    def hook(name: str) -> None:
-        if function := runtime.ffi().get_global_func(f"tvm.rpc.server.{name}", allow_missing=True):
-            function()
-
-    hook("start")
-    with contextlib.suppress(RuntimeError):  # How the loop reports a client that left without a goodbye.
-        runtime.ffi().get_global_func("rpc.ServerLoop")(stream.detach())
-    hook("shutdown")

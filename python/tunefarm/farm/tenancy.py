@@ -11,8 +11,9 @@ import msgspec
 
 from tunefarm.farm import net, wire
 from tunefarm.farm.device_settings import DeviceSettings, Share
-from tunefarm.farm.session import Session, error_packet
+from tunefarm.farm.session import Session
 from tunefarm.farm.wire import Demand
+from tunefarm.tvm_api.rpc import error_packet
 
 _LENGTH = struct.Struct("<Q")
 _CHUNK_BYTES = 1 << 18

@@ -8,9 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels import cpu_features, targets
 from tunefarm.kernels.c_source import CSource, defines
-from tunefarm.kernels.entry_point import c_type, entry_source, require_identifier, unpacked
 from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import (
     CompileError,
@@ -26,6 +24,8 @@ from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError
+from tunefarm.tvm_api import cpu_features, targets
+from tunefarm.tvm_api.entry_point import c_type, entry_source, require_identifier, unpacked
 
 # The features whose absence on a device would otherwise show up as an illegal instruction.
 _TELLING_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512_vnni", "sve", "asimddp")

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.checking.arguments import Argument
-from tunefarm.kernels.entry_point import c_type, require_identifier
 from tunefarm.kernels.toolchain import CompileError, run_tool
 from tunefarm.pool import Scratch
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
+from tunefarm.tvm_api.entry_point import c_type, require_identifier
 
 MAX_SOURCE_BYTES = 32 << 20  # A source and its local headers together.
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)[">]', re.MULTILINE)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
-from tunefarm.kernels.entry_point import entry_source, require_identifier, unpacked
 from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
-from tunefarm.kernels.workload import Analysis, InvalidConfig, Kernel, Plan, Target, call_with_known
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target, call_with_known
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
-from tunefarm.support.errors import InputError, SetupError
+from tunefarm.support.errors import InputError, InvalidConfig, SetupError
+from tunefarm.tvm_api.entry_point import entry_source, require_identifier, unpacked
 
 Extent = int | Sequence[int] | Callable[..., int | Sequence[int]]
 MAX_THREADS_PER_BLOCK = 1024

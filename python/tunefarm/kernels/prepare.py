@@ -9,7 +9,6 @@ import msgspec
 import numpy as np
 
 from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
-from tunefarm.kernels import targets
 from tunefarm.kernels.c_source import require_c_interface
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
@@ -19,6 +18,7 @@ from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.mistakes import mistake, place_of, users_code
+from tunefarm.tvm_api import targets
 
 INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
 

@@ -10,13 +10,13 @@ import msgspec
 from tunefarm.checking.arguments import Blobs, blob_name
 from tunefarm.kernels.space import SearchSpace
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, BuildSpec, CandidateOrder, Source, WorkloadLike
-from tunefarm.kernels.targets import Target, buildable_target
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Problem, Program, Repacking
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError, require_positive
+from tunefarm.tvm_api.targets import Target, buildable_target
 
 LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop nest.
 

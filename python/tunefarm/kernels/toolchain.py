@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tunefarm.kernels.targets import Target, is_cross, machine_of
 from tunefarm.support.errors import SetupError
 from tunefarm.support.machine import c_compiler
+from tunefarm.tvm_api.targets import Target, is_cross, machine_of
 
 BuildFunc = str | Callable[[str, list[str]], object]
 _COMPLAINT = re.compile(r"(^|\s)(error( #\S+)?\s*:|undefined (reference|symbol))", re.IGNORECASE)

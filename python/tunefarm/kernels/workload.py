@@ -66,10 +66,6 @@ class Kernel(ABC):
     def plan(self, spec: "BuildSpec", config: Config, toolchain: "Toolchain") -> Plan: ...
 
 
-class InvalidConfig(Exception):
-    """The configuration describes no program."""
-
-
 class Workload:
     """A kernel to tune or time. `space` and `flops` may be functions of the sizes."""
 

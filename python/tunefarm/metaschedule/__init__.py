@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tunefarm.tvm_api.values import import_as_user_would
+
 if TYPE_CHECKING:
     from tunefarm.metaschedule.builder import Builder
     from tunefarm.metaschedule.cost_model import CostModel
@@ -16,6 +18,5 @@ _HOMES = {"Builder": "builder", "CostModel": "cost_model", "Database": "database
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    # This is the user's process, so TVM loads as it would for them, not as it does in our workers.
-    importlib.import_module("tvm")
+    import_as_user_would()
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from tunefarm.kernels.spec import COMPILER_PRELOAD
-from tunefarm.kernels.targets import Target
 from tunefarm.kernels.tir import standalone
-from tunefarm.kernels.tir.compiler import tvm
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
+from tunefarm.tvm_api.compiler import from_json
+from tunefarm.tvm_api.targets import Target
 
 NOTE_VERSION = 1
 _NOTE_NAME = "tunefarm.json"
@@ -28,7 +28,7 @@ class ModuleOrder(msgspec.Struct, frozen=True):
         return COMPILER_PRELOAD
 
     def plan(self, toolchain: Toolchain) -> Plan:
-        return standalone.plan(tvm.ir.load_json(self.module), self.target, toolchain, prepacked=True)
+        return standalone.plan(from_json(self.module), self.target, toolchain, prepacked=True)
 
 
 class Note(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,21 +11,22 @@ from typing import Any
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.kernels.spec import COMPILER_PRELOAD
-from tunefarm.kernels.targets import Target
-from tunefarm.kernels.tir.compiler import ms, tvm
 from tunefarm.kernels.toolchain import BuildFunc
 from tunefarm.metaschedule.artifact import ModuleOrder, Note
-from tunefarm.metaschedule.plumbing import plain_target, plug_in, spare_unused_intrinsics
 from tunefarm.pool import Scratch
 from tunefarm.records.results import BuildResult
 from tunefarm.support.errors import require_positive
+from tunefarm.tvm_api import plug_ins
+from tunefarm.tvm_api.compiler import to_json
+from tunefarm.tvm_api.plug_ins import plain_target, plug_in, spare_unused_intrinsics
+from tunefarm.tvm_api.targets import Target
 
 # Folders whose Builder was dropped while its artifacts may still be wanted. They go at exit.
 _outliving: list[Scratch] = []
 
 
 @plug_in
-class Builder(ms.builder.PyBuilder):  # type: ignore[misc, name-defined]
+class Builder(plug_ins.BuilderBase):  # type: ignore[misc]
     """Builds `max_workers` candidates at a time (by default one a core), each within `timeout_sec`."""
 
     def __init__(
@@ -53,7 +54,7 @@ class Builder(ms.builder.PyBuilder):  # type: ignore[misc, name-defined]
         started = []
         try:
             for each in build_inputs:
-                order = ModuleOrder(str(tvm.ir.save_json(each.mod)), plain_target(each.target))
+                order = ModuleOrder(to_json(each.mod), plain_target(each.target))
                 started.append((self._builder.submit(order), order.target))
             return [self._handed_over(future.result(), target) for future, target in started]
         finally:
@@ -69,7 +70,7 @@ class Builder(ms.builder.PyBuilder):  # type: ignore[misc, name-defined]
     def _handed_over(self, build: BuildResult, target: Target) -> Any:
         if build.filename is None:
             message = build.error_msg.replace("--build-timeout", "the Builder's timeout_sec")
-            return ms.builder.BuilderResult(None, f"{message}\n{build.output}".strip())
+            return plug_ins.build_result(None, f"{message}\n{build.output}".strip())
         if not self._scratches:
             self._scratches.append(Scratch())
         # TVM removes the whole folder of an artifact that it is done with.
@@ -77,7 +78,7 @@ class Builder(ms.builder.PyBuilder):  # type: ignore[misc, name-defined]
         shutil.copyfile(build.filename, artifact)
         note = Note(target=target, interface=build.recipe["interface"], build_seconds=build.time_cost)
         note.leave_beside(artifact)
-        return ms.builder.BuilderResult(str(artifact), None)
+        return plug_ins.build_result(str(artifact), None)
 
 
 def _drop(builder: LocalBuilder, scratches: list[Scratch]) -> None:

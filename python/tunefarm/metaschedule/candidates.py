@@ -8,15 +8,15 @@ from typing import Any
 from tunefarm.checking.arguments import blob_name
 from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.kernels.tir import standalone
-from tunefarm.kernels.tir.compiler import plain
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.metaschedule.artifact import Note
-from tunefarm.metaschedule.plumbing import plain_target
 from tunefarm.records.foreign.metaschedule import knobs_of
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.support.errors import InputError
+from tunefarm.tvm_api.compiler import plain
+from tunefarm.tvm_api.plug_ins import plain_target
 
 _TARGET_KINDS = {"cpu": "llvm", "llvm": "llvm", "cuda": "cuda"}
 

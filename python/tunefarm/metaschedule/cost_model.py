@@ -12,9 +12,6 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tunefarm.kernels.tir.compiler import ms, plain, tvm_ffi
-from tunefarm.kernels.tir.schedules import store_features
-from tunefarm.metaschedule.plumbing import plain_target, plug_in
 from tunefarm.records.lines import fingerprint
 from tunefarm.search.experience import Sample, labels_of, thin
 from tunefarm.search.model import MIN_SAMPLES
@@ -22,10 +19,13 @@ from tunefarm.search.surrogate import Surrogate, Vector
 from tunefarm.support.errors import InputError
 from tunefarm.support.files import whole_file
 from tunefarm.support.text import read_text
+from tunefarm.tvm_api import plug_ins
+from tunefarm.tvm_api.compiler import program_hash
+from tunefarm.tvm_api.plug_ins import plain_target, plug_in
+from tunefarm.tvm_api.scheduling import store_features
 
 SAVED_VERSION = 1
 MAX_SAVED_BYTES = 256 << 20
-_FAILED_SECONDS = 1e10  # How TVM records a failure.
 _LEAST_SCORE = 1e-6  # TVM draws parents in proportion to their scores.
 _logger = logging.getLogger("tunefarm")
 
@@ -55,7 +55,7 @@ class _Fit:
 
 
 @plug_in
-class CostModel(ms.cost_model.PyCostModel):  # type: ignore[misc, name-defined]
+class CostModel(plug_ins.CostModelBase):  # type: ignore[misc]
     """Ranks each task's candidates from its first few results. If it fails, one round is ranked at random."""
 
     def __init__(self, seed: int = 0) -> None:
@@ -118,10 +118,10 @@ for _name in ("save", "load"):
 
 def _task_key(context: Any) -> str:
     target = None if context.target is None else plain_target(context.target)
-    return fingerprint(str(tvm_ffi.structural_hash(context.mod)), target)
+    return fingerprint(str(program_hash(context.mod)), target)
 
 
 def _seconds(result: Any) -> float | None:
-    costs = [float(seconds) for seconds in plain(result.run_secs) or ()]
+    costs = plug_ins.seconds_of(result)
     seconds = statistics.median(costs) if costs and not result.error_msg else 0.0
-    return seconds if 0 < seconds < _FAILED_SECONDS else None
+    return seconds if 0 < seconds < plug_ins.FAILED_SECONDS else None

@@ -12,12 +12,13 @@ from tunefarm.apply.rebuild import run_reference
 from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.check import Array
 from tunefarm.kernels.tir import standalone
-from tunefarm.kernels.tir.compiler import as_module, tvm, tvm_ffi
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.metaschedule.candidates import Batch
 from tunefarm.protocol.requests import Problem
 from tunefarm.support.errors import InputError
 from tunefarm.support.mistakes import users_code
+from tunefarm.tvm_api import functions
+from tunefarm.tvm_api.values import is_module
 
 _logger = logging.getLogger("tunefarm")
 
@@ -36,10 +37,10 @@ class References:
         """`tasks` is how many TVM's loop is tuning; 0 outside it."""
         info, interface = batch.info, batch.candidates[0].note.interface
         reference = self._choose(batch, interface, tasks)
-        if isinstance(reference, tvm.tirx.PrimFunc):
+        if functions.is_function(reference):
             problem, blobs = run_reference(standalone.checked_problem, info.key, reference, info.target)
         else:
-            function = None if batch.module is None else standalone.entry_function(batch.module)
+            function = None if batch.module is None else functions.entry_function(batch.module)
             answers = None if reference is None else _on_all_arguments(reference, interface)
             problem, blobs = standalone.problem_of(info.key, interface, info.target, answers, function)
         # Of an artifact that came with no target, the architecture is not known.
@@ -51,15 +52,15 @@ class References:
         fitting = [
             (name, each)
             for name, each in self._entries
-            if not isinstance(each, tvm.tirx.PrimFunc) or standalone.signature_of(each) == interface.signature
+            if not functions.is_function(each) or functions.signature_of(each) == interface.signature
         ]
-        functions = [each for _, each in fitting if isinstance(each, tvm.tirx.PrimFunc)]
+        references = [each for _, each in fitting if functions.is_function(each)]
         if batch.module is not None:
-            own = _bare(standalone.entry_function(batch.module))
+            own = functions.entry_function(batch.module)
             found = [each for name, each in fitting if name == batch.info.name]
-            found += [each for each in functions if tvm_ffi.structural_equal(_bare(each), own)]
+            found += [each for each in references if functions.same_function(each, own)]
         else:
-            found = [each for each in functions if standalone.likeness_of(each) == interface.likeness]
+            found = [each for each in references if functions.likeness_of(each) == interface.likeness]
             found = found if len(found) == 1 else []
         if found:
             return found[0]
@@ -76,27 +77,21 @@ class References:
 
 
 def _flattened(name: str, given: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(given, tvm.IRModule):
-        for variable, function in given.functions_items():
-            if isinstance(function, tvm.tirx.PrimFunc):
-                yield name or str(variable.name_hint), function
+    if is_module(given):
+        yield from ((name or own, function) for own, function in functions.by_name(given).items())
     elif isinstance(given, Mapping):
         for key, value in given.items():
             yield from _flattened(str(key), value)
     elif isinstance(given, list | tuple):
         for value in given:
             yield from _flattened(name, value)
-    elif isinstance(given, tvm.tirx.PrimFunc) or (callable(given) and not isinstance(given, tvm_ffi.Object)):
+    elif functions.is_function(given) or (callable(given) and not functions.is_tvm_object(given)):
         yield name, given
     else:
         raise InputError(
             "reference= takes a PrimFunc, an IRModule, a function of NumPy arrays, or a list or dict of "
             f"those, not {type(given).__name__}."
         )
-
-
-def _bare(function: Any) -> Any:
-    return as_module(function)["main"].without_attr("op_pattern")
 
 
 def _on_all_arguments(reference: Callable[..., Any], interface: Interface) -> Callable[..., list[Array]]:

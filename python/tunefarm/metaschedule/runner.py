@@ -8,15 +8,15 @@ from concurrent.futures import Future
 from typing import Any
 
 from tunefarm.apply.remeasure import NEVER_CUT_OFF
-from tunefarm.kernels.tir.compiler import ms
 from tunefarm.metaschedule.candidates import Batch, batches_of
-from tunefarm.metaschedule.plumbing import plug_in, running_tasks, spare_unused_intrinsics
 from tunefarm.metaschedule.references import References
 from tunefarm.metaschedule.timekeeper import Timekeeper
 from tunefarm.records.log import Log
 from tunefarm.runner import base
 from tunefarm.runner.local import LocalRunner
 from tunefarm.support.errors import InputError, require_positive
+from tunefarm.tvm_api import plug_ins
+from tunefarm.tvm_api.plug_ins import plug_in, running_tasks, spare_unused_intrinsics
 
 DEFAULT_TIMEOUT_SECONDS = 30.0  # That of TVM's local runner.
 
@@ -24,7 +24,7 @@ _Outcome = Future[tuple[list[float] | None, str | None]]
 
 
 @plug_in
-class _RunnerFuture(ms.runner.PyRunnerFuture):  # type: ignore[misc, name-defined]
+class _RunnerFuture(plug_ins.RunnerFutureBase):  # type: ignore[misc]
     def __init__(self, outcome: _Outcome) -> None:
         self._outcome = outcome
 
@@ -32,11 +32,11 @@ class _RunnerFuture(ms.runner.PyRunnerFuture):  # type: ignore[misc, name-define
         return self._outcome.done()
 
     def result(self) -> Any:
-        return ms.runner.RunnerResult(*self._outcome.result())
+        return plug_ins.run_result(*self._outcome.result())
 
 
 @plug_in
-class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
+class Runner(plug_ins.RunnerBase):  # type: ignore[misc]
     """Times candidates here, or with `rpc_config` on a farm. docs/metaschedule.md describes the options."""
 
     def __init__(
@@ -54,8 +54,8 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
     ) -> None:
         require_positive(timeout_sec=timeout_sec, max_workers=max_workers)
         for name, given, kind in (
-            ("rpc_config", rpc_config, ms.runner.RPCConfig),
-            ("evaluator_config", evaluator_config, ms.runner.EvaluatorConfig),
+            ("rpc_config", rpc_config, plug_ins.RPCConfig),
+            ("evaluator_config", evaluator_config, plug_ins.EvaluatorConfig),
         ):
             if not (given is None or isinstance(given, kind)):
                 raise InputError(f"{name}= takes TVM's {kind.__name__}, not {type(given).__name__}.")
@@ -115,7 +115,7 @@ def _farm_runner(config: Any, n_parallel: int | None, tls: Any, timing: dict[str
     from tunefarm.runner.rpc.runner import RPCRunner
 
     try:
-        config = ms.runner.RPCConfig._normalized(config)  # Fills in from TVM_TRACKER_HOST, _PORT and _KEY.
+        config = plug_ins.completed_rpc_config(config)
     except ValueError as error:
         raise InputError(str(error)) from None
     place = (config.tracker_key, config.tracker_host, config.tracker_port)

@@ -9,8 +9,6 @@ import numpy as np
 from tunefarm.checking.check import Array
 from tunefarm.tvm_api import runtime
 
-_POOLED_ALLOCATOR = 2
-
 
 def arrays_of(returned: Any) -> list[Array]:
     """A model's outputs in order, out of any tuples."""
@@ -26,10 +24,8 @@ def timed_callable(library: bytes) -> Callable[..., list[Array]]:
     with tempfile.NamedTemporaryFile(suffix=".so") as file:
         file.write(library)
         file.flush()
-        executable = runtime.ffi().load_module(file.name)
-    machine = executable["vm_load_executable"]()
-    machine["vm_initialization"](runtime.DEVICE_TYPES["cpu"], 0, _POOLED_ALLOCATOR)
-    main, device = machine["main"], runtime.cpu()
+        main = runtime.load_model(file.name)
+    device = runtime.cpu()
     tensors: list[Any] = []
 
     def call(*arrays: Array) -> list[Array]:
@@ -37,5 +33,4 @@ def timed_callable(library: bytes) -> Callable[..., list[Array]]:
             tensors.extend(runtime.tensor_at(a.ctypes.data, a.dtype.name, a.shape, device) for a in arrays)
         return arrays_of(main(*tensors))
 
-    call.__dict__["keep_loaded"] = (executable, machine)  # `main` does not hold its machine.
     return call

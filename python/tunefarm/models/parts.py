@@ -8,7 +8,6 @@ from typing import Any
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT, BuildSpec
-from tunefarm.kernels.targets import Target
 from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Workload
@@ -16,6 +15,7 @@ from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.tvm_api.targets import Target
 
 COMPILE_TIMEOUT_SECONDS = 1800.0
 
@@ -85,6 +85,6 @@ def _compiler_step(step: str, *arguments: Any) -> Any:
 
 
 def _unpickled(data: bytes) -> Any:
-    from tunefarm.kernels.tir import compiler  # noqa: F401  Loads TVM the quick way, before pickle does.
+    from tunefarm.tvm_api import compiler  # noqa: F401  Loads TVM the quick way, before pickle does.
 
     return pickle.loads(data)

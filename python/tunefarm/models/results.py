@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tunefarm.kernels.targets import Target
 from tunefarm.search.results import TuneResult
+from tunefarm.tvm_api.targets import Target
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import pickle
-import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import Any
 
 from tunefarm.builder.base import Builder
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
-from tunefarm.kernels.targets import Target, buildable_target
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models.allocation import Account, is_trivial, spend, trials_of
 from tunefarm.models.end_to_end import latencies, maker_of, require_working
@@ -31,6 +29,8 @@ from tunefarm.session.journal import LogLike
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.support.files import whole_file
 from tunefarm.timing.rules import RESOLUTION
+from tunefarm.tvm_api.targets import Target, buildable_target
+from tunefarm.tvm_api.values import is_module
 
 
 def tune_model(
@@ -207,7 +207,7 @@ def _source_of(model: Any) -> tuple[str, str | bytes]:
         if importlib.util.find_spec("onnx") is None:
             raise InputError("Reading an ONNX model needs the onnx extra: pip install 'tunefarm[onnx]'")
         return Path(model).stem, str(model)
-    if "tvm" in sys.modules and isinstance(model, sys.modules["tvm"].IRModule):
+    if is_module(model):
         return "model", pickle.dumps(model)
     raise InputError(f"Give an ONNX file's path or a Relax IRModule, not {type(model).__name__}.")
 

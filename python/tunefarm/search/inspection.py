@@ -12,9 +12,9 @@ from tunefarm.kernels.space import config_key
 from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.task import Task
 from tunefarm.kernels.tir.kernel import TirKernel
-from tunefarm.kernels.workload import InvalidConfig
 from tunefarm.pool import TaskTimeout, WorkerDied
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InvalidConfig
 
 FEATURE_COUNT = 2 * 164
 _SECONDS_EACH = 5.0
@@ -27,7 +27,7 @@ class Inspection(NamedTuple):
 
 
 def _inspect(spec: BuildSpec, configs: Sequence[Config]) -> list[Inspection | None]:
-    from tunefarm.kernels.tir.compiler import tvm_ffi
+    from tunefarm.tvm_api.compiler import program_hash
 
     kernel = spec.source.load().kernel
     assert isinstance(kernel, TirKernel)
@@ -36,7 +36,7 @@ def _inspect(spec: BuildSpec, configs: Sequence[Config]) -> list[Inspection | No
     for config in configs:
         try:
             schedule = scheduler.apply(config)
-            found.append(Inspection(int(tvm_ffi.structural_hash(schedule.mod)), scheduler.features(schedule)))
+            found.append(Inspection(program_hash(schedule.mod), scheduler.features(schedule)))
         except (InvalidConfig, RuntimeError, ValueError):
             found.append(None)
     return found

@@ -15,7 +15,6 @@ from tunefarm.builder.local import LocalBuilder
 from tunefarm.builder.pool import BuildPool
 from tunefarm.device.cores import split_cores
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, Source, WorkloadLike
-from tunefarm.kernels.targets import Target
 from tunefarm.kernels.task import Task, load_task
 from tunefarm.pool import ForkServer
 from tunefarm.records.log import Log
@@ -31,6 +30,7 @@ from tunefarm.search.warm_start import EarlierLogs
 from tunefarm.session.former_target import as_logged
 from tunefarm.session.journal import Journal, LogLike
 from tunefarm.support.errors import InputError, require_positive
+from tunefarm.tvm_api.targets import Target
 
 _AMPLE_SPACE = 1000  # In a smaller space, no candidate is given up for its slow build.
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from tunefarm.builder.base import Builder
 from tunefarm.kernels.spec import WorkloadLike
-from tunefarm.kernels.targets import Target
 from tunefarm.kernels.workload import Workload
 from tunefarm.runner.base import Runner
 from tunefarm.search.loop import Budget
@@ -14,6 +13,7 @@ from tunefarm.search.results import Progress, TuneResult
 from tunefarm.search.session import Session
 from tunefarm.search.strategies import StrategyFactory
 from tunefarm.session.journal import LogLike
+from tunefarm.tvm_api.targets import Target
 
 DEFAULT_TRIALS = 128
 

@@ -18,6 +18,10 @@ class SetupError(TunefarmError, RuntimeError):
     """The machine or the farm cannot do the work, whatever the candidate."""
 
 
+class InvalidConfig(Exception):
+    """The configuration describes no program."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a mistyped name, with the nearest match and the choices."""
     choices = sorted(known)

@@ -1,53 +1,26 @@
 """TVM's runtime without its compiler: a tenth of the start-up time, and a cheaper process to fork."""
 
-import contextlib
 import ctypes
-import importlib
-import importlib.util
 import os
 import statistics
 import struct
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunefarm.support.errors import SetupError
+from tunefarm.tvm_api.libraries import ffi, function, load_library
 
 NATIVE = Path(__file__).with_name("native")
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}  # DLPack's numbers.
+_POOLED_ALLOCATOR = 2
 L2_SIZE_ATTRIBUTE = 13  # TVM's kL2CacheSizeBytes.
 
 
-@contextlib.contextmanager
-def torch_hidden() -> Iterator[None]:
-    """tvm_ffi imports PyTorch wherever it is installed, which takes seconds and which we do not need."""
-    hide = "torch" not in sys.modules
-    if hide:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        if hide:
-            del sys.modules["torch"]
-
-
-def load_library(name: str) -> None:
-    """Loads one of the TVM wheel's libraries, such as "tvm_runtime", which registers its functions."""
-    spec = importlib.util.find_spec("tvm")
-    if spec is None or spec.origin is None:
-        raise SetupError("TVM is not installed here. Install it with: pip install 'apache-tvm==0.27.*'")
-    ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
-
-
-@cache
-def ffi() -> Any:
-    """The tvm_ffi module, with TVM's runtime loaded."""
-    with torch_hidden():
-        module = importlib.import_module("tvm_ffi")
-    load_library("tvm_runtime")
-    return module
+def load() -> None:
+    """Loads the runtime now, so that forked children need not. It starts neither CUDA nor a thread pool."""
+    ffi()
 
 
 def load_module(path: str | os.PathLike[str]) -> Any:
@@ -55,8 +28,14 @@ def load_module(path: str | os.PathLike[str]) -> Any:
     return ffi().load_module(os.fspath(path))
 
 
-def function(name: str) -> Any:
-    return ffi().get_global_func(name)
+def load_model(path: str | os.PathLike[str]) -> Callable[..., Any]:
+    """A compiled model's main function, which takes and returns tensors on the CPU."""
+    executable = load_module(path)
+    machine = executable["vm_load_executable"]()
+    machine["vm_initialization"](DEVICE_TYPES["cpu"], 0, _POOLED_ALLOCATOR)
+    main = partial(machine["main"])
+    vars(main)["keep_loaded"] = (executable, machine)  # The function does not hold its machine.
+    return main
 
 
 def cpu() -> Any:
@@ -86,6 +65,10 @@ def allocate(size: int, device: Any) -> Any:
     return function("runtime.TVMTensorAllocWithScope")(
         ffi().Shape((size,)), ffi().dtype("uint8"), device, None
     )
+
+
+def allocate_like(tensor: Any, device: Any) -> Any:
+    return function("runtime.TVMTensorAllocWithScope")(ffi().Shape(tensor.shape), tensor.dtype, device, None)
 
 
 def view(memory: Any, dtype: str, shape: Sequence[int]) -> Any:

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from tunefarm import CKernel, Log, SetupError, Workload, load_task, tune
-from tunefarm.kernels.tir import compiler
 from tunefarm.session.former_target import as_logged
 from tunefarm.support import machine
+from tunefarm.tvm_api import compiler
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 HASWELL = "pni ssse3 sse4_1 sse4_2 popcnt movbe abm bmi1 bmi2 avx avx2 fma f16c"

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tunefarm import InputError, Space
 from tunefarm.kernels.space import config_key
-from tunefarm.kernels.targets import buildable_target, machine_of
-from tunefarm.kernels.tir.space import tilings
+from tunefarm.support.tilings import tilings
+from tunefarm.tvm_api.targets import buildable_target, machine_of
 
 values = st.lists(st.integers(0, 20), min_size=1, max_size=10, unique=True)
 knob_sets = st.dictionaries(st.sampled_from("abc"), values)

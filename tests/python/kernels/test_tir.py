@@ -5,8 +5,8 @@ import pytest
 
 from rig import EXAMPLES, Rig, write
 from tunefarm import InputError, load_task
-from tunefarm.kernels.tir.compiler import complete_target
-from tunefarm.kernels.tir.versions import ffi_problem
+from tunefarm.kernels.tir.building import complete_target
+from tunefarm.tvm_api.versions import ffi_problem
 
 HEAD = "import tvm\nfrom tvm import te\nfrom tunefarm import Space, TirKernel, Workload\n"
 SMALL = {
@@ -132,7 +132,8 @@ def test_a_later_import_of_the_tensor_intrinsics_runs_in_full():
     # The real package runs, but the families that it has yet to load are hollow: they are slow.
     script = """
 import sys
-from tunefarm.kernels.tir.compiler import only_intrinsics_for, tvm
+from tunefarm.tvm_api.compiler import only_intrinsics_for
+from tunefarm.tvm_api.modules import tvm
 NAME = "tvm.s_tir.tensor_intrin"
 with only_intrinsics_for({"kind": "llvm", "mtriple": "x86_64-linux-gnu"}):
     import tvm.s_tir.tensor_intrin

@@ -8,9 +8,11 @@ import pytest
 
 from support import ROOT
 from tunefarm import InputError
-from tunefarm.kernels.tir.compiler import as_module, complete_target, ms, tvm
-from tunefarm.kernels.tir.schedules import Scheduler
+from tunefarm.kernels.tir.building import complete_target
 from tunefarm.metaschedule import Builder, CostModel, Runner, cost_model
+from tunefarm.tvm_api.compiler import as_module
+from tunefarm.tvm_api.modules import ms, tvm
+from tunefarm.tvm_api.scheduling import Scheduler
 
 TARGET = complete_target({"kind": "llvm", "num-cores": 1})
 

@@ -15,11 +15,12 @@ from tunefarm import InputError, LocalBuilder, LocalFarm, Log, TunefarmError
 from tunefarm.apply.export import load_best
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.kernels.cuda import find_nvcc
-from tunefarm.kernels.tir.compiler import as_module, ms, plain, tvm, tvm_ffi
 from tunefarm.metaschedule import Builder, Database, Runner
 from tunefarm.metaschedule.artifact import Note
 from tunefarm.records.foreign.metaschedule import knobs_of
 from tunefarm.support.machine import cpu_features
+from tunefarm.tvm_api.compiler import as_module, plain
+from tunefarm.tvm_api.modules import ms, tvm, tvm_ffi
 
 te = tvm.te
 TARGET = tvm.target.Target({"kind": "llvm", "num-cores": 1})
@@ -331,8 +332,9 @@ def test_wrong_options_are_refused(options):
 def test_a_later_import_of_the_intrinsics_is_whole():
     script = """
 import sys, types
-from tunefarm.kernels.tir.compiler import ms, tvm
-from tunefarm.metaschedule.plumbing import spare_unused_intrinsics
+from tunefarm.tvm_api.modules import ms
+from tunefarm.tvm_api.modules import tvm
+from tunefarm.tvm_api.plug_ins import spare_unused_intrinsics
 for slow in ("cuda", "rocm", "hexagon", "arm_cpu", "riscv_cpu"):
     sys.modules[f"tvm.s_tir.tensor_intrin.{slow}"] = types.ModuleType(slow)
 spare_unused_intrinsics()

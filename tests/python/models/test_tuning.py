@@ -11,16 +11,16 @@ from support import ROOT
 from tunefarm import InputError, LocalRunner, Log, TunefarmError
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.task import load_task
-from tunefarm.kernels.tir.compiler import tvm
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models import tuning
 from tunefarm.models.end_to_end import latencies, maker_of
-from tunefarm.models.importing import relax
 from tunefarm.models.parts import Choice, load_network, tuned_library
 from tunefarm.models.results import Latency
 from tunefarm.models.tuning import tune_model
 from tunefarm.pool import ForkServer
 from tunefarm.report.network import network_json, network_text
+from tunefarm.tvm_api.modules import tvm
+from tunefarm.tvm_api.relax_import import relax
 
 onnx = pytest.importorskip("onnx")
 Graph = runpy.run_path(str(ROOT / "configs/models/write_models.py"))["Graph"]

@@ -17,7 +17,7 @@ class CompiledCode(Code):
     """`order["folder"]` holds the artifact as kernel.FORMAT, and the rest of a job as job.msgpack."""
 
     def __init__(self, order: dict[str, Any]) -> None:
-        runtime.ffi()
+        runtime.load()
         self._folder = Path(order["folder"])
         self._problem, self._program, self._blobs = msgspec.msgpack.decode(
             (self._folder / "job.msgpack").read_bytes(), type=tuple[Problem, Program, dict[str, bytes]]

@@ -1,1 +1,1 @@
-"""TensorIR kernels. Only `kernel` and `space` can be imported without loading TVM's compiler."""
+"""TensorIR kernels. Only `kernel`, `space` and `interface` can be imported without loading TVM's compiler."""

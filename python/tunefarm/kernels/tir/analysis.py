@@ -1,95 +1,41 @@
-"""What a TIR function tells of itself: its arguments, its outputs, and a reference to check against."""
+"""A TIR kernel's Analysis, and random inputs that suit it."""
 
-import math
-from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import numpy as np
 
 from tunefarm.checking.check import Array, is_inexact, numpy_dtype
 from tunefarm.checking.problem import poisoned, random_tensor
-from tunefarm.kernels.tir.compiler import cpu_features, ms, plain, tvm, tvm_ffi
-from tunefarm.kernels.tir.schedules import Scheduler
+from tunefarm.kernels.space import Space
+from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
-from tunefarm.support.errors import InputError
+from tunefarm.tvm_api import functions
+from tunefarm.tvm_api.compiler import cpu_features
+from tunefarm.tvm_api.scheduling import Scheduler, stored_form
 
 
 def analyse(scheduler: Scheduler, template: str | None, untuned: Config, has_reference: bool) -> Analysis:
     module = scheduler.module
     function = module["main"]
-    tensors = _tensors(function)
-    outputs = written_arguments(function)
-    reference = unscheduled_reference(module, outputs)
-    stored_hash, stored_module = plain(ms.database.Workload(scheduler.original).as_json())
+    tensors = functions.tensors_of(function)
+    outputs = functions.written_arguments(function)
+    reference = functions.unscheduled_reference(module, outputs)
+    knobs = scheduler.knobs()
     return Analysis(
-        identity=(plain(module.script()), template),
-        space=scheduler.space(),
+        identity=(functions.as_text(module), template),
+        space=None if knobs is None else ScheduleSpace([Space(each) for each in knobs]),
         baseline=untuned,
         inputs=lambda rng: sound_inputs(
-            rng, tensors, outputs, None if has_reference else reference, may_index(function)
+            rng, tensors, outputs, None if has_reference else reference, functions.may_index(function)
         ),
         outputs=outputs,
         reference=reference,
-        reduction_length=reduction_length(function),
-        flops=estimate_flops(module),
-        module=(stored_hash, stored_module),
+        reduction_length=functions.reduction_length(function),
+        flops=functions.estimate_flops(module),
+        module=stored_form(scheduler.original),
         cpu_features=cpu_features(scheduler.target),
     )
-
-
-def nodes(root: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(root, (kind, found.append))
-    return found
-
-
-def written_arguments(function: Any) -> list[int]:
-    written = [store.buffer for store in nodes(function.body, tvm.tirx.BufferStore)]
-    written += [region.source for block in nodes(function.body, tvm.s_tir.SBlock) for region in block.writes]
-    return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, written))]
-
-
-def may_index(function: Any) -> bool:
-    """Whether a value read from memory may become an address or a loop's bound."""
-    body, load = function.body, tvm.ir.expr.TensorLoad
-    if nodes(body, tvm.tirx.Bind) or nodes(body, tvm.tirx.While) or nodes(body, tvm.tirx.Evaluate):
-        return True
-    places = [
-        index for kind in (load, tvm.tirx.BufferStore) for each in nodes(body, kind) for index in each.indices
-    ]
-    places += [bound for loop in nodes(body, tvm.tirx.For) for bound in (loop.min, loop.extent)]
-    places += [value for each in nodes(body, tvm.s_tir.SBlockRealize) for value in each.iter_values]
-    return any(nodes(place, load) for place in places)
-
-
-def reduction_length(function: Any) -> int:
-    """How many terms may be summed into one element, over all stages."""
-    lengths: dict[int, int] = defaultdict(lambda: 1)
-    for number, block in enumerate(nodes(function.body, tvm.s_tir.SBlock)):
-        for axis in block.iter_vars:
-            if axis.iter_type == axis.CommReduce and isinstance(axis.dom.extent, tvm.tirx.IntImm):
-                lengths[number] *= int(axis.dom.extent)
-    return max(sum(lengths.values()), 1)
-
-
-def unscheduled_reference(module: Any, outputs: list[int]) -> Callable[..., list[Array]]:
-    """Runs the function as it was written, on this machine's CPU."""
-    compiled = cache(lambda: tvm.tirx.build(module, "llvm")["main"])
-    answers: dict[int, list[Array]] = {}
-
-    def reference(*arrays: Array) -> list[Array]:
-        # A naive loop nest is slow, and choosing the inputs has already run it on these.
-        key = hash(tuple(array.tobytes() for array in arrays))
-        if key not in answers:
-            tensors = [tvm.runtime.tensor(array) for array in arrays]
-            compiled()(*tensors)
-            answers[key] = [tensors[index].numpy() for index in outputs]
-        return answers[key]
-
-    return reference
 
 
 def sound_inputs(
@@ -126,27 +72,3 @@ def sound_inputs(
         (np.abs(each) * 0.5 + 0.5).astype(each.dtype) if is_inexact(each.dtype.name) else each
         for each in arrays
     ]
-
-
-def _tensors(function: Any) -> list[tuple[str, tuple[int, ...]]]:
-    tensors = []
-    for parameter in function.params:
-        shape = getattr(parameter.ty, "shape", None)
-        if shape is None:
-            raise InputError(
-                f"Parameter {parameter.name!r} is not a buffer. Make it a size of make_func instead."
-            )
-        if not all(isinstance(extent, tvm.tirx.IntImm) and int(extent) > 0 for extent in shape):
-            raise InputError(
-                f"Buffer {parameter.name!r} has the shape {list(shape)}. Give it fixed extents above zero."
-            )
-        tensors.append((str(parameter.dtype), tuple(map(int, shape))))
-    return tensors
-
-
-def estimate_flops(module: Any) -> float | None:
-    try:
-        flops = float(tvm.s_tir.analysis.estimate_tir_flops(module))
-    except (RuntimeError, TypeError, ValueError):  # It cannot count loops of variable extent.
-        return None
-    return flops if math.isfinite(flops) and flops > 0 else None

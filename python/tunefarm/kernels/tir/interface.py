@@ -1,51 +1,15 @@
 """A TIR function's arguments as plain data, with the layouts in which a schedule wants its weights."""
 
 import math
-import operator
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import msgspec
-import numpy as np
 
 from tunefarm.checking.arguments import Blobs, blob_name
-from tunefarm.checking.check import Array, as_array
+from tunefarm.checking.check import as_array
 from tunefarm.kernels.task import Job
 from tunefarm.protocol.requests import Problem, Repacking
-
-Signature = tuple[tuple[str, tuple[int, ...]], ...]  # Each tensor's dtype and shape.
-
-# By TVM's names for them. Indices are never negative, so both of its divisions round alike.
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": operator.floordiv,
-    "FloorDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "FloorMod": operator.mod,
-}
-
-
-class Layout(msgspec.Struct, frozen=True):
-    """Where each element of argument `index` goes in an array of `shape`."""
-
-    index: int
-    shape: tuple[int, ...]
-    places: tuple[Any, ...]  # For each new axis: a number, ["axis", n], or [operator, place, place].
-
-    def repack(self, array: Array) -> Array:
-        axes = np.indices(array.shape, sparse=True)
-
-        def evaluate(place: Any) -> Any:
-            if isinstance(place, int):
-                return place
-            return axes[place[1]] if place[0] == "axis" else OPERATORS[place[0]](*map(evaluate, place[1:]))
-
-        packed = np.zeros(self.shape, array.dtype)
-        packed[tuple(np.broadcast_to(evaluate(place), array.shape) for place in self.places)] = array
-        return packed
+from tunefarm.tvm_api.layouts import Layout, Signature
 
 
 class Interface(msgspec.Struct, frozen=True, kw_only=True):

@@ -13,9 +13,10 @@ from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target, call_with_
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 from tunefarm.support.mistakes import users_code
+from tunefarm.tvm_api.values import is_ir
 
 if TYPE_CHECKING:
-    from tunefarm.kernels.tir.schedules import Scheduler
+    from tunefarm.tvm_api.scheduling import Scheduler
 
 UNTUNED: Config = {"untuned": True}
 
@@ -31,23 +32,22 @@ class TirKernel(Kernel):
     default_target = "llvm"
 
     def __init__(self, make_func: Any, schedule: Callable[[Any, Config], object] | None = None) -> None:
-        is_ir = type(make_func).__module__.startswith("tvm")
-        if not (is_ir or callable(make_func)):
+        if not (is_ir(make_func) or callable(make_func)):
             raise InputError(
                 f"TirKernel takes a function that returns a PrimFunc, not {type(make_func).__name__}."
             )
         if schedule is not None and not callable(schedule):
             raise InputError("schedule= takes a function schedule(sch, config).")
-        self._make_func = (lambda: make_func) if is_ir else make_func
+        self._make_func = (lambda: make_func) if is_ir(make_func) else make_func
         self._schedule = schedule
 
     def size_functions(self) -> list[Callable[..., Any]]:
         return [self._make_func]
 
     def complete_target(self, target: Target) -> Target:
-        from tunefarm.kernels.tir import compiler
+        from tunefarm.kernels.tir import building
 
-        return compiler.complete_target(target)
+        return building.complete_target(target)
 
     def analyse(self, spec: BuildSpec) -> Analysis:
         from tunefarm.kernels.tir import analysis
@@ -57,13 +57,14 @@ class TirKernel(Kernel):
         return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference)
 
     def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
-        from tunefarm.kernels.tir import compiler, schedules
+        from tunefarm.kernels.tir import building
+        from tunefarm.tvm_api import scheduling
 
         scheduler = self.scheduler(spec)
         if config == UNTUNED:
-            return compiler.plan(scheduler.module, spec.target, toolchain, {})
+            return building.plan(scheduler.module, spec.target, toolchain, {})
         schedule = scheduler.apply(config)
-        return compiler.plan(schedule.mod, spec.target, toolchain, {"trace": schedules.trace_json(schedule)})
+        return building.plan(schedule.mod, spec.target, toolchain, {"trace": scheduling.trace_json(schedule)})
 
     def scheduler(self, spec: BuildSpec) -> "Scheduler":
         return _scheduler(self, msgspec.json.encode((spec.sizes, spec.target)))
@@ -71,9 +72,9 @@ class TirKernel(Kernel):
 
 @lru_cache(maxsize=64)
 def _scheduler(kernel: TirKernel, sizes_and_target: bytes) -> "Scheduler":
-    from tunefarm.kernels.tir import compiler, schedules
+    from tunefarm.tvm_api import compiler, scheduling
 
     sizes, target = msgspec.json.decode(sizes_and_target)
     with users_code("Making the TIR function failed", kernel._make_func):
         module = compiler.as_module(call_with_known(kernel._make_func, sizes))
-    return schedules.Scheduler(module, target, kernel._schedule)
+    return scheduling.Scheduler(module, target, kernel._schedule)

@@ -16,7 +16,7 @@ from tunefarm.farm import net, wire
 from tunefarm.farm.address import LOOPBACK
 from tunefarm.farm.client import Lease
 from tunefarm.farm.tls import Folder, client_context, explain
-from tunefarm.tvm_api import runtime
+from tunefarm.tvm_api import rpc
 
 UNRESPONSIVE_EXIT_CODE = 75
 CONNECT_SECONDS = 10.0
@@ -31,20 +31,18 @@ class _Connection:
         self._asked_at: float | None = None
         host, port = (lease.host, lease.port) if self._tls is None else _tunnel(lease, self._tls)
         expires = time.monotonic() + seconds
-        connect = runtime.ffi().get_global_func("rpc.Connect")
-        # The C++ and Android servers stop on a timeout that is not a whole number.
-        session = connect(host, port, f"{lease.matchkey} -timeout={seconds:d}", False)
+        remote = rpc.Remote(host, port, lease.matchkey, seconds)
         _tune_native_socket(port)
         self._renew: Any = None
         self._handle: Callable[[bytes], bytes]
         try:
-            self._renew = session.get_function(wire.RENEW_FUNCTION)
+            self._renew = remote.function(wire.RENEW_FUNCTION)
         except AttributeError:
             from tunefarm.runner.rpc.stock import StockDevice
 
-            self._handle = StockDevice(session, lease.address, expires).handle
+            self._handle = StockDevice(remote, lease.address, expires).handle
         else:
-            self._handle = session.get_function(wire.HANDLE_FUNCTION)
+            self._handle = remote.function(wire.HANDLE_FUNCTION)
             threading.Thread(target=self._watch, daemon=True).start()
 
     @property

@@ -3,4 +3,4 @@
 from tunefarm.runner.rpc import client, stock  # noqa: F401
 from tunefarm.tvm_api import runtime
 
-runtime.ffi()
+runtime.load()

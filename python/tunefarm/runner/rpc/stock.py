@@ -30,11 +30,10 @@ from tunefarm.runner.rpc.link import DeviceLost, StockSessionEnded, last_line
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.settings import Timing
-from tunefarm.tvm_api import runtime
+from tunefarm.tvm_api import rpc, runtime
 
 T = TypeVar("T")
 PARTIAL_FLUSH = "stock flush, which leaves the first argument in the cache"
-_SESSION_MASK = 128  # A remote device's type is its own plus this times one more than the session's index.
 _LONG_CALL_SECONDS = 0.5  # Beside this, the network's share of a call timed from the host is negligible.
 
 
@@ -45,22 +44,15 @@ class _Expired(Exception):
 class StockDevice(RequestHandler, Backend):
     """Answers the requests that our own device server does, with the functions that any server has."""
 
-    def __init__(self, session: Any, address: str, expires: float) -> None:
-        self.session, self.address, self.expires = session, address, expires
+    def __init__(self, remote: rpc.Remote, address: str, expires: float) -> None:
+        self.remote, self.address, self.expires = remote, address, expires
         super().__init__(address, moves_arguments=False)
         self.suspect: Program | None = None
         self.inputs_are_pristine = False
         self._names = itertools.count()
         self._memory: dict[Buffer, Any] = {}
         self._problem: Problem | None = None
-        try:
-            session.get_function("runtime.RPCTimeEvaluator")
-            self.workpath = session.get_function("tvm.rpc.server.workpath")
-            self._upload = session.get_function("tvm.rpc.server.upload")
-            understood = str(self.workpath("echo-of-a-name")).endswith("echo-of-a-name")
-        except AttributeError:
-            understood = False
-        if not understood:
+        if not remote.has_stock_functions():
             raise SetupError(
                 f"The server at {address} does not act like TVM {machine.package_version('apache-tvm')}. "
                 "Install the same release on host and device."
@@ -68,17 +60,14 @@ class StockDevice(RequestHandler, Backend):
 
     def load(self, data: bytes, suffix: str) -> Any:
         name = f"tunefarm-{id(self):x}-{next(self._names)}.{suffix}"
-        self._upload(name, bytearray(data))
-        return runtime.function("rpc.LoadRemoteModule")(self.session, name)
-
-    def device(self, device_type: str) -> Any:
-        offset = (runtime.function("rpc.SessTableIndex")(self.session) + 1) * _SESSION_MASK
-        return runtime.ffi().device(runtime.DEVICE_TYPES[device_type] + offset, 0)
+        return self.remote.load_module(name, data)
 
     def memory(self, buffer: Buffer, device_type: str) -> Any:
         """The buffer's bytes on the device, then a guard. Kernels refuse the offset that one before needs."""
         if buffer not in self._memory:
-            self._memory[buffer] = runtime.allocate(buffer.size + GUARD_BYTES, self.device(device_type))
+            self._memory[buffer] = runtime.allocate(
+                buffer.size + GUARD_BYTES, self.remote.device(device_type)
+            )
             self.inputs_are_pristine = False
         return self._memory[buffer]
 
@@ -105,7 +94,7 @@ class StockDevice(RequestHandler, Backend):
 
     def describe(self) -> Description:
         """What the device's own compiler can find out. With none, as on a phone, the fields stay empty."""
-        output = "".join(f"\\{byte:03o}" for byte in str(self.workpath("tunefarm-cpu.txt")).encode())
+        output = "".join(f"\\{byte:03o}" for byte in self.remote.path_of("tunefarm-cpu.txt").encode())
         source = (
             f'#define OUTPUT "{output}"\n'.encode() + Path(__file__).with_name("stock_probe.c").read_bytes()
         )
@@ -115,9 +104,9 @@ class StockDevice(RequestHandler, Backend):
             tar.addfile(member, io.BytesIO(source))
         try:
             self.load(archive.getvalue(), "tar")
-            text = bytes(self.session.get_function("tvm.rpc.server.download")("tunefarm-cpu.txt"))
+            text = self.remote.download("tunefarm-cpu.txt")
         except Exception:
-            self.workpath("")  # Raises if the session itself has gone.
+            self.remote.path_of("")  # Raises if the session itself has gone.
             text = b""
         lines = (line.partition(":") for line in text.decode(errors="replace").split("\n\n")[0].splitlines())
         facts = {name.strip(): value.strip() for name, _, value in lines}
@@ -180,7 +169,13 @@ class StockSubject:
         return seconds if seconds > _LONG_CALL_SECONDS else self.sample(1, warm_up=True)
 
     def sample(self, calls: int, warm_up: bool) -> float:
-        call = (self._module, self._program.entry, self._device.device(self._type), self._arguments, calls)
+        call = (
+            self._module,
+            self._program.entry,
+            self._device.remote.device(self._type),
+            self._arguments,
+            calls,
+        )
         return self._guarded(
             lambda: runtime.mean_seconds(*call, flush_bytes=self._flush_bytes, before_call=self._preparation)
         )
@@ -191,8 +186,7 @@ class StockSubject:
     def _choose_flush(self) -> None:
         problem = self._arena.problem
         if self._type != "cpu":
-            attribute = self._device.session.get_function("runtime.GetDeviceAttr")
-            self._flush_bytes = int(attribute(runtime.DEVICE_TYPES[self._type], 0, runtime.L2_SIZE_ATTRIBUTE))
+            self._flush_bytes = self._device.remote.l2_bytes(self._type)
             self.flush = "L2 overwrite"
             return
         rest = problem.arguments[1:]
@@ -206,7 +200,7 @@ class StockSubject:
                 "only arguments after the first, all of which must be tensors, on x86-64 or AArch64. "
                 "Run `tunefarm device` there, or time warm."
             )
-        self._preparation, self.flush = "cache_flush_cpu_non_first_arg", PARTIAL_FLUSH
+        self._preparation, self.flush = rpc.FLUSH_ALL_BUT_FIRST, PARTIAL_FLUSH
 
     def _guarded(self, action: Callable[[], T]) -> T:
         """Runs a remote call, and sorts its failure: the kernel's error, a timeout, or a lost session."""
@@ -222,7 +216,7 @@ class StockSubject:
                 raise _Expired
             raise DeviceLost("its session ran out of time")
         try:
-            device.workpath("")
+            device.remote.path_of("")
         except Exception:
             raise (StockSessionEnded if suspected else DeviceLost)(reason) from None
         error_no = MeasureErrorNo.RUNTIME_DEVICE if running else MeasureErrorNo.COMPILE_DEVICE

@@ -6,10 +6,7 @@ compiler and nvcc on the device. We put the binary in its place, as TVM does on 
 
 import re
 import struct
-from collections.abc import Callable
-from pathlib import Path
 
-from tunefarm.kernels.toolchain import run_tool
 from tunefarm.support.errors import SetupError
 
 _SYMBOL = "__tvm_ffi__library_bin"
@@ -31,13 +28,7 @@ def with_binary(packed: bytes, source: bytes, binary: bytes) -> bytes:
     raise SetupError("This release of TVM packs CUDA code in an unknown way. Build on a host with a GPU.")
 
 
-def packed_object(
-    packed: bytes, source: str, compile_source: Callable[[str], bytes], compiler: str | None, folder: Path
-) -> Path:
-    """The object file that holds the imports, with `source` compiled."""
-    if compiler is None:
-        raise SetupError("Building for this GPU's host needs its C compiler. Name it with --cross-compiler.")
-    data = with_binary(packed, source.encode(), compile_source(source))
-    (folder / "gpu.c").write_text(f"const unsigned char {_SYMBOL}[] = {{{','.join(map(str, data))}}};\n")
-    run_tool(compiler, "-c", "-fPIC", "gpu.c", cwd=folder)
-    return folder / "gpu.o"
+def c_source(packed: bytes, source: str, binary: bytes) -> str:
+    """The C file that holds the packed imports, with `binary` in place of `source`."""
+    data = with_binary(packed, source.encode(), binary)
+    return f"const unsigned char {_SYMBOL}[] = {{{','.join(map(str, data))}}};\n"

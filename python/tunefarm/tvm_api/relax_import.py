@@ -1,17 +1,17 @@
 """From an ONNX file or a Relax module to Relax with fixed shapes. This runs in a worker."""
 
 import contextlib
-import importlib
 import io
 import numbers
 import pickle
 from collections.abc import Collection
 from typing import Any
 
-from tunefarm.kernels.tir.compiler import tvm
 from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.tvm_api.modules import tvm
 
-relax = importlib.import_module("tvm.relax")
+# isort: split
+from tvm import relax  # After our own import of TVM, which is the quick one.
 
 
 def relax_module(model: str | bytes, sizes: dict[str, Any]) -> Any:
@@ -61,6 +61,7 @@ def _require_sizes(dynamic: Collection[str], sizes: dict[str, Any]) -> None:
 
 def _from_onnx(path: str, sizes: dict[str, Any]) -> Any:
     import onnx
+    from tvm.relax.frontend.onnx import from_onnx
 
     try:
         model = onnx.load(path, format="protobuf")
@@ -79,11 +80,10 @@ def _from_onnx(path: str, sizes: dict[str, Any]) -> Any:
     }
     _require_sizes({n for shape in shapes.values() for n in shape if isinstance(n, str)}, sizes)
     fixed = {name: [int(sizes.get(n, n)) for n in shape] for name, shape in shapes.items()}
-    frontend = importlib.import_module("tvm.relax.frontend.onnx")
     # When an operator fails to convert, TVM prints its name, and raises an error without it.
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
-            return frontend.from_onnx(model, shape_dict=fixed)
+            return from_onnx(model, shape_dict=fixed)
         except Exception as error:
             operator = printed.getvalue().partition(", with inputs")[0].strip()[-200:]
             cause = ": ".join(filter(None, [operator, str(error).strip()[:500] or type(error).__name__]))

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefarm.kernels.space import Space
-from tunefarm.kernels.targets import Target
-from tunefarm.kernels.tir.compiler import ms, only_intrinsics_for, plain, tvm
-from tunefarm.kernels.tir.space import ScheduleSpace, tilings
-from tunefarm.kernels.workload import InvalidConfig
+from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError, InvalidConfig
 from tunefarm.support.mistakes import blamed_on_user
+from tunefarm.support.tilings import tilings
+from tunefarm.tvm_api.compiler import only_intrinsics_for, plain
+from tunefarm.tvm_api.modules import ms, tvm
+from tunefarm.tvm_api.targets import Target
 
 # TVM prints the whole function before it says what is wrong, which would fill a record's message.
 _IR_LISTING = re.compile(r"\s*The IR with diagnostic is:.*Error message: ", re.DOTALL)
@@ -39,6 +40,41 @@ class _Sketch:
 def trace_json(schedule: Any) -> Any:
     """The trace as a MetaSchedule database stores it."""
     return plain(schedule.trace.as_json())
+
+
+def stored_form(module: Any) -> tuple[str, str]:
+    """A module's hash and text, as a MetaSchedule database stores them."""
+    stored_hash, stored = plain(ms.database.Workload(module).as_json())
+    return stored_hash, stored
+
+
+def stored_module(info: WorkloadInfo) -> Any:
+    """The unscheduled module that a log holds."""
+    try:
+        return ms.database.Workload.from_json(list(info.module or ())).mod
+    except Exception as error:
+        raise InputError(
+            f"TVM {tvm.__version__} cannot load the program of {info.name!r}, which another release may "
+            f"have saved ({str(error).strip()[:200]}). Tune that workload again."
+        ) from None
+
+
+def load_intrinsics(trace: Any, target: Target) -> None:
+    """Registers the tensor intrinsics that a stored trace may name."""
+    if any(instruction[0] == "Tensorize" for instruction in trace[0]):
+        with only_intrinsics_for(target, tensor_cores=target["kind"] == "cuda"):
+            pass  # They stay registered.
+
+
+def replay(module: Any, trace: Any, target: Target) -> Any:
+    """The schedule that a stored trace makes of `module`. Raises InvalidConfig."""
+    schedule = tvm.s_tir.Schedule(module, seed=1, error_render_level="fast")
+    try:
+        load_intrinsics(trace, target)
+        tvm.s_tir.schedule.Trace.apply_json_to_schedule(trace, schedule)
+    except Exception as error:
+        raise InvalidConfig(f"The recorded trace cannot be applied: {error}") from None
+    return schedule
 
 
 def store_features(context: Any, candidate: Any) -> NDArray[np.float32]:
@@ -75,18 +111,14 @@ class Scheduler:
                 self.module, target=target, space_generator=generator, rand_state=1, num_threads=1
             )
 
-    def space(self) -> ScheduleSpace | None:
+    def knobs(self) -> list[dict[str, list[Any]]] | None:
+        """For each sketch, the values of each of its knobs. A template has none of its own."""
         if self._template:
             return None
-        return ScheduleSpace(
-            [
-                Space(
-                    {"sketch": [number]}
-                    | {knob.name: knob.values for knob in sketch.knobs if len(knob.values) > 1}
-                )
-                for number, sketch in enumerate(self._sketches)
-            ]
-        )
+        return [
+            {"sketch": [number]} | {knob.name: knob.values for knob in sketch.knobs if len(knob.values) > 1}
+            for number, sketch in enumerate(self._sketches)
+        ]
 
     def apply(self, config: Config) -> Any:
         """The finished schedule. Raises InvalidConfig."""

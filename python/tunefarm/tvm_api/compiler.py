@@ -2,37 +2,21 @@
 
 import contextlib
 import importlib
-import importlib.util
 import os
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tunefarm.kernels import cpu_features as features
-from tunefarm.kernels import targets
-from tunefarm.kernels.cuda import find_nvcc, with_architecture
-from tunefarm.kernels.tir.gpu_code import packed_object
-from tunefarm.kernels.tir.versions import ffi_problem
-from tunefarm.kernels.toolchain import CompileError, Toolchain, tool_version
-from tunefarm.kernels.workload import Plan
-from tunefarm.records.lines import fingerprint
 from tunefarm.support import machine
-from tunefarm.support.errors import InputError, SetupError, unknown_name
-from tunefarm.tvm_api.runtime import torch_hidden
-
-if _problem := ffi_problem():
-    raise SetupError(_problem)
-with contextlib.suppress(ImportError):
-    importlib.import_module("ml_dtypes")  # Loads faster before TVM's libraries fill the global symbol table.
-with torch_hidden():
-    tvm = importlib.import_module("tvm")
-    tvm_ffi = importlib.import_module("tvm_ffi")
-    ms = importlib.import_module("tvm.s_tir.meta_schedule")
+from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.tvm_api import cpu_features as features
+from tunefarm.tvm_api import targets
+from tunefarm.tvm_api.modules import tvm, tvm_ffi
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
 _INTRINSICS_BY_MACHINE = {"x86_64": "x86", "aarch64": "arm_cpu", "arm": "arm_cpu", "riscv64": "riscv_cpu"}
@@ -57,7 +41,11 @@ def only_intrinsics_for(target: targets.Target, tensor_cores: bool = False) -> I
         yield
     finally:
         del sys.modules[_INTRINSICS]
-        vars(tvm.s_tir).setdefault("__getattr__", _intrinsics_on_demand)
+        load_intrinsics_on_demand()
+
+
+def load_intrinsics_on_demand() -> None:
+    vars(tvm.s_tir).setdefault("__getattr__", _intrinsics_on_demand)
 
 
 def _intrinsics_on_demand(name: str) -> Any:
@@ -78,17 +66,10 @@ def plain(value: Any) -> Any:
     return value.value if isinstance(value, tvm.tirx.IntImm | tvm.tirx.FloatImm) else value
 
 
-def complete_target(target: targets.Target) -> targets.Target:
-    """With this machine's CPU where none is named, and checked by TVM."""
+def checked_target(target: targets.Target) -> targets.Target:
+    """As TVM completes it, with this machine's CPU where none is named."""
     named_cpu = target.get("mcpu") if target["kind"] == "llvm" else None
-    if target["kind"] == "cuda":
-        limits = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
-        target = limits | {
-            key: value for key, value in with_architecture(target).items() if key != "num-cores"
-        }
-    elif target["kind"] != "llvm":
-        raise InputError(f"A TirKernel needs an llvm or cuda target, not {target['kind']!r}.")
-    elif not targets.is_cross(target) and target.get("mcpu", "native") == "native":
+    if target["kind"] == "llvm" and not targets.is_cross(target) and named_cpu in (None, "native"):
         model = plain(tvm.get_global_func("target.llvm_get_system_cpu")())
         target = fitted_to({**target, "mcpu": model}, machine.cpu_features())
     try:
@@ -133,43 +114,65 @@ def as_module(made: Any) -> Any:
     return tvm.IRModule({"main": made.with_attr("global_symbol", "main").with_attr("tirx.noalias", True)})
 
 
-def plan(module: Any, target: targets.Target, toolchain: Toolchain, recipe: dict[str, Any]) -> Plan:
-    def make(folder: Path) -> Path:
-        objects: list[Path] = []
-        with _target_of(msgspec.json.encode(target)) as current:
-            built = tvm.tirx.build(module, current)
-
-        def pack_gpu_code(*_: object) -> Path:
-            packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(built).numpy().tobytes()
-            with current:
-                source = built.imports[0].inspect_source("cuda")
-                return packed_object(packed, source, _compile_cuda, toolchain.compiler(target), folder)
-
-        driverless = target["kind"] == "cuda" and not tvm.get_global_func("ffi.Module.create.cuda", True)
-        # Collecting the objects leaves linking to us; a GPU's code is packed into one of them.
-        built.export_library(
-            str(folder / "unused.so"),
-            fcompile=lambda _, paths: objects.extend(map(Path, paths)),
-            fpack_imports=pack_gpu_code if driverless else None,
-            workspace_dir=str(folder),
-        )
-        return toolchain.link(objects, target, folder)
-
-    tools = [machine.package_version("apache-tvm"), toolchain.identity(target)]
-    if target["kind"] == "cuda" and (nvcc := find_nvcc()):
-        os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")  # Otherwise NVRTC, which needs cuda-bindings.
-        os.environ["PATH"] = os.pathsep.join(dict.fromkeys([*os.get_exec_path(), str(Path(nvcc).parent)]))
-        tools += [os.environ["TVM_CUDA_COMPILE_MODE"], tool_version(nvcc)]
-    return Plan(fingerprint(str(tvm_ffi.structural_hash(module)), target, tools), make, recipe)
+def to_json(module: Any) -> str:
+    return str(tvm.ir.save_json(module))
 
 
-def _compile_cuda(source: str) -> bytes:
-    if not (find_nvcc() or importlib.util.find_spec("cuda")):
-        raise SetupError("Cannot find nvcc. Install the CUDA toolkit, or set CUDA_HOME.")
-    try:
-        return bytes(importlib.import_module("tvm.support.nvcc").tvm_callback_cuda_compile(source))
-    except RuntimeError as error:
-        raise CompileError(str(error).replace(source, "")) from None
+def from_json(text: str) -> Any:
+    return tvm.ir.load_json(text)
+
+
+def program_hash(module: Any) -> int:
+    """Equal for modules or functions that differ only in their names."""
+    return int(tvm_ffi.structural_hash(module))
+
+
+def same_program(one: Any, other: Any) -> bool:
+    return bool(tvm_ffi.structural_equal(one, other))
+
+
+def compile_objects(
+    module: Any, target: targets.Target, folder: Path, pack_gpu_code: Callable[[bytes, str], Path]
+) -> list[Path]:
+    """The module's object files, left in `folder`.
+
+    On a host with no CUDA driver, `pack_gpu_code(packed imports, CUDA source)` makes the GPU's object.
+    """
+    with _target_of(msgspec.json.encode(target)) as current:
+        built = tvm.tirx.build(module, current)
+
+    def pack_imports(*_: object) -> Path:
+        packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(built).numpy().tobytes()
+        with current:
+            return pack_gpu_code(packed, built.imports[0].inspect_source("cuda"))
+
+    driverless = target["kind"] == "cuda" and not tvm.get_global_func("ffi.Module.create.cuda", True)
+    return objects_of(built, folder, pack_imports if driverless else None)
+
+
+def objects_of(built: Any, folder: Path, pack_imports: Callable[..., Path] | None = None) -> list[Path]:
+    """Exports a compiled module as object files, which leaves the linking to us."""
+    objects: list[Path] = []
+    built.export_library(
+        str(folder / "unused.so"),
+        fcompile=lambda _, paths: objects.extend(map(Path, paths)),
+        fpack_imports=pack_imports,
+        workspace_dir=str(folder),
+    )
+    return objects
+
+
+def use_nvcc(nvcc: str) -> str:
+    """Has TVM prefer this nvcc to NVRTC, which needs cuda-bindings. Returns the mode that is in force."""
+    os.environ["PATH"] = os.pathsep.join(dict.fromkeys([*os.get_exec_path(), str(Path(nvcc).parent)]))
+    return os.environ.setdefault("TVM_CUDA_COMPILE_MODE", "nvcc")
+
+
+def compile_cuda(source: str) -> bytes:
+    """The GPU's binary, for the target that is being built. Raises RuntimeError."""
+    from tvm.support import nvcc
+
+    return bytes(nvcc.tvm_callback_cuda_compile(source))
 
 
 @cache

@@ -1,0 +1,55 @@
+"""From a TIR module to a build plan. Importing this loads TVM's compiler."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from tunefarm.kernels.cuda import find_nvcc, with_architecture
+from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
+from tunefarm.kernels.workload import Plan
+from tunefarm.records.lines import fingerprint
+from tunefarm.support import machine
+from tunefarm.support.errors import InputError, SetupError
+from tunefarm.tvm_api import compiler, gpu_code
+from tunefarm.tvm_api.targets import Target
+
+_GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+
+
+def complete_target(target: Target) -> Target:
+    """With this machine's CPU or GPU where none is named, and checked by TVM."""
+    if target["kind"] == "cuda":
+        target = _GPU_LIMITS | {
+            key: value for key, value in with_architecture(target).items() if key != "num-cores"
+        }
+    elif target["kind"] != "llvm":
+        raise InputError(f"A TirKernel needs an llvm or cuda target, not {target['kind']!r}.")
+    return compiler.checked_target(target)
+
+
+def plan(module: Any, target: Target, toolchain: Toolchain, recipe: dict[str, Any]) -> Plan:
+    def make(folder: Path) -> Path:
+        def pack_gpu_code(packed: bytes, source: str) -> Path:
+            if (c_compiler := toolchain.compiler(target)) is None:
+                raise SetupError(
+                    "Building for this GPU's host needs its C compiler. Name it with --cross-compiler."
+                )
+            (folder / "gpu.c").write_text(gpu_code.c_source(packed, source, _compile_cuda(source)))
+            run_tool(c_compiler, "-c", "-fPIC", "gpu.c", cwd=folder)
+            return folder / "gpu.o"
+
+        return toolchain.link(compiler.compile_objects(module, target, folder, pack_gpu_code), target, folder)
+
+    tools = [machine.package_version("apache-tvm"), toolchain.identity(target)]
+    if target["kind"] == "cuda" and (nvcc := find_nvcc()):
+        tools += [compiler.use_nvcc(nvcc), tool_version(nvcc)]
+    return Plan(fingerprint(str(compiler.program_hash(module)), target, tools), make, recipe)
+
+
+def _compile_cuda(source: str) -> bytes:
+    if not (find_nvcc() or importlib.util.find_spec("cuda")):
+        raise SetupError("Cannot find nvcc. Install the CUDA toolkit, or set CUDA_HOME.")
+    try:
+        return compiler.compile_cuda(source)
+    except RuntimeError as error:
+        raise CompileError(str(error).replace(source, "")) from None

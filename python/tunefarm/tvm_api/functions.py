@@ -1,0 +1,185 @@
+"""What a TIR function tells of itself: its arguments, its outputs and its arithmetic."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from tunefarm.checking.check import Array
+from tunefarm.records.lines import fingerprint
+from tunefarm.support.errors import InputError
+from tunefarm.tvm_api.compiler import as_module, plain, same_program
+from tunefarm.tvm_api.layouts import OPERATORS, Layout, Signature
+from tunefarm.tvm_api.modules import tvm, tvm_ffi
+
+_REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
+
+
+def nodes(root: Any, kind: type) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, (kind, found.append))
+    return found
+
+
+def written_arguments(function: Any) -> list[int]:
+    written = [store.buffer for store in nodes(function.body, tvm.tirx.BufferStore)]
+    written += [region.source for block in nodes(function.body, tvm.s_tir.SBlock) for region in block.writes]
+    return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, written))]
+
+
+def may_index(function: Any) -> bool:
+    """Whether a value read from memory may become an address or a loop's bound."""
+    body, load = function.body, tvm.ir.expr.TensorLoad
+    if nodes(body, tvm.tirx.Bind) or nodes(body, tvm.tirx.While) or nodes(body, tvm.tirx.Evaluate):
+        return True
+    places = [
+        index for kind in (load, tvm.tirx.BufferStore) for each in nodes(body, kind) for index in each.indices
+    ]
+    places += [bound for loop in nodes(body, tvm.tirx.For) for bound in (loop.min, loop.extent)]
+    places += [value for each in nodes(body, tvm.s_tir.SBlockRealize) for value in each.iter_values]
+    return any(nodes(place, load) for place in places)
+
+
+def reduction_length(function: Any) -> int:
+    """How many terms may be summed into one element, over all stages."""
+    lengths: dict[int, int] = defaultdict(lambda: 1)
+    for number, block in enumerate(nodes(function.body, tvm.s_tir.SBlock)):
+        for axis in block.iter_vars:
+            if axis.iter_type == axis.CommReduce and isinstance(axis.dom.extent, tvm.tirx.IntImm):
+                lengths[number] *= int(axis.dom.extent)
+    return max(sum(lengths.values()), 1)
+
+
+def unscheduled_reference(module: Any, outputs: list[int]) -> Callable[..., list[Array]]:
+    """Runs the function as it was written, on this machine's CPU."""
+    compiled = cache(lambda: tvm.tirx.build(module, "llvm")["main"])
+    answers: dict[int, list[Array]] = {}
+
+    def reference(*arrays: Array) -> list[Array]:
+        # A naive loop nest is slow, and choosing the inputs has already run it on these.
+        key = hash(tuple(array.tobytes() for array in arrays))
+        if key not in answers:
+            tensors = [tvm.runtime.tensor(array) for array in arrays]
+            compiled()(*tensors)
+            answers[key] = [tensors[index].numpy() for index in outputs]
+        return answers[key]
+
+    return reference
+
+
+def tensors_of(function: Any) -> list[tuple[str, tuple[int, ...]]]:
+    tensors = []
+    for parameter in function.params:
+        shape = getattr(parameter.ty, "shape", None)
+        if shape is None:
+            raise InputError(
+                f"Parameter {parameter.name!r} is not a buffer. Make it a size of make_func instead."
+            )
+        if not all(isinstance(extent, tvm.tirx.IntImm) and int(extent) > 0 for extent in shape):
+            raise InputError(
+                f"Buffer {parameter.name!r} has the shape {list(shape)}. Give it fixed extents above zero."
+            )
+        tensors.append((str(parameter.dtype), tuple(map(int, shape))))
+    return tensors
+
+
+def estimate_flops(module: Any) -> float | None:
+    try:
+        flops = float(tvm.s_tir.analysis.estimate_tir_flops(module))
+    except (RuntimeError, TypeError, ValueError):  # It cannot count loops of variable extent.
+        return None
+    return flops if math.isfinite(flops) and flops > 0 else None
+
+
+def by_name(module: Any) -> dict[str, Any]:
+    """The module's TIR functions, in the order of their names."""
+    named = {str(name.name_hint): function for name, function in module.functions_items()}
+    return {name: named[name] for name in sorted(named) if is_function(named[name])}
+
+
+def entry_function(module: Any) -> Any:
+    functions = by_name(module)
+    marked = (each for each in functions.values() if each.attrs.get("tirx.is_entry_func"))
+    found = next(marked, functions.get("main", next(iter(functions.values()), None)))
+    if found is None:
+        raise ValueError("The module has no PrimFunc.")
+    return found
+
+
+def signature_of(function: Any) -> Signature:
+    """Empty unless every parameter is a tensor of fixed shape."""
+    shapes: list[Any] = [getattr(parameter.ty, "shape", None) for parameter in function.params]
+    if any(shape is None or not all(isinstance(n, tvm.tirx.IntImm) for n in shape) for shape in shapes):
+        return ()
+    return tuple(
+        (str(parameter.dtype), tuple(map(int, shape)))
+        for parameter, shape in zip(function.params, shapes, strict=True)
+    )
+
+
+def likeness_of(function: Any) -> str:
+    """What scheduling leaves alone: the parameters, and the kinds of arithmetic done on real numbers."""
+
+    def on_reals(kind: type) -> list[Any]:
+        return [node for node in nodes(function.body, kind) if "float" in str(node.ty)]
+
+    arithmetic = [name for name in _ARITHMETIC if on_reals(getattr(tvm.tirx, name))]
+    calls = sorted({str(getattr(call.op, "name", "")) for call in on_reals(tvm.ir.Call)})
+    names = [str(parameter.name) for parameter in function.params]
+    return fingerprint(names, signature_of(function), arithmetic, calls)
+
+
+def as_text(module: Any) -> str:
+    return str(plain(module.script()))
+
+
+def normalised(function: Any) -> Any:
+    return as_module(function.without_attr("op_pattern"))["main"]
+
+
+def same_function(one: Any, other: Any) -> bool:
+    return same_program(normalised(one), normalised(other))
+
+
+def is_tvm_object(value: object) -> bool:
+    return isinstance(value, tvm_ffi.Object)
+
+
+def is_function(value: object) -> bool:
+    return isinstance(value, tvm.tirx.PrimFunc)
+
+
+def layouts_of(function: Any) -> tuple[Layout, ...]:
+    """The layouts into which a schedule has the function rewrite its weights."""
+    layouts = []
+    for block in nodes(function.body, tvm.s_tir.SBlock):
+        if _REWRITES_LAYOUT in block.annotations:
+            store, load = block.body, block.body.value
+            places = tuple(_place(index, list(load.indices)) for index in store.indices)
+            layouts += [
+                Layout(position, tuple(map(int, store.buffer.shape)), places)
+                for position, parameter in enumerate(function.params)
+                if parameter.same_as(load.source)
+            ]
+    return tuple(layouts)
+
+
+def without_layout_rewrites(module: Any) -> Any:
+    """The module that takes its weights already in those layouts."""
+    return tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(module)
+
+
+def _place(index: Any, axes: list[Any]) -> Any:
+    kind = type(index).__name__
+    if kind == "IntImm":
+        return int(index)
+    if kind == "Cast":
+        return _place(index.value, axes)
+    if kind in OPERATORS:
+        return [kind, _place(index.a, axes), _place(index.b, axes)]
+    for position, axis in enumerate(axes):
+        if axis.same_as(index):
+            return ["axis", position]
+    raise ValueError(f"A weight's layout uses the index {index}, which cannot be followed.")
