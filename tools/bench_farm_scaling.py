@@ -8,7 +8,7 @@ from pathlib import Path
 from benchkit import Report, arguments
 from drill_kit import SLEEP, build_jobs
 from tunefarm import RPCRunner
-from tunefarm.farm.local import LocalFarm
+from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.kernels.task import Job
 
 SLEEP_MILLISECONDS = 500  # A candidate is two calls: one checked, one timed.

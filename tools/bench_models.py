@@ -20,8 +20,8 @@ from tunefarm.checking.problem import Checking, describe_arguments
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models.end_to_end import latencies, maker_of
-from tunefarm.models.parts import load_network
 from tunefarm.models.tuning import tune_model
+from tunefarm.models.worker import load_network
 from tunefarm.pool import ForkServer
 
 MODELS = runpy.run_path(str(Path(__file__).resolve().parents[1] / "configs/models/write_models.py"))

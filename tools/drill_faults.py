@@ -16,7 +16,7 @@ import psutil
 
 from drill_kit import Tally, build_jobs, leftovers, measure_all
 from tunefarm import RPCRunner
-from tunefarm.farm.local import LocalFarm
+from tunefarm.cli.local_farm import LocalFarm
 
 
 def signal_family(pid: int, number: int) -> list[psutil.Process]:

@@ -2,12 +2,10 @@
 
 import contextlib
 import os
-import platform
 import threading
 import time
 import uuid
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +15,9 @@ import msgspec
 from tunefarm._version import __version__
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
 from tunefarm.builder.cache import DEFAULT_MAX_BYTES
-from tunefarm.builder.local import LocalBuilder
+from tunefarm.builder.dask_worker import BuildSettings, software_here
 from tunefarm.builder.worker import Order
-from tunefarm.kernels.toolchain import BuildFunc, Toolchain
+from tunefarm.kernels.toolchain import BuildFunc
 from tunefarm.pool import Scratch
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
@@ -27,7 +25,6 @@ from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError, TunefarmError, require_positive
 
 CONNECT_SECONDS = 10.0
-IDLE_POOL_SECONDS = 120.0  # A client that was killed never asks for its pools to be closed.
 _WATCH_SECONDS = 0.5
 
 
@@ -56,8 +53,8 @@ class DaskBuilder(Builder):
         self._address = str(self._client.scheduler.address)
         self.n_parallel = n_parallel or max(sum(self._client.nthreads().values()), 1)
         self._worker_wait = worker_wait
-        self._session = _Session(
-            uuid.uuid4().hex, timeout, self.toolchain, _software(), machine.cpu_features()
+        self._settings = BuildSettings(
+            uuid.uuid4().hex, timeout, self.toolchain, software_here(), machine.cpu_features()
         )
         self._pending: dict[Future[BuildResult], Any] = {}
         self._closed = threading.Event()
@@ -72,8 +69,8 @@ class DaskBuilder(Builder):
             with contextlib.suppress(Exception):  # The cluster may be gone; idle pools close by themselves.
                 ask = self._client.run
                 ask(
-                    _by_value("_close_pool"),
-                    self._session.name,
+                    _by_value("close_pool"),
+                    self._settings.name,
                     on_error="ignore",
                     callback_timeout=CONNECT_SECONDS,
                 )
@@ -87,9 +84,9 @@ class DaskBuilder(Builder):
         if self._closed.is_set():
             raise TunefarmError("The DaskBuilder has been closed. Make a new one.")
         # As bytes, so that Dask does not look inside, and the scheduler needs none of our types.
-        message = cloudpickle.dumps((self._session, order, worthwhile_seconds))
+        message = cloudpickle.dumps((self._settings, order, worthwhile_seconds))
         try:
-            task = self._client.submit(_by_value("_build_here"), message, key=f"tunefarm-{uuid.uuid4().hex}")
+            task = self._client.submit(_by_value("build_here"), message, key=f"tunefarm-{uuid.uuid4().hex}")
         except Exception as error:
             raise self._scheduler_lost(error) from None
         built: Future[BuildResult] = Future()
@@ -145,13 +142,13 @@ class DaskBuilder(Builder):
 
     def _watch(self) -> None:
         """Dask would wait for ever for a worker."""
-        staffed_at = time.monotonic()
+        had_worker_at = time.monotonic()
         while not self._closed.wait(_WATCH_SECONDS):
             waiting = list(self._pending)
             try:
                 if not waiting or self._client.nthreads(callback_timeout=self._worker_wait):
-                    staffed_at = time.monotonic()
-                if time.monotonic() - staffed_at < self._worker_wait:
+                    had_worker_at = time.monotonic()
+                if time.monotonic() - had_worker_at < self._worker_wait:
                     continue
                 trouble = SetupError(
                     f"The Dask scheduler at {self._address} has had no worker for {self._worker_wait:g} s. "
@@ -188,90 +185,11 @@ def _connect(given: Any) -> Any:
 
 
 def _by_value(name: str) -> Any:
-    """Calls this module's function `name`. The scheduler can unpickle it without having tunefarm."""
+    """Calls dask_worker's function `name`. The scheduler can unpickle it without having tunefarm."""
 
     def call(*arguments: Any) -> Any:
-        import importlib
+        from tunefarm.builder import dask_worker
 
-        return getattr(importlib.import_module("tunefarm.builder.dask"), name)(*arguments)
+        return getattr(dask_worker, name)(*arguments)
 
     return call
-
-
-# What follows runs inside Dask's workers.
-
-
-@dataclass(frozen=True)
-class _Session:
-    name: str
-    timeout: float
-    toolchain: Toolchain
-    software: str
-    cpu_features: tuple[str, ...]
-
-
-@dataclass
-class _Pool:
-    builder: LocalBuilder
-    busy: int = 0
-    expiry: threading.Timer | None = None
-
-
-_pools: dict[str, _Pool] = {}
-_pools_lock = threading.Lock()
-
-
-def _software() -> str:
-    tvm = machine.package_version("apache-tvm")
-    return f"tunefarm {__version__} and TVM {tvm} on {machine.architecture(platform.machine())}"
-
-
-def _build_here(message: bytes) -> bytes:
-    from distributed import get_worker
-
-    session, order, worthwhile_seconds = cloudpickle.loads(message)
-    if session.software != _software():
-        raise SetupError(
-            f"The Dask worker on {platform.node()} has {_software()}, and the tuner has {session.software}. "
-            "Give them the same."
-        )
-    with _pools_lock:
-        if session.name not in _pools:
-            tools, threads = session.toolchain, get_worker().state.nthreads
-            builder = LocalBuilder(
-                session.timeout, threads, tools.build_func, cross_compiler=tools.cross_compiler
-            )
-            _pools[session.name] = _Pool(builder)
-        pool = _pools[session.name]
-        pool.busy += 1
-        if pool.expiry is not None:
-            pool.expiry.cancel()
-    try:
-        result = pool.builder.submit(order, worthwhile_seconds).result()
-        artifact = Path(result.filename).read_bytes() if result.filename else b""
-    finally:
-        with _pools_lock:
-            pool.busy -= 1
-            if not pool.busy and session.name in _pools:
-                pool.expiry = threading.Timer(IDLE_POOL_SECONDS, _close_pool, (session.name, True))
-                pool.expiry.daemon = True
-                pool.expiry.start()
-    cpus = [flag for flag in result.recipe.get("flags", ()) if flag.startswith(("-march=", "-mcpu="))]
-    if cpus and cpus[-1].endswith("=native") and session.cpu_features != machine.cpu_features():
-        raise SetupError(
-            f"The kernel is built with {cpus[-1]}, but the Dask worker on {platform.node()} has another CPU "
-            "than the tuner. Name the CPU in the target, such as --target 'c -mcpu=haswell'."
-        )
-    reply: bytes = cloudpickle.dumps((result, artifact))
-    return reply
-
-
-def _close_pool(name: str, only_if_idle: bool = False) -> None:
-    with _pools_lock:
-        pool = _pools.get(name)
-        if pool is None or (only_if_idle and pool.busy):
-            return
-        del _pools[name]
-    if pool.expiry is not None:
-        pool.expiry.cancel()
-    pool.builder.close()

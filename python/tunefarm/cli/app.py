@@ -38,15 +38,15 @@ def _root(
 
 def build_app(only: str | None = None) -> typer.Typer:
     """The application. Given a command's name it loads that one alone, which starts sooner."""
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     app = typer.Typer(
         name="tunefarm",
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings={"help_option_names": ["-h", "--help"], "obj": names},
     )
     app.callback()(_root)
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     for name in [only] if only in names else names:
         importlib.import_module(f"{commands.__name__}.{name}").register(app)
     return app

@@ -1,13 +1,11 @@
 """Settings files. A key is a flag's name; a table named after a command applies to that command alone."""
 
 import difflib
-import pkgutil
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from tunefarm.cli import commands
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.text import read_toml
 
@@ -20,7 +18,7 @@ def defaults_from(path: Path, context: typer.Context) -> dict[str, Any]:
     version = document.pop("version", SETTINGS_VERSION)
     if version != SETTINGS_VERSION:
         raise InputError(f"{path} has settings version {version!r}; this release reads {SETTINGS_VERSION}.")
-    command_names = {module.name for module in pkgutil.iter_modules(commands.__path__)}
+    command_names = context.obj
     tables = {key: value for key, value in document.items() if key in command_names and type(value) is dict}
     settings = {key: value for key, value in document.items() if key not in tables}
     settings |= tables.get(context.command_path.split()[1], {})

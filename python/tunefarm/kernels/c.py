@@ -9,7 +9,6 @@ from pathlib import Path
 
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
-from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import (
     CompileError,
     Toolchain,
@@ -18,7 +17,7 @@ from tunefarm.kernels.toolchain import (
     run_tool,
     tool_version,
 )
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.pool import Scratch
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
@@ -68,7 +67,7 @@ class CKernel(Kernel):
             raise InputError(f"A CKernel needs a CPU target, not {target['kind']!r}.")
         return {**target, "kind": "c"}
 
-    def analyse(self, spec: BuildSpec) -> Analysis:
+    def analyse(self, spec: Spec) -> Analysis:
         files = self._source.snapshot()
         cpu_flags = [flag for flag in self._flags(spec.target) if flag.startswith(("-march=", "-mcpu="))]
         native = bool(cpu_flags) and cpu_flags[-1].endswith("=native")
@@ -88,7 +87,7 @@ class CKernel(Kernel):
             return ()
         return cpu_features.of_macros(macros.decode(errors="replace").split())
 
-    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         target = spec.target
         compiler = self._find_compiler(target, toolchain)
         flags = self._flags(target)

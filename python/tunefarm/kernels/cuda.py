@@ -8,9 +8,8 @@ from pathlib import Path
 
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
-from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target, call_with_known
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, SetupError
@@ -75,13 +74,13 @@ class CudaKernel(Kernel):
             raise InputError(f"A CudaKernel needs a cuda target, not {target['kind']!r}.")
         return with_architecture(target)
 
-    def analyse(self, spec: BuildSpec) -> Analysis:
+    def analyse(self, spec: Spec) -> Analysis:
         files = self._source.snapshot()
         launch = spec.source.text or blob_name(spec.source.pickled or b"")
         contents = [blob_name(data) for data in files.values()]
         return Analysis((contents, self._function, self._source.given_flags, launch), files=files)
 
-    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         nvcc = find_nvcc()
         if nvcc is None:
             raise SetupError("Cannot find nvcc. Install the CUDA toolkit, or set CUDA_HOME.")

@@ -2,25 +2,39 @@
 
 import inspect
 import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import msgspec
 import numpy as np
 
+from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
 from tunefarm.kernels.c_source import require_c_interface
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
-from tunefarm.kernels.task import Task
-from tunefarm.kernels.workload import Analysis, Workload, call_with_known
+from tunefarm.kernels.workload import INPUT_SEED, Analysis, Workload, call_with_known
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.mistakes import mistake, place_of, users_code
 from tunefarm.tvm_api import targets
 
-INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A workload at fixed sizes for one target, with its inputs and reference answer. See load_task."""
+
+    info: WorkloadInfo
+    space: SearchSpace = field(repr=False)
+    baseline: Config | None = field(repr=False)  # The untuned kernel.
+    spec: BuildSpec = field(repr=False)
+    problem: Problem = field(repr=False)
+    blobs: Blobs = field(repr=False)
+    imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
+    former_target: targets.Target | None = None  # The default before features counted, where that differs.
 
 
 def prepare(

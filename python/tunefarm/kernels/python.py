@@ -10,14 +10,13 @@ import cloudpickle
 import numpy as np
 
 from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 
 
-def code_identity(function: Callable[..., Any], spec: BuildSpec) -> str:
+def code_identity(function: Callable[..., Any], spec: Spec) -> str:
     """Changes when the function may have. Its file stands for it, since it may call anything in there."""
     if spec.source.text is not None:
         siblings = (Path(str(module.__file__)).read_bytes() for module in spec.source.siblings())
@@ -49,10 +48,10 @@ class PythonKernel(Kernel):
     def complete_target(self, target: Target) -> Target:
         return {"kind": "python", "num-cores": target["num-cores"]}
 
-    def analyse(self, spec: BuildSpec) -> Analysis:
+    def analyse(self, spec: Spec) -> Analysis:
         return Analysis(code_identity(self.make, spec))
 
-    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         text = spec.source.text
         name, data = (
             ("kernel.pickle", cloudpickle.dumps(self.make)) if text is None else ("kernel.py", text.encode())

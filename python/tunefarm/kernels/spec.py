@@ -23,8 +23,8 @@ from tunefarm.support.text import read_text
 
 MAX_WORKLOAD_FILE_BYTES = 4 << 20
 BUILT_INS = ("matmul", "batch_matmul", "dense_bias_relu", "conv2d", "depthwise_conv2d", "softmax")
-COMPILER_PRELOAD = ("tunefarm.kernels.prepare", "tunefarm.kernels.tir.building")
-PLAIN_PRELOAD = ("tunefarm.kernels.prepare",)
+COMPILER_PRELOAD = (__name__, "tunefarm.kernels.tir.building")
+PLAIN_PRELOAD = (__name__,)
 # One worker is one core's worth of load.
 WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TVM_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"}
 

@@ -1,63 +1,22 @@
-"""A loaded workload as the tuner sees it, its candidates, and what a runner sends for one of them."""
+"""Loading a workload, and naming one of its candidates."""
 
 import weakref
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tunefarm.checking.arguments import Blobs, blob_name
-from tunefarm.kernels.space import SearchSpace
-from tunefarm.kernels.spec import WORKER_ENVIRONMENT, BuildSpec, CandidateOrder, Source, WorkloadLike
+from tunefarm.kernels.prepare import Task as Task
+from tunefarm.kernels.prepare import prepare
+from tunefarm.kernels.spec import WORKER_ENVIRONMENT, CandidateOrder, Source, WorkloadLike
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
-from tunefarm.protocol.requests import Problem, Program, Repacking
+from tunefarm.protocol.job import Job as Job
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError, require_positive
 from tunefarm.tvm_api.targets import Target, buildable_target
 
 LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop nest.
-
-
-@dataclass(frozen=True)
-class Job:
-    """A built candidate with all the bytes that a device may ask for."""
-
-    problem: Problem
-    program: Program
-    blobs: Blobs = field(repr=False)
-    build_seconds: float = 0.0
-
-    @classmethod
-    def of(
-        cls,
-        problem: Problem,
-        blobs: Blobs,
-        artifact: str | Path,
-        build_seconds: float = 0.0,
-        repackings: tuple[Repacking, ...] = (),
-        **program: Any,
-    ) -> "Job":
-        data = Path(artifact).read_bytes()
-        name = blob_name(data)
-        built = Program(blob=name, format=Path(artifact).suffix[1:], repackings=repackings, **program)
-        return cls(problem, built, {**blobs, name: data}, build_seconds)
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A workload at fixed sizes for one target, with its inputs and reference answer. See load_task."""
-
-    info: WorkloadInfo
-    space: SearchSpace = field(repr=False)
-    baseline: Config | None = field(repr=False)  # The untuned kernel.
-    spec: BuildSpec = field(repr=False)
-    problem: Problem = field(repr=False)
-    blobs: Blobs = field(repr=False)
-    imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
-    former_target: Target | None = None  # The default before features counted, where that differs.
 
 
 def load_task(
@@ -70,8 +29,6 @@ def load_task(
     timeout: float = LOAD_TIMEOUT_SECONDS,
 ) -> Task:
     """Loads a Workload, a workload file or a built-in in a worker, and computes its reference once."""
-    from tunefarm.kernels.prepare import prepare
-
     require_positive(threads=threads, timeout=timeout)
     source = Source.of(workload)
     parsed = None if target is None else buildable_target(target)

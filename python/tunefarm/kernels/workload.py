@@ -6,15 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from types import ModuleType
+from typing import Any, ClassVar, Protocol
 
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.space import SearchSpace, Space
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, require_positive
 
-if TYPE_CHECKING:
-    from tunefarm.kernels.spec import BuildSpec
-    from tunefarm.kernels.toolchain import Toolchain
+INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
 
 Sizes = dict[str, Any]
 Target = dict[str, Any]
@@ -46,6 +47,32 @@ class Analysis:
     cpu_features: tuple[str, ...] = ()
 
 
+class Origin(Protocol):
+    """Where a workload came from: a file's text, a pickle, or neither for a built-in."""
+
+    @property
+    def text(self) -> str | None: ...
+    @property
+    def pickled(self) -> bytes | None: ...
+    def load(self) -> "Workload": ...
+    def siblings(self) -> list[ModuleType]: ...
+
+
+class Spec(Protocol):
+    """What a kernel may read of a BuildSpec."""
+
+    @property
+    def source(self) -> Origin: ...
+    @property
+    def sizes(self) -> Sizes: ...
+    @property
+    def target(self) -> Target: ...
+    @property
+    def arguments(self) -> tuple[Argument, ...]: ...
+    @property
+    def files(self) -> dict[str, bytes]: ...
+
+
 class Kernel(ABC):
     """A kind of kernel. Its methods run in workers."""
 
@@ -60,10 +87,10 @@ class Kernel(ABC):
         return target
 
     @abstractmethod
-    def analyse(self, spec: "BuildSpec") -> Analysis: ...
+    def analyse(self, spec: Spec) -> Analysis: ...
 
     @abstractmethod
-    def plan(self, spec: "BuildSpec", config: Config, toolchain: "Toolchain") -> Plan: ...
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan: ...
 
 
 class Workload:

@@ -10,10 +10,10 @@ import numpy as np
 from tunefarm.checking.arguments import Blobs, blob_name
 from tunefarm.checking.check import Array
 from tunefarm.checking.problem import Checking, describe_arguments
-from tunefarm.kernels.prepare import INPUT_SEED
 from tunefarm.kernels.tir import analysis, building
 from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.kernels.workload import INPUT_SEED
 from tunefarm.models.loaded import arrays_of
 from tunefarm.models.parts import Choice, Network, Part
 from tunefarm.pool import Scratch

@@ -15,8 +15,9 @@ from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models.allocation import Account, is_trivial, spend, trials_of
 from tunefarm.models.end_to_end import latencies, maker_of, require_working
-from tunefarm.models.parts import Choice, Part, load_network, tuned_library
+from tunefarm.models.parts import Choice, Part
 from tunefarm.models.results import ModelResult, TaskResult
+from tunefarm.models.worker import load_network, tuned_library
 from tunefarm.pool import ForkServer
 from tunefarm.records.output import refuse_overwriting
 from tunefarm.runner.base import Runner

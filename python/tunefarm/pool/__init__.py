@@ -3,14 +3,13 @@
 What is imported here but is not in `__all__` is for tunefarm's own use.
 """
 
-from tunefarm.pool.environment import Environment
 from tunefarm.pool.executor import MapResult, PopenPoolExecutor
 from tunefarm.pool.executor import TaskFuture as TaskFuture
 from tunefarm.pool.failures import RemoteError, StateLost, TaskTimeout, WorkerDied
 from tunefarm.pool.forkserver import ForkServer as ForkServer
 from tunefarm.pool.guest.plain import Stored
 from tunefarm.pool.scratch import Scratch as Scratch
-from tunefarm.pool.stateful import StatefulWorker
+from tunefarm.pool.stateful import Environment, StatefulWorker
 from tunefarm.pool.worker import Worker
 from tunefarm.records.status import StatusKind
 

@@ -29,7 +29,7 @@ class LocalRunner(Runner):
             )
         self._cores, self._gpu = cores, gpu
         self._worker: Worker | None = None
-        self._bench = DeviceClient(self._exchange)
+        self._device = DeviceClient(self._exchange)
         self._turn = threading.Lock()
 
     def overlaps_builds(self, problem: Problem) -> bool:
@@ -62,11 +62,11 @@ class LocalRunner(Runner):
         with self._turn:
             try:
                 try:
-                    return self._bench.ask(request, blobs)
+                    return self._device.ask(request, blobs)
                 except WorkerDied:
                     if self._worker is None:
                         raise
-                    return self._bench.ask(request, blobs)  # Only a second death points at the candidate.
+                    return self._device.ask(request, blobs)  # Only a second death points at the candidate.
             except TaskTimeout as error:
                 return Measured(result=timed_out(request.timing.timeout, error.output).result())
             except WorkerDied as error:

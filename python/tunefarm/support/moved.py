@@ -10,10 +10,13 @@ _MOVED = {
     "execute": "device",
     "execute.cores": "device.cores",
     "execute.request": "protocol.requests",
+    "farm.local": "cli.local_farm",
     "kernels.blueprint": "kernels.spec",
+    "pool.environment": "pool.stateful",
     "search.network": "models",
     "search.network.loaded": "models.loaded",
     "search.network.results": "models.results",
+    "search.network.tuning": "models.tuning",
     "search.tally": "session.tally",
 }
 

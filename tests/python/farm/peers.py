@@ -17,8 +17,8 @@ import psutil
 from support import TUNEFARM
 from tunefarm.farm import net, wire
 from tunefarm.farm.client import TrackerClient
-from tunefarm.farm.tracker import Tracker
-from tunefarm.farm.web import serve_status
+from tunefarm.farm.tracker.service import Tracker
+from tunefarm.farm.tracker.web import serve_status
 
 HOST = "127.0.0.1"
 

@@ -12,10 +12,10 @@ import pytest
 
 from farm.peers import HOST, hangs_up, is_running, ours, states, stock_environment, until
 from support import run_cli
+from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.farm import wire
 from tunefarm.farm.client import TrackerClient
-from tunefarm.farm.device_settings import Share, shares_of
-from tunefarm.farm.local import LocalFarm
+from tunefarm.farm.server.settings import Share, shares_of
 from tunefarm.farm.tls import client_context
 from tunefarm.support.errors import InputError
 

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tunefarm.farm.leases import Ledger, Policy, Pulse, Request, State
+from tunefarm.farm.tracker.leases import Ledger, Policy, Pulse, Request, State
 from tunefarm.farm.wire import Demand
 
 POLICY = Policy(overdue_seconds=20, strikes=2)

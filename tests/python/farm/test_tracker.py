@@ -13,7 +13,7 @@ from farm.peers import HOST, RawPeer, hangs_up, ours, states, status_of, tracker
 from support import cli_json, run_cli
 from tunefarm.farm import wire
 from tunefarm.farm.client import TrackerClient, TrackerError
-from tunefarm.farm.leases import Policy
+from tunefarm.farm.tracker.leases import Policy
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "k", "server:k", HOST]),
@@ -197,7 +197,7 @@ def test_listening_beyond_loopback_must_be_asked_for():
 
 def test_the_tracker_imports_nothing_heavy():
     script = (
-        "import sys, tunefarm.farm.service, tunefarm.farm.web, tunefarm.farm.client; "
+        "import sys, tunefarm.farm.tracker.service, tunefarm.farm.tracker.web, tunefarm.farm.client; "
         "print({'tvm', 'tvm_ffi', 'xgboost', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

@@ -14,9 +14,10 @@ from tunefarm.kernels.task import load_task
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models import tuning
 from tunefarm.models.end_to_end import latencies, maker_of
-from tunefarm.models.parts import Choice, load_network, tuned_library
+from tunefarm.models.parts import Choice
 from tunefarm.models.results import Latency
 from tunefarm.models.tuning import tune_model
+from tunefarm.models.worker import load_network, tuned_library
 from tunefarm.pool import ForkServer
 from tunefarm.report.network import network_json, network_text
 from tunefarm.tvm_api.modules import tvm

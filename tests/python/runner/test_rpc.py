@@ -13,12 +13,12 @@ import pytest
 from drill_kit import CRASH, GOOD, HANG, SLEEP, WRONG, build_jobs
 from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, stock_tracker, until, unused_port
 from tunefarm import InputError, MeasureErrorNo, RPCRunner, SetupError, TunefarmError
+from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.farm.certs import make_certificates
-from tunefarm.farm.local import LocalFarm
 from tunefarm.runner.rpc import client as rpc_client
 from tunefarm.runner.rpc import dispatch as rpc_dispatch
 from tunefarm.runner.rpc.doctor import round_trips
-from tunefarm.runner.rpc.orders import Order, may_retry
+from tunefarm.runner.rpc.pending import PendingRequest, may_retry
 from tunefarm.support import machine
 
 
@@ -164,7 +164,7 @@ def test_a_device_that_stood_still_does_not_time_a_good_candidate_out(jobs):
     ("losses", "left", "expected"), [(1, 1, True), (2, 2, True), (2, 1, False), (3, 9, False)]
 )
 def test_retries_are_bounded_and_spare_the_last_device(losses, left, expected):
-    assert may_retry(Order(None, {}, lost_on=["device"] * losses), 2, left) is expected
+    assert may_retry(PendingRequest(None, {}, lost_on=["device"] * losses), 2, left) is expected
 
 
 def test_over_tls(jobs, tmp_path):

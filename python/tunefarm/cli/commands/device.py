@@ -58,9 +58,10 @@ def device(
 ) -> None:
     """Offer this machine, or parts of it, as devices to time kernels on."""
     from tunefarm.device.cores import parse_cores, usable_cores
-    from tunefarm.farm.device import OfferedDevice, run_devices
-    from tunefarm.farm.device_settings import DeviceSettings, shares_of
     from tunefarm.farm.events import log_to_stderr
+    from tunefarm.farm.server.device import OfferedDevice
+    from tunefarm.farm.server.service import run_devices
+    from tunefarm.farm.server.settings import DeviceSettings, shares_of
 
     settings = DeviceSettings(
         key=key,

@@ -31,7 +31,7 @@ def tracker(
 ) -> None:
     """Run the tracker, which hands devices out to clients."""
     from tunefarm.farm.events import log_to_stderr
-    from tunefarm.farm.service import run_tracker
+    from tunefarm.farm.tracker.service import run_tracker
 
     def announce(port: int, http_port: int | None) -> None:
         if as_json:

@@ -7,7 +7,7 @@ import msgspec
 
 from tunefarm.checking.arguments import Blobs, blob_name
 from tunefarm.checking.check import as_array
-from tunefarm.kernels.task import Job
+from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Problem, Repacking
 from tunefarm.tvm_api.layouts import Layout, Signature
 

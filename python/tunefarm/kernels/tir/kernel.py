@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tunefarm.kernels.python import code_identity
-from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target, call_with_known
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 from tunefarm.support.mistakes import users_code
@@ -49,14 +48,14 @@ class TirKernel(Kernel):
 
         return building.complete_target(target)
 
-    def analyse(self, spec: BuildSpec) -> Analysis:
+    def analyse(self, spec: Spec) -> Analysis:
         from tunefarm.kernels.tir import analysis
 
         template = code_identity(self._schedule, spec) if self._schedule else None
         has_reference = spec.source.load().reference is not None
         return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference)
 
-    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building
         from tunefarm.tvm_api import scheduling
 
@@ -66,7 +65,7 @@ class TirKernel(Kernel):
         schedule = scheduler.apply(config)
         return building.plan(schedule.mod, spec.target, toolchain, {"trace": scheduling.trace_json(schedule)})
 
-    def scheduler(self, spec: BuildSpec) -> "Scheduler":
+    def scheduler(self, spec: Spec) -> "Scheduler":
         return _scheduler(self, msgspec.json.encode((spec.sizes, spec.target)))
 
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.problem import Checking, describe_arguments
-from tunefarm.kernels.prepare import INPUT_SEED
 from tunefarm.kernels.tir import analysis, building
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import Plan
+from tunefarm.kernels.workload import INPUT_SEED, Plan
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.support.errors import InputError

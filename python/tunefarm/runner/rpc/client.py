@@ -16,6 +16,7 @@ from tunefarm.farm import net, wire
 from tunefarm.farm.address import LOOPBACK
 from tunefarm.farm.client import Lease
 from tunefarm.farm.tls import Folder, client_context, explain
+from tunefarm.runner.rpc.stock import StockDevice
 from tunefarm.tvm_api import rpc
 
 UNRESPONSIVE_EXIT_CODE = 75
@@ -38,8 +39,6 @@ class _Connection:
         try:
             self._renew = remote.function(wire.RENEW_FUNCTION)
         except AttributeError:
-            from tunefarm.runner.rpc.stock import StockDevice
-
             self._handle = StockDevice(remote, lease.address, expires).handle
         else:
             self._handle = remote.function(wire.HANDLE_FUNCTION)

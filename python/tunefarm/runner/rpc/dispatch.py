@@ -1,4 +1,4 @@
-"""Spreads requests over a farm: one lane per device, each holding a lease while there is work for it."""
+"""Spreads requests over a farm: one thread per device, each holding a lease while there is work for it."""
 
 import contextlib
 import logging
@@ -25,8 +25,9 @@ from tunefarm.records.failures import farm_fault
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.rpc import client
-from tunefarm.runner.rpc.link import DeviceLost, Link, StockSessionEnded, new_worker
-from tunefarm.runner.rpc.orders import Order, is_doubtful, may_retry
+from tunefarm.runner.rpc.failures import DeviceLost, StockSessionEnded
+from tunefarm.runner.rpc.link import Link, new_worker
+from tunefarm.runner.rpc.pending import PendingRequest, is_doubtful, may_retry
 from tunefarm.support.errors import SetupError, TunefarmError, unknown_name
 from tunefarm.support.text import printable
 
@@ -60,14 +61,14 @@ class Dispatcher:
         self._farm = farm
         self._client = f"{platform.node()[:100]}/{os.getpid()}-{secrets.token_hex(2)}"
         self._changed = threading.Condition()  # Guards what follows.
-        self._queue: list[Order] = []
-        self._open: set[Order] = set()  # Queued or being measured.
+        self._queue: list[PendingRequest] = []
+        self._open: set[PendingRequest] = set()  # Queued or being measured.
         self._links: set[Link] = set()
         self._workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
         self._closed = False
         self._devices = 0  # Usable ones under our key, as last seen.
-        self._starved_seconds = 0.0
+        self._waited_seconds = 0.0
         self._ready_since = math.inf  # Until a worker has imported TVM, the delay is ours, not the farm's.
         self._trouble = ""
         self._described: dict[str, Description] = {}
@@ -79,11 +80,11 @@ class Dispatcher:
         return max(1, min(max(self._devices, len(self._links)), self._farm.max_devices))
 
     def submit(self, request: Work, blobs: Blobs) -> Future[Reply]:
-        order = Order(request, blobs)
+        pending = PendingRequest(request, blobs)
         with self._changed:
-            self._open.add(order)
-            self._requeue(order)
-        return order.reply
+            self._open.add(pending)
+            self._requeue(pending)
+        return pending.reply
 
     def close(self) -> None:
         with self._changed:
@@ -99,33 +100,33 @@ class Dispatcher:
 
     # The queue
 
-    def _requeue(self, order: Order) -> None:
+    def _requeue(self, pending: PendingRequest) -> None:
         with self._changed:
             if self._closed:
-                self._settle(order, TunefarmError("The runner was closed during the measurement."))
-            elif order in self._open:
-                self._queue.append(order)
+                self._settle(pending, TunefarmError("The runner was closed during the measurement."))
+            elif pending in self._open:
+                self._queue.append(pending)
                 self._changed.notify_all()
 
-    def _settle(self, order: Order, outcome: Reply | BaseException) -> None:
+    def _settle(self, pending: PendingRequest, outcome: Reply | BaseException) -> None:
         with self._changed:
-            if order not in self._open:
+            if pending not in self._open:
                 return
-            self._open.remove(order)
+            self._open.remove(pending)
         if isinstance(outcome, BaseException):
-            order.reply.set_exception(outcome)
+            pending.reply.set_exception(outcome)
         else:
-            order.reply.set_result(outcome)
+            pending.reply.set_result(outcome)
 
     def _fail_all(self, error: BaseException) -> None:
         with self._changed:
             self._queue.clear()
-            for order in list(self._open):
-                self._settle(order, error)
+            for pending in list(self._open):
+                self._settle(pending, error)
             self._changed.notify_all()
 
-    def _take(self, link: Link) -> Order | None:
-        def suitable() -> Order | None:
+    def _take(self, link: Link) -> PendingRequest | None:
+        def suitable() -> PendingRequest | None:
             alone = len(self._links) == 1
             return next(
                 (each for each in self._queue if alone or link.lease.address not in each.lost_on[-1:]), None
@@ -133,10 +134,10 @@ class Dispatcher:
 
         with self._changed:
             self._changed.wait_for(lambda: self._closed or suitable(), _PAUSE_SECONDS)
-            if (order := suitable()) is not None:
-                self._queue.remove(order)
-                self._starved_seconds = 0.0
-            return order
+            if (pending := suitable()) is not None:
+                self._queue.remove(pending)
+                self._waited_seconds = 0.0
+            return pending
 
     # The manager: follows the farm's size, and holds the deadline on waiting
 
@@ -164,10 +165,10 @@ class Dispatcher:
                 with self._changed:
                     while seen and not self._closed and len(self._workers) < self.width:
                         self._workers.append(new_worker())
-                        self._spawn(self._lane, self._workers[-1])
+                        self._spawn(self._serve_leases, self._workers[-1])
                     self._changed.wait_for(lambda: self._closed, _SURVEY_SECONDS if seen else _PAUSE_SECONDS)
                     if seen:
-                        self._starve(max(time.monotonic() - max(before, self._ready_since), 0))
+                        self._count_waiting(max(time.monotonic() - max(before, self._ready_since), 0))
 
     def _survey(self, tracker: TrackerClient, *, required: bool) -> bool:
         status, key = tracker.status(), self._farm.key
@@ -182,13 +183,13 @@ class Dispatcher:
             )
         return True
 
-    def _starve(self, seconds: float) -> None:
+    def _count_waiting(self, seconds: float) -> None:
         if self._queue and not self._links:
-            if self._starved_seconds < _SILENT_WAIT_SECONDS <= self._starved_seconds + seconds:
+            if self._waited_seconds < _SILENT_WAIT_SECONDS <= self._waited_seconds + seconds:
                 logging.getLogger("tunefarm").warning(printable(self._waiting_notice()))
-            self._starved_seconds += seconds
-        if self._starved_seconds > self._farm.wait_seconds:
-            self._starved_seconds = 0.0  # The next batch gets a whole wait of its own.
+            self._waited_seconds += seconds
+        if self._waited_seconds > self._farm.wait_seconds:
+            self._waited_seconds = 0.0  # The next batch gets a whole wait of its own.
             message = (
                 f"No device with key {self._farm.key!r} could be had in {self._farm.wait_seconds:g} s. "
                 f"See `tunefarm status`, or raise the runner's wait_timeout. {self._trouble}"
@@ -204,9 +205,9 @@ class Dispatcher:
             f"See `tunefarm status`. {self._trouble}"
         ).strip()
 
-    # A lane
+    # A device's thread
 
-    def _lane(self, worker: Worker) -> None:
+    def _serve_leases(self, worker: Worker) -> None:
         with self._farm.tracker(timeout=5) as tracker:
             while True:
                 with self._changed:
@@ -236,7 +237,7 @@ class Dispatcher:
         if lease is None:
             return
         with self._changed:
-            seconds = max((order.stock_seconds for order in self._open), default=0) + _STOCK_TURN_SECONDS
+            seconds = max((pending.stock_seconds for pending in self._open), default=0) + _STOCK_TURN_SECONDS
         link, failure, measured = None, None, 0
         try:
             link = Link(worker, lease, seconds, farm.tls)
@@ -265,44 +266,44 @@ class Dispatcher:
         """Works until the lease should go back. Counts the candidates that the device will not report."""
         measured, busy_at = 0, time.monotonic()
         while not self._closed:
-            if (order := self._take(link)) is None:
+            if (pending := self._take(link)) is None:
                 linger = _STOCK_LINGER_SECONDS if link.is_stock else _LINGER_SECONDS
                 if time.monotonic() - busy_at > linger or link.renew(0).demand is not Demand.NONE:
                     break
                 continue
-            # A session's first order does not pay for connecting, or a slow board would never get one.
-            if link.is_stock and order.stock_seconds > (link.seconds_left if measured else link.seconds):
-                self._requeue(order)
+            # A session's first request does not pay for connecting, or a slow board would never get one.
+            if link.is_stock and pending.stock_seconds > (link.seconds_left if measured else link.seconds):
+                self._requeue(pending)
                 break
-            goes_on = self._attempt(order, link, device)
+            goes_on = self._attempt(pending, link, device)
             measured += link.is_stock
             busy_at = time.monotonic()
             if not goes_on:
                 break
         return measured
 
-    def _attempt(self, order: Order, link: Link, device: Description) -> bool:
-        """Settles the order or puts it back. True if the session may take another."""
+    def _attempt(self, pending: PendingRequest, link: Link, device: Description) -> bool:
+        """Settles the request or puts it back. True if the session may take another."""
         address = link.lease.address
         if device.machine and (
             reason := description.mismatch(
-                order.request.problem, address, device.machine, device.cpu_features
+                pending.request.problem, address, device.machine, device.cpu_features
             )
         ):
             raise SetupError(reason)
         try:
-            reply = link.bench.ask(order.request, order.blobs)
+            reply = link.device.ask(pending.request, pending.blobs)
             renewed = link.renew(int(isinstance(reply, Measured)))
         except DeviceLost as loss:
             if isinstance(loss, StockSessionEnded) and link.server_survives():
-                self._settle(order, Measured(result=_crashed_stock_session(address)))
+                self._settle(pending, Measured(result=_crashed_stock_session(address)))
                 return False
-            self._lost(order, address, str(loss))
+            self._lost(pending, address, str(loss))
             raise
-        if is_doubtful(order, reply, stalled=renewed.stalled):
-            order.doubts += 1
-            if order.doubts < _MAX_DOUBTS:
-                self._requeue(order)
+        if is_doubtful(pending, reply, stalled=renewed.stalled):
+            pending.doubts += 1
+            if pending.doubts < _MAX_DOUBTS:
+                self._requeue(pending)
                 return renewed.demand is not Demand.URGENT
             reply = Measured(result=farm_fault(Cause.DEVICE_LOST, "The device kept stalling.", address))
         sound = True
@@ -313,16 +314,16 @@ class Dispatcher:
             reply = Measured(
                 result=msgspec.structs.replace(result, device=where, environment=device.fingerprint)
             )
-        self._settle(order, reply)
+        self._settle(pending, reply)
         return sound and renewed.demand is not Demand.URGENT
 
-    def _lost(self, order: Order, address: str, reason: str) -> None:
-        order.lost_on.append(address)
-        if may_retry(order, self._farm.retries, max(self._devices, len(self._links)) - 1):
-            self._requeue(order)
+    def _lost(self, pending: PendingRequest, address: str, reason: str) -> None:
+        pending.lost_on.append(address)
+        if may_retry(pending, self._farm.retries, max(self._devices, len(self._links)) - 1):
+            self._requeue(pending)
             return
-        message = f"Lost the device under this candidate at {', then '.join(order.lost_on)}: {reason}"
-        self._settle(order, Measured(result=farm_fault(Cause.DEVICE_LOST, message, address)))
+        message = f"Lost the device under this candidate at {', then '.join(pending.lost_on)}: {reason}"
+        self._settle(pending, Measured(result=farm_fault(Cause.DEVICE_LOST, message, address)))
 
 
 def _crashed_stock_session(address: str) -> MeasureResult:

@@ -12,7 +12,8 @@ from tunefarm.farm.status import DeviceStatus
 from tunefarm.farm.tls import Folder, client_context, explain
 from tunefarm.pool import Worker
 from tunefarm.runner.rpc import client
-from tunefarm.runner.rpc.link import DeviceLost, Link, new_worker
+from tunefarm.runner.rpc.failures import DeviceLost
+from tunefarm.runner.rpc.link import Link, new_worker
 from tunefarm.support.errors import SetupError, unknown_name
 
 _KNOCK_SECONDS = 5.0

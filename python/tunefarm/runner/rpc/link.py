@@ -14,19 +14,12 @@ from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
 from tunefarm.protocol.requests import Describe, Description
 from tunefarm.runner.rpc import client
+from tunefarm.runner.rpc.failures import DeviceLost, last_line
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 
 T = TypeVar("T")
 _STOCK_GRACE_SECONDS = 5.0
-
-
-class DeviceLost(Exception):
-    """The session is gone. The text says how."""
-
-
-class StockSessionEnded(DeviceLost):
-    """A stock server ended the session while the candidate, and not its rival, was running."""
 
 
 def new_worker() -> Worker:
@@ -39,7 +32,7 @@ class Link:
     def __init__(self, worker: Worker, lease: Lease, seconds: float, tls: Folder | None) -> None:
         self.lease = lease
         self.seconds = seconds
-        self.bench = DeviceClient(self._exchange)
+        self.device = DeviceClient(self._exchange)
         self._worker = worker
         self._expires = time.monotonic() + seconds
         limit = math.ceil(seconds)
@@ -51,7 +44,7 @@ class Link:
 
     def describe(self) -> Description:
         """What the device is. Raises SetupError if it runs another release of TVM than this host."""
-        device = self.bench.ask(Describe(), {})
+        device = self.device.ask(Describe(), {})
         assert isinstance(device, Description)
         here = machine.package_version("apache-tvm")
         if device.tvm and device.tvm.split(".")[:2] != here.split(".")[:2]:
@@ -92,8 +85,3 @@ class Link:
             raise DeviceLost("it stopped answering" if frozen else f"TVM's client failed: {death}") from None
         except Exception as error:
             raise DeviceLost(last_line(error)) from None
-
-
-def last_line(error: BaseException) -> str:
-    """TVM's errors open with a native backtrace."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:300]

@@ -26,7 +26,7 @@ from tunefarm.protocol.requests import (
 from tunefarm.records.failures import CandidateFailure, timed_out
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
-from tunefarm.runner.rpc.link import DeviceLost, StockSessionEnded, last_line
+from tunefarm.runner.rpc.failures import DeviceLost, StockSessionEnded, last_line
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.settings import Timing

@@ -13,9 +13,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tunefarm.farm import net, wire
-from tunefarm.farm.leases import State
 from tunefarm.farm.tls import explain
-from tunefarm.farm.tracker import Tracker
+from tunefarm.farm.tracker.leases import State
+from tunefarm.farm.tracker.registry import Registry
 
 MAX_CONNECTIONS = 128
 _CONNECTION_SECONDS = wire.HANDSHAKE_SECONDS  # One request each, so this bounds slow senders and readers.
@@ -27,7 +27,7 @@ _HEADERS = {
 
 
 class _FarmMetrics(Collector):
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Registry) -> None:
         self._tracker = tracker
 
     def collect(self) -> Iterator[Metric]:
@@ -57,12 +57,12 @@ def _route(path: str, content_type: str, body: Callable[[], bytes]) -> web.Route
     return web.get(path, handle)
 
 
-async def serve_status(tracker: Tracker, listener: socket.socket) -> None:
+async def serve_status(tracker: Registry, listener: socket.socket) -> None:
     """Serves until cancelled, under the tracker's TLS settings."""
     registry = CollectorRegistry()
     registry.register(_FarmMetrics(tracker))
     ProcessCollector(registry=registry)
-    page = resources.files("tunefarm.farm")
+    page = resources.files(__package__)
     app = web.Application(client_max_size=1024)
     app.add_routes(
         [

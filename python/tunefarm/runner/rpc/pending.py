@@ -9,7 +9,7 @@ from tunefarm.records.status import Cause
 
 
 @dataclass(eq=False)
-class Order:
+class PendingRequest:
     request: Work
     blobs: Blobs
     reply: Future[Reply] = field(default_factory=Future)
@@ -25,13 +25,13 @@ class Order:
         return timeouts * request.timing.timeout + request.timing.cooldown_interval + linking + 2
 
 
-def may_retry(order: Order, retries: int, devices_left: int) -> bool:
+def may_retry(pending: PendingRequest, retries: int, devices_left: int) -> bool:
     """One loss points at the device. Two point at the candidate, which is kept off the last device."""
-    losses = len(order.lost_on)
+    losses = len(pending.lost_on)
     return losses <= retries and (losses == 1 or devices_left > 1)
 
 
-def is_doubtful(order: Order, reply: Reply, *, stalled: bool) -> bool:
+def is_doubtful(pending: PendingRequest, reply: Reply, *, stalled: bool) -> bool:
     """Whether a bad result may be the device's doing, and so is worth another measurement."""
     if not isinstance(reply, Measured):
         return False
@@ -42,4 +42,4 @@ def is_doubtful(order: Order, reply: Reply, *, stalled: bool) -> bool:
     from_outside = result.cause == Cause.SIGNAL and any(
         name in result.error_msg for name in ("SIGKILL", "SIGTERM")
     )
-    return from_outside and order.doubts == 0
+    return from_outside and pending.doubts == 0

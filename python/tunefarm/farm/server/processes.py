@@ -22,8 +22,9 @@ from typing import NoReturn
 
 from tunefarm.device.cores import physical_cores
 from tunefarm.device.timer import native_timer
-from tunefarm.farm import net, session_functions
-from tunefarm.farm.device_settings import Share
+from tunefarm.farm import net
+from tunefarm.farm.server.functions import SessionFunctions
+from tunefarm.farm.server.settings import Share
 from tunefarm.pool import Scratch, processes
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api import rpc
@@ -45,7 +46,7 @@ def prepare(libraries: Sequence[Path]) -> None:
             raise InputError(f"Cannot load --load-library {library}: {error}. Check the path.") from None
 
 
-class Session:
+class SessionProcess:
     """`stream` carries TVM's packets, and `control` the session's renewals of its lease."""
 
     def __init__(self, share: Share, max_upload_bytes: int) -> None:
@@ -58,9 +59,7 @@ class Session:
         def serve(folder: Path) -> None:
             lifeline.close()
             _enter(share, folder)
-            session_functions.SessionFunctions(Path.cwd(), share.cores, max_upload_bytes, control).serve(
-                stream
-            )
+            SessionFunctions(Path.cwd(), share.cores, max_upload_bytes, control).serve(stream)
 
         with stream, control, lifeline:
             # Until the keeper has dropped the server's handlers, a signal to it would reach the server.

@@ -5,16 +5,14 @@ import math
 import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import msgspec
 
 from tunefarm.farm import events, net, wire
-from tunefarm.farm.leases import Device, Grant, Pulse, Request
+from tunefarm.farm.tracker.leases import Device, Grant, Pulse, Request
+from tunefarm.farm.tracker.registry import Registry
 from tunefarm.farm.wire import Code, ProtocolError
-
-if TYPE_CHECKING:
-    from tunefarm.farm.tracker import Tracker
 
 MAX_PER_CONNECTION = 1024  # Of devices, and of waiting requests.
 MAX_INFO_BYTES = 4096
@@ -29,7 +27,7 @@ _INBOX = memoryview(bytearray(16 << 10))
 class Peer(asyncio.BufferedProtocol):
     """A device, a client, or both."""
 
-    def __init__(self, tracker: "Tracker", connection: socket.socket, host: str) -> None:
+    def __init__(self, tracker: Registry, connection: socket.socket, host: str) -> None:
         self.info: dict[str, Any] = {}
         self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._tracker = tracker

@@ -1,4 +1,4 @@
-"""One client's stay on a device: relays its packets to a session, within limits of size and time."""
+"""Relays one client's packets to its session process, within limits of size and time."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from collections.abc import Callable
 import msgspec
 
 from tunefarm.farm import net, wire
-from tunefarm.farm.device_settings import DeviceSettings, Share
-from tunefarm.farm.session import Session
+from tunefarm.farm.server.processes import SessionProcess
+from tunefarm.farm.server.settings import DeviceSettings, Share
 from tunefarm.farm.wire import Demand
 from tunefarm.tvm_api.rpc import error_packet
 
@@ -24,10 +24,10 @@ _LINGER_SECONDS = 2.0
 
 
 class _Ended(Exception):
-    """The stay is over. The text, if any, is raised in the client."""
+    """The session is over. The text, if any, is raised in the client."""
 
 
-class Tenancy:
+class Relay:
     """The server stays between client and session, so it sees at once when either goes away."""
 
     def __init__(
@@ -52,7 +52,7 @@ class Tenancy:
 
     async def run(self, share: Share) -> str:
         """Serves the client. Gives what went wrong, or nothing if it simply left."""
-        session = Session(share, self._settings.max_upload_bytes)
+        session = SessionProcess(share, self._settings.max_upload_bytes)
         reader, writer = await asyncio.open_unix_connection(sock=session.stream, limit=_CHUNK_BYTES)
         trouble = ""
         try:

@@ -1,20 +1,17 @@
-"""The device server: offers parts of this machine, and admits one client at a time to each."""
+"""One offered part of this machine, which admits one client at a time."""
 
 import asyncio
-import contextlib
-import gc
 import ipaddress
 import secrets
-import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
-from tunefarm.farm import events, net, session, wire
+from tunefarm.farm import events, net, wire
 from tunefarm.farm.address import format_address
-from tunefarm.farm.device_settings import MAX_CONNECTIONS, DeviceSettings, Share
-from tunefarm.farm.registration import Registration
-from tunefarm.farm.tenancy import Tenancy
+from tunefarm.farm.server.relay import Relay
+from tunefarm.farm.server.settings import MAX_CONNECTIONS, DeviceSettings, Share
 from tunefarm.farm.tls import explain, server_context
 from tunefarm.protocol import description
 
@@ -39,7 +36,7 @@ class OfferedDevice:
         )
         self.about = _about(share)
         self.matchkey = None if settings.tracker else settings.key
-        self.tenancy: Tenancy | None = None
+        self.relay: Relay | None = None
         self.draining = False
         self.unreported = 0  # Candidates measured since the last heartbeat.
         self.changed = asyncio.Event()
@@ -48,11 +45,11 @@ class OfferedDevice:
 
     @property
     def available(self) -> bool:
-        return self.tenancy is None and not self.draining
+        return self.relay is None and not self.draining
 
     @property
     def drained(self) -> bool:
-        return self.tenancy is None and self.draining
+        return self.relay is None and self.draining
 
     def new_matchkey(self) -> str:
         self.matchkey = f"{self.settings.key}:{secrets.token_hex(12)}"
@@ -60,20 +57,20 @@ class OfferedDevice:
 
     def drain(self) -> None:
         """Takes no more clients and asks the present one to leave. A second call ends its session."""
-        if self.tenancy is not None:
-            self.tenancy.demand = wire.Demand.URGENT
+        if self.relay is not None:
+            self.relay.demand = wire.Demand.URGENT
             delay = 0 if self.draining else self.settings.drain_seconds
-            asyncio.get_running_loop().call_later(delay, self.tenancy.evict)
+            asyncio.get_running_loop().call_later(delay, self.relay.evict)
         self.draining, self.matchkey = True, None
         self._asked_to_drain.set()
         self.changed.set()
 
-    async def serve(self) -> None:
-        """Returns once drained."""
+    async def serve(self, register: Callable[[], Coroutine[Any, Any, None]] | None) -> None:
+        """Returns once drained. `register` keeps it known to a tracker."""
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(net.accept_forever(self._listener, MAX_CONNECTIONS, self._attend))]
-            if self.settings.tracker:
-                tasks.append(group.create_task(Registration(self, self.settings.tracker).maintain()))
+            if register:
+                tasks.append(group.create_task(register()))
             await self._asked_to_drain.wait()
             async with self._turn:
                 await asyncio.wait(tasks, timeout=_FAREWELL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
@@ -115,48 +112,24 @@ class OfferedDevice:
         async with self._turn:  # With no tracker to queue them, clients wait here.
             if self.draining:
                 return False
-            tenancy = self.tenancy = Tenancy(self.settings, client, connection, seconds, self._count)
+            relay = self.relay = Relay(self.settings, client, connection, seconds, self._count)
             events.event("session_started", device=self.address, peer=host)
             try:
                 client[1].write(wire.greeting(f"server:{self.settings.key}"))
-                trouble = await tenancy.run(self.share)
+                trouble = await relay.run(self.share)
             finally:
-                self.tenancy = None
+                self.relay = None
                 self.changed.set()
-        took = round(time.monotonic() - tenancy.began, 3)
+        took = round(time.monotonic() - relay.began, 3)
         if trouble:
             events.warning("session_failed", device=self.address, peer=host, seconds=took, reason=trouble)
-            await tenancy.explain(trouble)
+            await relay.explain(trouble)
         else:
             events.event("session_ended", device=self.address, peer=host, seconds=took)
         return True
 
     def _count(self, measured: int) -> None:
         self.unreported = min(self.unreported + measured, 1 << 30)
-
-
-def run_devices(settings: DeviceSettings, on_ready: Callable[[list[OfferedDevice]], None]) -> None:
-    """Serves until SIGTERM or SIGINT has drained every share."""
-    devices = [OfferedDevice(settings, share) for share in settings.shares]
-    session.prepare(settings.libraries)
-
-    def drain() -> None:
-        events.event("draining")
-        for device in devices:
-            device.drain()
-
-    async def serve() -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, drain)
-        for device in devices:
-            events.event("device_started", key=settings.key, device=device.address, about=device.about)
-        on_ready(devices)
-        await asyncio.gather(*(device.serve() for device in devices))
-
-    gc.freeze()
-    with contextlib.suppress(KeyboardInterrupt):
-        asyncio.run(serve())
-    events.event("device_stopped")
 
 
 def _about(share: Share) -> str:

@@ -1,60 +1,49 @@
-"""The tracker: keeps the ledger, runs its clock, and probes devices that were set aside."""
+"""What the tracker knows: its ledger, its peers, and its counts of leases and failures."""
 
-import asyncio
-import contextlib
-import socket
 import ssl
 import time
 from collections import deque
-from typing import Any
+from typing import Any, Protocol
 
 from tunefarm._version import __version__
-from tunefarm.farm import events, net, wire
-from tunefarm.farm.leases import Device, Grant, Ledger, Policy
-from tunefarm.farm.peer import Peer
+from tunefarm.farm import events, wire
 from tunefarm.farm.status import DeviceStatus, Failure, FarmStatus, QueueStatus, Rate
-from tunefarm.farm.tls import Folder, client_context, explain, server_context
+from tunefarm.farm.tls import Folder, server_context
+from tunefarm.farm.tracker.leases import Device, Grant, Ledger, Policy
 
-MAX_CONNECTIONS = 16_384
-_TICK_SECONDS = 0.25
-_PROBE_SECONDS = 5.0
 _MAX_REASON_CHARS = 300
 
 
-class Tracker:
-    """Holds nothing that its devices and clients will not tell it again, so it can restart at any time."""
+class Connection(Protocol):
+    """What the registry needs of a peer."""
 
-    def __init__(
-        self,
-        *,
-        tls: Folder | None = None,
-        policy: Policy | None = None,
-        max_connections: int = MAX_CONNECTIONS,
-    ) -> None:
+    info: dict[str, Any]
+
+    @property
+    def is_server(self) -> bool: ...
+
+    @property
+    def about(self) -> str: ...
+
+    def hang_up(self) -> None: ...
+
+    def refuse(self, reason: str) -> None: ...
+
+
+class Registry:
+    """Holds nothing that devices and clients will not tell it again, so a tracker can restart at any time."""
+
+    def __init__(self, tls: Folder | None, policy: Policy | None) -> None:
         self.ledger = Ledger(policy)
-        self.peers: dict[Peer, None] = {}
-        self.owners: dict[Device, Peer] = {}
-        self.unfinished: dict[Peer, float] = {}  # Peers in the middle of a greeting or frame, and since when.
+        self.peers: dict[Connection, None] = {}
+        self.owners: dict[Device, Connection] = {}
+        self.unfinished: dict[Connection, float] = {}  # Since when each has been in mid-message.
         self.leases, self.measured = Rate(), Rate()
         self.failure_count = self.refusal_count = 0
         self.stopping = False
         self.tls: ssl.SSLContext | None = server_context(tls)
-        self._probe_tls = client_context(tls)
-        self._max_connections = max_connections
         self._failures: deque[Failure] = deque(maxlen=50)
         self._started = time.monotonic()
-
-    async def serve(self, listener: socket.socket) -> None:
-        """Serves until cancelled."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(net.accept_forever(listener, self._max_connections, self._attend))
-            while True:
-                before = time.monotonic()
-                await asyncio.sleep(_TICK_SECONDS)
-                # After a stall of our own, read what has piled up before judging anyone silent.
-                if time.monotonic() - before < self.ledger.policy.silence_seconds / 2:
-                    for device in self._tick(time.monotonic()):
-                        tasks.create_task(self._probe(device))
 
     def deliver(self, grants: list[Grant], now: float) -> None:
         for grant in grants:
@@ -124,33 +113,3 @@ class Tracker:
             measured_per_minute=self.measured.last_minute(now),
             failures=list(self._failures),
         )
-
-    async def _attend(self, connection: socket.socket, host: str) -> None:
-        peer = Peer(self, connection, host)
-        try:
-            await net.adopt(connection, peer, self.tls)
-            await peer.closed
-        except OSError as error:
-            self.note_refusal(host, explain(error, tls=self.tls is not None))
-        finally:
-            peer.hang_up()
-
-    def _tick(self, now: float) -> list[Device]:
-        due = self.ledger.tick(now)
-        for request in due.expired:
-            request.owner.expired(request)
-        for device in due.silenced:
-            self.note_failure(device.key, device.address, self.ledger.why_set_aside(device))
-        for peer, since in list(self.unfinished.items()):
-            if now - since > wire.HANDSHAKE_SECONDS:
-                peer.refuse(f"it took over {wire.HANDSHAKE_SECONDS:g} s to finish a message")
-        return due.to_probe
-
-    async def _probe(self, device: Device) -> None:
-        answered = False
-        with contextlib.suppress(OSError, EOFError, ValueError):
-            await net.knock(device.host, device.port, self._probe_tls, _PROBE_SECONDS)
-            answered = True
-        events.event("device_readmitted" if answered else "probe_failed", device=device.address)
-        now = time.monotonic()
-        self.deliver(self.ledger.probed(device.address, answered, now), now)

@@ -5,18 +5,16 @@ import contextlib
 import ipaddress
 import random
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from tunefarm.farm import events, net, wire
 from tunefarm.farm.address import format_address
-from tunefarm.farm.leases import Policy
+from tunefarm.farm.server.device import OfferedDevice
 from tunefarm.farm.tls import client_context, explain
+from tunefarm.farm.tracker.leases import Policy
 from tunefarm.farm.wire import Code, Demand, ProtocolError
-
-if TYPE_CHECKING:
-    from tunefarm.farm.device import OfferedDevice
 
 CLAIM_SECONDS = 5.0  # How long a granted device waits for its client before it offers itself again.
 _IDLE_BEAT_SECONDS = 1.0
@@ -26,7 +24,7 @@ _LONGEST_REDIAL_SECONDS = 3.0
 
 
 class Registration:
-    def __init__(self, device: "OfferedDevice", tracker: tuple[str, int]) -> None:
+    def __init__(self, device: OfferedDevice, tracker: tuple[str, int]) -> None:
         self._device = device
         self._tracker = tracker
         self._tls = client_context(device.settings.tls)
@@ -94,29 +92,29 @@ class Registration:
             if leaving:
                 return
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_BUSY_BEAT_SECONDS if device.tenancy else _IDLE_BEAT_SECONDS):
+                async with asyncio.timeout(_BUSY_BEAT_SECONDS if device.relay else _IDLE_BEAT_SECONDS):
                     await device.changed.wait()
 
     async def _heartbeat(self) -> bool:
         """True while the tracker still holds our offer."""
-        device, tenancy = self._device, self._device.tenancy
+        device, relay = self._device, self._device.relay
         beat = wire.Heartbeat(device.draining, device.unreported)
         device.unreported = 0
         reply = msgspec.convert((await self._ask([Code.HEARTBEAT, beat]))[1], wire.HeartbeatReply)
-        if tenancy is not None and not device.draining:
-            tenancy.demand = reply.demand
+        if relay is not None and not device.draining:
+            relay.demand = reply.demand
         return reply.offered
 
     async def _poll(self, offered: str | None) -> bool:
         """The same from a stock tracker, which tells how many wait but not who."""
-        device, tenancy = self._device, self._device.tenancy
-        if tenancy is None:
+        device, relay = self._device, self._device.relay
+        if relay is None:
             return offered in await self._ask([Code.GET_PENDING_MATCHKEYS])
         queue = (await self._ask([Code.SUMMARY]))[1]["queue_info"].get(device.settings.key, {})
         if not device.draining:
-            turn_is_over = time.monotonic() - tenancy.began > Policy.turn_seconds
+            turn_is_over = time.monotonic() - relay.began > Policy.turn_seconds
             wanted = Demand.URGENT if turn_is_over else Demand.WAITING
-            tenancy.demand = wanted if queue.get("pending") else Demand.NONE
+            relay.demand = wanted if queue.get("pending") else Demand.NONE
         return False
 
     async def _ask(self, message: object) -> Any:

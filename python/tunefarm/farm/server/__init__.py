@@ -1,0 +1,1 @@
+"""The device server, which offers parts of this machine as devices."""

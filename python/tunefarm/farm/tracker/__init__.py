@@ -1,0 +1,1 @@
+"""The tracker, which hands devices out to clients."""
