@@ -3,7 +3,6 @@
 import errno
 import importlib
 import os
-import pkgutil
 import sys
 from typing import Annotated
 
@@ -12,6 +11,7 @@ import typer
 from tunefarm._version import __version__
 from tunefarm.cli import commands
 from tunefarm.cli.options import warn
+from tunefarm.cli.settings import COMMANDS
 from tunefarm.support.errors import InputError, TunefarmError
 
 # Faults of the machine, which any library may meet. Any other OSError is a bug, and keeps its traceback.
@@ -38,16 +38,15 @@ def _root(
 
 def build_app(only: str | None = None) -> typer.Typer:
     """The application. Given a command's name it loads that one alone, which starts sooner."""
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     app = typer.Typer(
         name="tunefarm",
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "obj": names},
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    for name in [only] if only in names else names:
+    for name in [only] if only in COMMANDS else COMMANDS:
         importlib.import_module(f"{commands.__name__}.{name}").register(app)
     return app
 

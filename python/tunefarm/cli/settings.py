@@ -1,6 +1,7 @@
 """Settings files. A key is a flag's name; a table named after a command applies to that command alone."""
 
 import difflib
+import pkgutil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.text import read_toml
 
 SETTINGS_VERSION = 1
+COMMANDS = [module.name for module in pkgutil.iter_modules([str(Path(__file__).with_name("commands"))])]
 
 
 def defaults_from(path: Path, context: typer.Context) -> dict[str, Any]:
@@ -18,8 +20,7 @@ def defaults_from(path: Path, context: typer.Context) -> dict[str, Any]:
     version = document.pop("version", SETTINGS_VERSION)
     if version != SETTINGS_VERSION:
         raise InputError(f"{path} has settings version {version!r}; this release reads {SETTINGS_VERSION}.")
-    command_names = context.obj
-    tables = {key: value for key, value in document.items() if key in command_names and type(value) is dict}
+    tables = {key: value for key, value in document.items() if key in COMMANDS and type(value) is dict}
     settings = {key: value for key, value in document.items() if key not in tables}
     settings |= tables.get(context.command_path.split()[1], {})
 
@@ -30,7 +31,7 @@ def defaults_from(path: Path, context: typer.Context) -> dict[str, Any]:
         parameter = parameters.get(key.replace("_", "-"))
         if parameter is None:
             if type(value) is dict and not difflib.get_close_matches(key, ["size"]):
-                raise InputError(f"{path}: {unknown_name('table', key, command_names)}")
+                raise InputError(f"{path}: {unknown_name('table', key, COMMANDS)}")
             raise InputError(f"{path}: {unknown_name('setting', key, parameters)}")
         defaults[str(parameter.name)] = _as_typed(value, parameter, context, f"{path}: {key}")
     return defaults
