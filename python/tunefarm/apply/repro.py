@@ -141,10 +141,10 @@ class _ForegroundRunner(Runner):
     def __init__(self, **timing: Any) -> None:
         super().__init__(**timing)
         self._supervisor = Supervisor(echo=True)
-        self._bench = DeviceClient(lambda message, _: self._supervisor.handle(message))
+        self._device = DeviceClient(lambda message, _: self._supervisor.handle(message))
 
     def close(self) -> None:
         self._supervisor.close()
 
     def _deliver(self, request: Work, blobs: Blobs) -> Reply:
-        return self._bench.ask(request, blobs)
+        return self._device.ask(request, blobs)

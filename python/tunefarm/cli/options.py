@@ -34,13 +34,13 @@ SizeOption = Annotated[
 ]
 
 
-def parse_sizes(settings: list[str] | None) -> dict[str, Any]:
+def parse_sizes(settings: list[str] | None, option: str = "--size") -> dict[str, Any]:
     """`["n=512", "m=64,dtype=float32"]` as a dict, with numbers as numbers."""
     sizes: dict[str, Any] = {}
     for setting in (part for text in settings or () for part in text.split(",")):
         name, equals, value = (part.strip() for part in setting.partition("="))
         if not (name and equals and value):
-            raise InputError(f"--size takes NAME=VALUE, such as n=512, not {setting!r}.")
+            raise InputError(f"{option} takes NAME=VALUE, such as n=512, not {setting!r}.")
         try:
             sizes[name] = msgspec.json.decode(value)
         except msgspec.DecodeError:

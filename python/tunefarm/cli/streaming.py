@@ -43,10 +43,7 @@ class _ReaderGone(BaseException):
 
 
 def parse_knobs(option: str, settings: list[str] | None) -> dict[str, Any]:
-    try:
-        return parse_sizes(settings)
-    except InputError as error:
-        raise InputError(str(error).replace("--size", option, 1)) from None
+    return parse_sizes(settings, option)
 
 
 def check_output(output: Path | None, inputs: Sequence[Path | None], force: bool) -> None:

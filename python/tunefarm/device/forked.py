@@ -20,7 +20,8 @@ from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller
 from tunefarm.pool.channel import Channel
 from tunefarm.pool.children import children, end_adopted, signal_tree
-from tunefarm.pool.processes import OutputTail, ProcessTree, adopt_orphans, describe_exit, die_with_parent
+from tunefarm.pool.output import OutputTail
+from tunefarm.pool.processes import ProcessTree, adopt_orphans, describe_exit, die_with_parent
 from tunefarm.protocol.requests import LOAD_SECONDS
 from tunefarm.records.failures import CandidateFailure, timed_out
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
@@ -171,7 +172,11 @@ class ForkedSubject:
     def _death(self) -> CandidateFailure:
         status = self._abandon()
         if os.WIFSIGNALED(status):
-            return self._failure(Cause.SIGNAL, f"The kernel was {describe_exit(os.WTERMSIG(status), None)}.")
+            failure = self._failure(
+                Cause.SIGNAL, f"The kernel was {describe_exit(os.WTERMSIG(status), None)}."
+            )
+            failure.signal = os.WTERMSIG(status)
+            return failure
         return self._failure(Cause.EXIT, f"The kernel {describe_exit(None, os.WEXITSTATUS(status))}.")
 
     def _failure(self, cause: Cause, message: str) -> CandidateFailure:

@@ -1,11 +1,9 @@
 """Our native timer, and what it does before each call: restore in-place arguments, evict the caches."""
 
 import contextlib
-import os
 import platform
 import subprocess
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,8 @@ from tunefarm.device.arena import Arena
 from tunefarm.pool import Scratch
 from tunefarm.records.lines import fingerprint
 from tunefarm.support import machine
+from tunefarm.support.errors import TunefarmError
+from tunefarm.support.files import whole_file
 from tunefarm.tvm_api import runtime
 
 LINE_FLUSHES = {"x86_64": "clflush", "aarch64": "dc civac"}
@@ -36,16 +36,10 @@ def native_timer() -> Any | None:
         command = [compiler, "-O2", "-shared", "-fPIC", "-o", str(built), str(sources[0])]
         if subprocess.run(command, capture_output=True).returncode:
             return None
-        _keep(built, kept)
+        # A read-only cache only costs a compile next time.
+        with contextlib.suppress(TunefarmError), whole_file(kept) as file:
+            file.write(built.read_bytes())
         return runtime.load_module(built)
-
-
-def _keep(built: Path, kept: Path) -> None:
-    with contextlib.suppress(OSError):  # A read-only cache only costs a compile next time.
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        partial = kept.with_suffix(f".{os.getpid()}")
-        partial.write_bytes(built.read_bytes())
-        partial.replace(kept)
 
 
 class CallPreparation:
@@ -75,7 +69,7 @@ class CallPreparation:
 
     def do(self) -> None:
         if self._timer:
-            self._timer["do_chores"](*self.table)
+            self._timer["prepare_buffers"](*self.table)
             return
         for buffer in self._inout:
             buffer.restore()

@@ -15,11 +15,11 @@ from tunefarm.kernels.c_source import require_c_interface
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
 from tunefarm.kernels.workload import INPUT_SEED, Analysis, Workload, call_with_known
-from tunefarm.protocol.requests import Problem
+from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, unknown_name
-from tunefarm.support.mistakes import mistake, place_of, users_code
+from tunefarm.support.mistakes import LocatedError, mistake, place_of, users_code
 from tunefarm.tvm_api import targets
 
 
@@ -38,13 +38,20 @@ class Task:
 
 
 def prepare(
-    source: Source, sizes: dict[str, Any], target: targets.Target | None, threads: int | None, cold: bool
+    source: Source,
+    sizes: dict[str, Any],
+    target: targets.Target | None,
+    threads: int | None,
+    cold: bool,
+    device: Description | None = None,
 ) -> Task:
     workload = source.load()
+    if target is None and not workload.target:
+        target = targets.default_for(workload.kernel.default_target, device)
     try:
         return _prepare(workload, source, sizes, target, threads, cold)
     except InputError as error:
-        if source.text is None or str(error).startswith("/"):
+        if source.text is None or isinstance(error, LocatedError):
             raise
         line = next((n for n, text in enumerate(source.text.splitlines(), 1) if "Workload(" in text), 1)
         raise mistake(f"{source.name}:{line}", str(error)) from None

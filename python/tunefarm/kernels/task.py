@@ -11,6 +11,7 @@ from tunefarm.kernels.spec import WORKER_ENVIRONMENT, CandidateOrder, Source, Wo
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.job import Job as Job
+from tunefarm.protocol.requests import Description
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError, require_positive
@@ -27,15 +28,19 @@ def load_task(
     threads: int | None = None,
     cold: bool = False,
     timeout: float = LOAD_TIMEOUT_SECONDS,
+    device: Description | None = None,
 ) -> Task:
-    """Loads a Workload, a workload file or a built-in in a worker, and computes its reference once."""
+    """Loads a Workload, a workload file or a built-in in a worker, and computes its reference once.
+
+    `device`, from a runner's `describe()`, chooses the target where none is named.
+    """
     require_positive(threads=threads, timeout=timeout)
     source = Source.of(workload)
     parsed = None if target is None else buildable_target(target)
     name = source.name or "The workload"
     with Worker(preload=source.preload, env=WORKER_ENVIRONMENT) as worker:
         try:
-            return worker.call(prepare, source, sizes or {}, parsed, threads, cold, timeout=timeout)
+            return worker.call(prepare, source, sizes or {}, parsed, threads, cold, device, timeout=timeout)
         except TaskTimeout:
             raise InputError(
                 f"{name} was still loading after {timeout:g} s. Look for an endless loop or a slow reference."

@@ -53,7 +53,7 @@ class Child:
         self._news = b""
         self._gone = False
         self._tree: processes.ProcessTree | None = None
-        self._next_weighing = 0.0
+        self._next_memory_check = 0.0
         self._outputs: dict[int, tuple[io.FileIO, Echo | None]] = {}
         try:
             changes = self._connect(echoes)
@@ -149,7 +149,7 @@ class Child:
         """The next message. Failing that, ends the process and raises TaskTimeout or WorkerDied."""
         now = time.monotonic()
         deadline = now + (math.inf if timeout is None else timeout)
-        self._next_weighing = max(self._next_weighing, now + _MEMORY_POLL_SECONDS / 4)
+        self._next_memory_check = max(self._next_memory_check, now + _MEMORY_POLL_SECONDS / 4)
         overdue = False
         while (message := self._inbox.pop()) is None:
             if self._gone or self.killed_on_request:
@@ -159,9 +159,9 @@ class Child:
             if overdue:
                 raise self._overdue(f"{doing} took longer than the limit of {timeout:g} s.")
             now = time.monotonic()
-            if memory_limit is not None and now >= self._next_weighing:
+            if memory_limit is not None and now >= self._next_memory_check:
                 self._enforce(memory_limit)
-            wake = deadline if memory_limit is None else min(deadline, self._next_weighing)
+            wake = deadline if memory_limit is None else min(deadline, self._next_memory_check)
             if self._pump(wake - now) and self._inbox:
                 # A reply has begun, so the work is done: its size must not make it late.
                 deadline = max(deadline, time.monotonic() + _TRANSFER_GRACE_SECONDS)
@@ -230,7 +230,7 @@ class Child:
                 out_of_memory=True,
                 output=self.end(),
             )
-        self._next_weighing = time.monotonic() + _MEMORY_POLL_SECONDS
+        self._next_memory_check = time.monotonic() + _MEMORY_POLL_SECONDS
 
     def _overdue(self, message: str) -> Exception:
         forked = self.pid is not None

@@ -49,13 +49,15 @@ class _Task(NamedTuple):
 class _Workers:
     """The workers and their threads. They never refer to the executor, so that it can be collected."""
 
-    def __init__(self, hire: Callable[[], Worker], size: int, uses: int | None, grown: int | None) -> None:
-        self.tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # None tells all to go home.
-        self._hire = hire
+    def __init__(
+        self, make_worker: Callable[[], Worker], size: int, uses: int | None, grown: int | None
+    ) -> None:
+        self.tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # None ends every thread.
+        self._make_worker = make_worker
         self._size = size
-        self._wear = (uses, grown)
+        self._recycling_limits = (uses, grown)
         self._lock = threading.RLock()
-        self._members: list[tuple[Worker, threading.Thread]] = []
+        self._running: list[tuple[Worker, threading.Thread]] = []
         self._unfinished = 0
         self._closed = False
 
@@ -65,27 +67,27 @@ class _Workers:
             if self._closed:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             wanted = 1 if task is None else min(self._unfinished + 1, self._size)
-            if len(self._members) < wanted:
+            if len(self._running) < wanted:
                 self._grow()
             if task is not None:
                 self._unfinished += 1
                 self.tasks.put(task)
 
     def _grow(self) -> None:
-        worker = self._hire()
+        worker = self._make_worker()
         # Whatever fails here fails again for the first task, whose future reports it.
         with contextlib.suppress(Exception):
             worker.start()
         thread = threading.Thread(target=self._work, args=(worker,), name="tunefarm-pool", daemon=True)
         thread.start()
-        self._members.append((worker, thread))
+        self._running.append((worker, thread))
 
     def _work(self, worker: Worker) -> None:
         with worker:
             while (task := self.tasks.get()) is not None:
                 self._perform(worker, task)
                 del task
-                worker.recycle_if_worn(*self._wear)
+                worker.recycle_if_due(*self._recycling_limits)
             self.tasks.put(None)
 
     def _perform(self, worker: Worker, task: _Task) -> None:
@@ -114,11 +116,11 @@ class _Workers:
             task.future.set_running_or_notify_cancel()  # Wakes concurrent.futures.wait.
 
     def abort(self) -> None:
-        for worker, _ in self._members:
+        for worker, _ in self._running:
             worker.abort(for_good=True)
 
     def join(self, seconds_each: float | None = None) -> None:
-        threads = [thread for _, thread in self._members]
+        threads = [thread for _, thread in self._running]
         if threading.current_thread() not in threads:  # A future's callback may shut the pool down.
             for thread in threads:
                 thread.join(seconds_each)
@@ -148,7 +150,7 @@ class PopenPoolExecutor(Executor):
         startup_timeout: float | None = STARTUP_SECONDS,
     ) -> None:
         cores = checks.cores(cores)
-        hire = functools.partial(
+        make_worker = functools.partial(
             Worker,
             preload=checks.modules(preload),
             env=checks.variables(env),
@@ -159,12 +161,12 @@ class PopenPoolExecutor(Executor):
             stderr=stderr,
             startup_timeout=startup_timeout,
         )
-        hire()  # Checks the remaining arguments now; it starts nothing.
+        make_worker()  # Checks the remaining arguments now; it starts nothing.
         self.max_workers = checks.count("max_workers", max_workers) or len(cores or os.sched_getaffinity(0))
         self._timeout = checks.seconds("timeout", timeout)
         self._memory_limit = checks.count("memory_limit_bytes", memory_limit_bytes)
         self._workers = _Workers(
-            hire,
+            make_worker,
             self.max_workers,
             checks.count("maximum_process_uses", maximum_process_uses),
             checks.count("recycle_above_bytes", recycle_above_bytes),

@@ -9,18 +9,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tunefarm.pool.output import OutputTail
-
-__all__ = [
-    "OutputTail",
-    "ProcessTree",
-    "adopt_orphans",
-    "descendants",
-    "describe_exit",
-    "die_with_parent",
-    "kill_tree",
-]
-
 # A process in an uninterruptible system call outlives SIGKILL, so no wait for a death is longer than this.
 DEATH_WAIT_SECONDS = 5.0
 
@@ -106,9 +94,9 @@ def _beneath(roots: Iterable[int], stats: dict[int, _Stat], spare: Collection[in
     found: set[int] = set()
     frontier = list(roots)
     while frontier:
-        offspring = children.pop(frontier.pop(), [])
-        found.update(offspring)
-        frontier += offspring
+        below = children.pop(frontier.pop(), [])
+        found.update(below)
+        frontier += below
     return found
 
 
@@ -179,7 +167,7 @@ def _field(text: bytes, label: bytes) -> int | None:
 
 
 class ProcessTree:
-    """A process and its descendants, cheap to weigh repeatedly: a stranger is looked at only once."""
+    """A process and its descendants, cheap to weigh repeatedly: any other process is read only once."""
 
     def __init__(self, pid: int) -> None:
         self._members = {pid}

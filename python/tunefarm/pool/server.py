@@ -66,7 +66,7 @@ class _Server:
                 os.kill(watched[descriptor], signal.SIGKILL)
             if self._wakeups.fileno() in ready:
                 self._wakeups.recv(4096)
-                self._bury()
+                self._report_deaths()
             if self._control.fileno() in ready:
                 request, descriptors, _, _ = socket.recv_fds(self._control, 1, 4)
                 if not request:
@@ -105,7 +105,7 @@ class _Server:
         for end in (self._control, self._wakeups, self._waker, *(w.lifeline for w in self._workers.values())):
             end.close()
 
-    def _bury(self) -> None:
+    def _report_deaths(self) -> None:
         """Reports dead workers, but only once nothing that they started is left."""
         dead = self._reap()
         deadline = time.monotonic() + processes.DEATH_WAIT_SECONDS / 2

@@ -196,7 +196,7 @@ class Worker:
             return Outcome(error=error, output=error.output, seconds=time.monotonic() - began)
         return _read_reply(reply, child.take_output())
 
-    def recycle_if_worn(self, uses: int | None, resident_bytes: int | None) -> None:
+    def recycle_if_due(self, uses: int | None, resident_bytes: int | None) -> None:
         """Ends the process if it has run `uses` calls or grown beyond `resident_bytes`."""
         with self._calling:
             used_up = uses is not None and self._uses >= uses

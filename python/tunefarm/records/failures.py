@@ -11,6 +11,7 @@ class CandidateFailure(Exception):
         self, error_no: MeasureErrorNo, stage: Stage, cause: Cause, message: str, output: str = ""
     ) -> None:
         super().__init__(message)
+        self.signal: int | None = None
         self.error_no, self.stage, self.cause, self.output = error_no, stage, cause, output
 
     def result(self) -> MeasureResult:
@@ -19,6 +20,7 @@ class CandidateFailure(Exception):
             error_msg=str(self),
             stage=self.stage.value,
             cause=self.cause.value,
+            signal=self.signal,
             output=self.output,
         )
 

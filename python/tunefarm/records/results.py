@@ -50,6 +50,7 @@ class MeasureResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     build_seconds: float = 0.0
     stage: str | None = None
     cause: str | None = None
+    signal: int | None = None  # The signal that ended the kernel's process, where the device tells.
     output: str = ""
     device: str = ""
     environment: str = ""  # Fingerprint of the machine or interpreter that ran it.

@@ -12,7 +12,17 @@ import msgspec
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.task import Job, MeasureInput
-from tunefarm.protocol.requests import Confirm, Confirmed, Incumbent, Measure, Measured, Problem, Reply, Work
+from tunefarm.protocol.requests import (
+    Confirm,
+    Confirmed,
+    Description,
+    Incumbent,
+    Measure,
+    Measured,
+    Problem,
+    Reply,
+    Work,
+)
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
@@ -119,6 +129,10 @@ class Runner(ABC):
         """Makes `job` the rival of its workload's next candidates, and `seconds` the scale of their times."""
         with self._incumbents_lock:
             self._incumbents[job.problem.key] = (job, seconds)
+
+    def describe(self) -> Description | None:
+        """One of the devices that it times on. None for this machine, or if no device can be had."""
+        return None
 
     def overlaps_builds(self, problem: Problem) -> bool:
         """Whether this machine can build while the runner times, without disturbing it."""

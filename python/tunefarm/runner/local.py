@@ -78,6 +78,7 @@ class LocalRunner(Runner):
                         error_msg=f"The kernel took its supervisor down twice. {error}",
                         stage=Stage.RUN.value,
                         cause=(Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL).value,
+                        signal=error.signal,
                         output=error.output,
                     )
                 )

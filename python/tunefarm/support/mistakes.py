@@ -24,6 +24,10 @@ _FIXES: list[tuple[type[BaseException], str]] = [
 ]
 
 
+class LocatedError(InputError):
+    """A mistake whose message begins with its file and line."""
+
+
 def is_the_users(filename: str) -> bool:
     return not filename.startswith(_NOT_THE_USERS)
 
@@ -35,7 +39,7 @@ def place_of(function: object) -> str:
 
 
 def mistake(place: str, message: str) -> InputError:
-    return InputError(f"{place}: {message}" if place else message)
+    return LocatedError(f"{place}: {message}") if place else InputError(message)
 
 
 def blamed_on_user(error: BaseException, doing: str, function: object = None) -> InputError:

@@ -3,6 +3,7 @@
 A CPU's model name implies features, but a hypervisor may hide some, and LLVM may not know the model.
 """
 
+import itertools
 from collections.abc import Collection, Iterable
 
 # LLVM's name and /proc/cpuinfo's, for each feature that a compiler may use without being asked to.
@@ -31,6 +32,12 @@ _REPORTED_NAMES = {
         "complxnum": "fcma",
     },
 }
+# What each of x86-64's levels adds to the one before. GCC and LLVM both know them by these names.
+_X86_LEVELS = {
+    "x86-64-v2": "pni ssse3 sse4_1 sse4_2 popcnt",
+    "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
 _ARM_MACROS = {"__ARM_FEATURE_SVE": "sve", "__ARM_FEATURE_SVE2": "sve2", "__ARM_FEATURE_DOTPROD": "asimddp"}
 
 
@@ -44,6 +51,19 @@ def of_macros(macros: Collection[str]) -> tuple[str, ...]:
     """The same, from the macros that a C compiler defines for a CPU."""
     x86 = {f"__{name.upper().replace('.', '_')}__": flag for name, flag in _REPORTED_NAMES["x86_64"].items()}
     return tuple(sorted(flag for macro, flag in (x86 | _ARM_MACROS).items() if macro in macros))
+
+
+def usable(machine: str, reported: Collection[str]) -> list[str]:
+    """LLVM's names for the features, among those reported, that a compiler may use."""
+    return [name for name, flag in _REPORTED_NAMES.get(machine, {}).items() if flag in reported]
+
+
+def generic_cpu(machine: str, reported: Collection[str]) -> str | None:
+    """The most capable CPU name that implies only reported features. None for an unknown architecture."""
+    if machine != "x86_64":
+        return "generic" if machine in _REPORTED_NAMES else None
+    reached = itertools.takewhile(lambda level: set(_X86_LEVELS[level].split()) <= set(reported), _X86_LEVELS)
+    return ["x86-64", *reached][-1]
 
 
 def corrections(machine: str, implied: Collection[str], reported: Collection[str]) -> list[str]:

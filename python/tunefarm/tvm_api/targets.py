@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from tunefarm.protocol.requests import Description
 from tunefarm.records.naming import target_of_options
 from tunefarm.support.errors import InputError
-from tunefarm.support.machine import architecture
+from tunefarm.support.machine import architecture, cpu_features
+from tunefarm.tvm_api import cpu_features as features
 
 Target = dict[str, Any]
 KINDS = ("llvm", "cuda", "c", "python")
@@ -41,6 +43,23 @@ def machine_of(target: Target) -> str:
 
 def is_cross(target: Target) -> bool:
     return machine_of(target) != architecture(platform.machine())
+
+
+def default_for(kind: str, device: Description | None) -> Target:
+    """The target for a workload that names none: this machine's, unless `device` cannot run that."""
+    here = architecture(platform.machine())
+    if device is None or kind not in ("llvm", "c") or not device.cpu_features:
+        return {"kind": kind}
+    offered = features.usable(device.machine, device.cpu_features)
+    runs_ours = device.machine == here and set(features.usable(here, cpu_features())) <= set(offered)
+    if runs_ours or (cpu := features.generic_cpu(device.machine, device.cpu_features)) is None:
+        return {"kind": kind}
+    target: Target = {"kind": kind, "mcpu": cpu}
+    if device.machine != here:
+        target["mtriple"] = f"{device.machine}-linux-gnu"
+    if kind == "llvm" and offered:
+        target["mattr"] = [f"+{name}" for name in offered]
+    return target
 
 
 def device_type_of(target: Target) -> str:

@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 
 from tunefarm import CKernel, Log, SetupError, Workload, load_task, tune
+from tunefarm.protocol.requests import Description
 from tunefarm.session.former_target import as_logged
 from tunefarm.support import machine
-from tunefarm.tvm_api import compiler
+from tunefarm.tvm_api import compiler, targets
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
 HASWELL = "pni ssse3 sse4_1 sse4_2 popcnt movbe abm bmi1 bmi2 avx avx2 fma f16c"
@@ -62,3 +63,55 @@ def test_a_log_of_the_bare_model_name_resumes(tmp_path):
     resumed = as_logged(present, log, load)
     assert resumed.info.key == earlier.key != present.info.key
     assert set(resumed.problem.cpu_features) <= set(machine.cpu_features())
+
+
+def device_of(triple, flags):
+    named = {"machine": triple.split("-")[0], "cpu_features": (*flags.split(), "fpu")}
+    return Description(host="board", cpu="", cores=(), tvm="", fingerprint="", **named)
+
+
+@pytest.fixture
+def on_icelake(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(targets, "cpu_features", ICELAKE.split)
+
+
+@pytest.mark.parametrize(
+    ("triple", "flags", "cpu"),
+    [
+        (X86, "pni", "x86-64"),
+        (X86, "pni ssse3 sse4_1 sse4_2 popcnt avx", "x86-64-v2"),
+        (X86, HASWELL, "x86-64-v3"),
+        (X86, ICELAKE.replace(" avx512_vnni", ""), "x86-64-v4"),
+        (ARM, NEOVERSE, "generic"),
+    ],
+)
+def test_a_device_that_cannot_run_our_code_gets_its_own_target(on_icelake, triple, flags, cpu):
+    target, for_c = (targets.default_for(kind, device_of(triple, flags)) for kind in ("llvm", "c"))
+    assert target["mcpu"] == for_c["mcpu"] == cpu
+    assert targets.machine_of(target) == targets.machine_of(for_c) == triple.split("-")[0]
+    assert compiler.cpu_features(compiler.checked_target({**target, "mtriple": triple})) == tuple(
+        sorted(flags.split())
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        ("llvm", None),
+        ("llvm", device_of(X86, f"{ICELAKE} avx512_bf16")),
+        ("llvm", device_of("riscv64", "")),
+        ("cuda", device_of(X86, HASWELL)),
+    ],
+)
+def test_the_default_target_stays_otherwise(on_icelake, kind, device):
+    assert targets.default_for(kind, device) == {"kind": kind}
+
+
+@x86_only
+def test_a_task_is_loaded_for_the_device_unless_a_target_is_named(tmp_path):
+    (tmp_path / "k.c").write_text("void run(void) {}")
+    old, plain = device_of(X86, "pni"), Workload("k", CKernel(tmp_path / "k.c"), inputs=lambda rng: [])
+    assert load_task("matmul", sizes={"n": 8}, device=old).problem.cpu_features == ("pni",)
+    assert load_task(plain, device=old).info.target["mcpu"] == "x86-64"
+    assert load_task(plain, target="c -mcpu=haswell", device=old).info.target["mcpu"] == "haswell"

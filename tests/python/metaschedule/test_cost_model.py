@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from support import ROOT
-from tunefarm import InputError
+from tunefarm import InputError, Space
 from tunefarm.kernels.tir.building import complete_target
+from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.metaschedule import Builder, CostModel, Runner, cost_model
 from tunefarm.tvm_api.compiler import as_module
 from tunefarm.tvm_api.modules import ms, tvm
@@ -27,7 +28,7 @@ def matmul(n):
 def task():
     """A context, candidates, and made-up times that fall as the innermost tile grows."""
     scheduler = Scheduler(matmul(32), TARGET, None)
-    configs = scheduler.space().sample(56, seed=0)
+    configs = ScheduleSpace([Space(each) for each in scheduler.knobs()]).sample(56, seed=0)
     candidates = [ms.MeasureCandidate(scheduler.apply(config), []) for config in configs]
     return scheduler.context, candidates, np.array([1e-3 / config["tile_j"][-1] for config in configs])
 

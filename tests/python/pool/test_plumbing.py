@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from tunefarm.pool import Scratch
 from tunefarm.pool.channel import HEADER, Channel, Inbox, frame
 from tunefarm.pool.guest import plain
-from tunefarm.pool.processes import OutputTail, describe_exit, kill_tree
+from tunefarm.pool.output import OutputTail
+from tunefarm.pool.processes import describe_exit, kill_tree
 
 
 def test_channel_carries_whole_messages_and_ends_cleanly():

@@ -12,13 +12,14 @@ import pytest
 
 from drill_kit import CRASH, GOOD, HANG, SLEEP, WRONG, build_jobs
 from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, stock_tracker, until, unused_port
-from tunefarm import InputError, MeasureErrorNo, RPCRunner, SetupError, TunefarmError
+from tunefarm import InputError, MeasureErrorNo, MeasureResult, RPCRunner, SetupError, TunefarmError
 from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.farm.certs import make_certificates
+from tunefarm.protocol.requests import Measured
 from tunefarm.runner.rpc import client as rpc_client
 from tunefarm.runner.rpc import dispatch as rpc_dispatch
 from tunefarm.runner.rpc.doctor import round_trips
-from tunefarm.runner.rpc.pending import PendingRequest, may_retry
+from tunefarm.runner.rpc.pending import PendingRequest, is_doubtful, may_retry
 from tunefarm.support import machine
 
 
@@ -58,9 +59,23 @@ def test_each_fault_is_the_candidates_and_the_devices_stay(farm, jobs):
         assert [standing.index for standing in runner.confirm([jobs[WRONG], jobs[GOOD]])] == [1]
     assert good.ok and good.checked and again.ok
     assert "SIGSEGV" in crash.error_msg and (crash.stage, crash.output) == ("run", "")
+    assert (crash.signal, good.signal) == (signal.SIGSEGV, None)
     assert hang.error_no is MeasureErrorNo.RUN_TIMEOUT and "--run-timeout" in hang.error_msg
     assert wrong.error_no is MeasureErrorNo.WRONG_ANSWER
     until(lambda: states(farm.port) == ["free", "free"] and farm.status().measured_per_minute >= 5)
+
+
+@pytest.mark.parametrize(
+    ("number", "doubted"), [(signal.SIGKILL, True), (signal.SIGSEGV, False), (None, False)]
+)
+def test_only_a_signal_from_outside_earns_a_second_try(number, doubted):
+    result = MeasureResult(error_msg="The kernel printed SIGKILL.", cause="signal", signal=number)
+    assert is_doubtful(PendingRequest(None, {}), Measured(result=result), stalled=False) is doubted
+
+
+def test_a_runner_describes_a_device_of_its_farm(farm):
+    with runner_on(farm) as runner:
+        assert runner.describe().cpu_features == machine.cpu_features()
 
 
 def test_a_lease_is_kept_across_candidates_and_given_up_to_another_client(farm, jobs, monkeypatch):

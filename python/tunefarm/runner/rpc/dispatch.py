@@ -20,7 +20,7 @@ from tunefarm.farm.tls import Folder
 from tunefarm.farm.wire import Demand
 from tunefarm.pool import Worker
 from tunefarm.protocol import description
-from tunefarm.protocol.requests import Description, Measured, Reply, Work
+from tunefarm.protocol.requests import Describe, Description, Measured, Reply, Request
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
@@ -79,7 +79,7 @@ class Dispatcher:
         """How many requests can be under way at once."""
         return max(1, min(max(self._devices, len(self._links)), self._farm.max_devices))
 
-    def submit(self, request: Work, blobs: Blobs) -> Future[Reply]:
+    def submit(self, request: Request, blobs: Blobs) -> Future[Reply]:
         pending = PendingRequest(request, blobs)
         with self._changed:
             self._open.add(pending)
@@ -276,7 +276,7 @@ class Dispatcher:
                 self._requeue(pending)
                 break
             goes_on = self._attempt(pending, link, device)
-            measured += link.is_stock
+            measured += link.is_stock and not isinstance(pending.request, Describe)
             busy_at = time.monotonic()
             if not goes_on:
                 break
@@ -285,6 +285,9 @@ class Dispatcher:
     def _attempt(self, pending: PendingRequest, link: Link, device: Description) -> bool:
         """Settles the request or puts it back. True if the session may take another."""
         address = link.lease.address
+        if isinstance(pending.request, Describe):
+            self._settle(pending, device)
+            return True
         if device.machine and (
             reason := description.mismatch(
                 pending.request.problem, address, device.machine, device.cpu_features

@@ -1,16 +1,19 @@
 """Requests waiting for a device, and the policy on trying one again. No I/O."""
 
+import signal
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.protocol.requests import Measure, Measured, Reply, Work
+from tunefarm.protocol.requests import Describe, Measure, Measured, Reply, Request
 from tunefarm.records.status import Cause
+
+_LINK_SECONDS = 10.0  # For a device to link a program, or to compile our probe.
 
 
 @dataclass(eq=False)
 class PendingRequest:
-    request: Work
+    request: Request
     blobs: Blobs
     reply: Future[Reply] = field(default_factory=Future)
     lost_on: list[str] = field(default_factory=list)  # The devices that went down while they had it.
@@ -20,7 +23,9 @@ class PendingRequest:
     def stock_seconds(self) -> float:
         """How much of a stock server's session it may need."""
         request = self.request
-        linking = 10.0 * sum(program.format != "so" for program in request.programs)
+        if isinstance(request, Describe):
+            return _LINK_SECONDS
+        linking = _LINK_SECONDS * sum(program.format != "so" for program in request.programs)
         timeouts = 2 if isinstance(request, Measure) else 2 + len(request.programs)
         return timeouts * request.timing.timeout + request.timing.cooldown_interval + linking + 2
 
@@ -39,7 +44,4 @@ def is_doubtful(pending: PendingRequest, reply: Reply, *, stalled: bool) -> bool
     if stalled and (result.lower_bound or result.cause == Cause.TIMEOUT):
         return True
     # Kernels do not send themselves these signals; people and service managers do.
-    from_outside = result.cause == Cause.SIGNAL and any(
-        name in result.error_msg for name in ("SIGKILL", "SIGTERM")
-    )
-    return from_outside and pending.doubts == 0
+    return result.signal in (signal.SIGKILL, signal.SIGTERM) and pending.doubts == 0

@@ -13,7 +13,7 @@ from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
 from tunefarm.kernels.task import Job
-from tunefarm.protocol.requests import Confirm, Reply, Work
+from tunefarm.protocol.requests import Confirm, Describe, Description, Reply, Work
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause
 from tunefarm.runner.base import Runner
@@ -90,6 +90,10 @@ class RPCRunner(Runner):
             raise
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
+
+    def describe(self) -> Description | None:
+        reply = self._started().submit(Describe(), {}).result()
+        return reply if isinstance(reply, Description) else None
 
     def close(self) -> None:
         with self._starting:

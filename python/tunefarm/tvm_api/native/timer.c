@@ -7,7 +7,7 @@
 
 /* A buffer to prepare before each call: restored if `initial` is set, evicted if `evict` is.
    Every field is 64 bits wide, so that Python can lay the table out as one integer array. */
-typedef struct { uint64_t address, bytes, initial, evict; } Chore;
+typedef struct { uint64_t address, bytes, initial, evict; } Preparation;
 enum { EVICT_LINES = 1, EVICT_BY_SWEEP = 2 };
 
 #if defined(__x86_64__)
@@ -39,13 +39,13 @@ static void evict_lines(char *start, size_t bytes) {
 static void evict_lines(char *start, size_t bytes) { (void)start, (void)bytes; }
 #endif
 
-static void do_chores(const Chore *chores, int64_t count) {
-  for (const Chore *chore = chores; chore < chores + count; chore++) {
-    char *start = (char *)(uintptr_t)chore->address;
-    if (chore->initial) memcpy(start, (const void *)(uintptr_t)chore->initial, chore->bytes);
-    if (chore->evict == EVICT_LINES) evict_lines(start, chore->bytes);
-    if (chore->evict == EVICT_BY_SWEEP)
-      for (volatile char *line = start; line < start + chore->bytes; line += 32) *line += 1;
+static void prepare_buffers(const Preparation *buffers, int64_t count) {
+  for (const Preparation *buffer = buffers; buffer < buffers + count; buffer++) {
+    char *start = (char *)(uintptr_t)buffer->address;
+    if (buffer->initial) memcpy(start, (const void *)(uintptr_t)buffer->initial, buffer->bytes);
+    if (buffer->evict == EVICT_LINES) evict_lines(start, buffer->bytes);
+    if (buffer->evict == EVICT_BY_SWEEP)
+      for (volatile char *line = start; line < start + buffer->bytes; line += 32) *line += 1;
   }
 }
 
@@ -55,21 +55,21 @@ static int64_t nanoseconds(void) {
   return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* (chores, chore count) */
-int __tvm_ffi_do_chores(void *self, TunefarmValue *values, int32_t count, TunefarmValue *result) {
+/* (buffers, buffer count) */
+int __tvm_ffi_prepare_buffers(void *self, TunefarmValue *values, int32_t count, TunefarmValue *result) {
   (void)self, (void)count, (void)result;
-  do_chores((const Chore *)(uintptr_t)values[0].as.integer, values[1].as.integer);
+  prepare_buffers((const Preparation *)(uintptr_t)values[0].as.integer, values[1].as.integer);
   return 0;
 }
 
-/* (chores, chore count, calls, function, its arguments...) -> seconds spent inside the calls */
+/* (buffers, buffer count, calls, function, its arguments...) -> seconds spent inside the calls */
 int __tvm_ffi_time_calls(void *self, TunefarmValue *values, int32_t count, TunefarmValue *result) {
   (void)self;
-  const Chore *chores = (const Chore *)(uintptr_t)values[0].as.integer;
-  int64_t chore_count = values[1].as.integer, calls = values[2].as.integer, total = 0;
-  int64_t batch = chore_count ? 1 : calls;
+  const Preparation *buffers = (const Preparation *)(uintptr_t)values[0].as.integer;
+  int64_t buffer_count = values[1].as.integer, calls = values[2].as.integer, total = 0;
+  int64_t batch = buffer_count ? 1 : calls;
   for (int64_t done = 0; done < calls; done += batch) {
-    do_chores(chores, chore_count);
+    prepare_buffers(buffers, buffer_count);
     int64_t began = nanoseconds();
     for (int64_t call = 0; call < batch; call++) {
       TunefarmValue returned = {TUNEFARM_NONE, 0, {0}};
