@@ -22,7 +22,8 @@ from benchkit import Report, arguments
 from truth import true_seconds
 from tunefarm import LocalFarm, LocalRunner, RPCRunner, load_task, metaschedule
 from tunefarm.kernels.task import Job
-from tunefarm.session.tally import Tally
+from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.lines import Trial
 
 WORKLOADS = ("matmul", "conv2d", "dense_bias_relu", "depthwise_conv2d")
 BATCH = 64  # As MetaSchedule hands them over.
@@ -103,12 +104,13 @@ def our_run(runner, case):
     )  # So it starts with no incumbent.
     began = time.monotonic()
     jobs = [Job.of(problem, case.task.blobs, path, generated=True) for path in case.libraries]
-    tally, times = Tally(), np.zeros(len(jobs))
+    board, times = Leaderboard(), np.zeros(len(jobs))
     for index, result in runner.measure(jobs):
         assert result.ok, result.error_msg
-        tally.add({"index": index}, result, jobs[index].program.blob)
+        recipe = {"program": jobs[index].program.blob}
+        board.tell(Trial(id=str(index), workload="", config={"index": index}, result=result, recipe=recipe))
         times[index] = result.seconds
-    finalists = [each.config["index"] for each in tally.finalists]
+    finalists = [each.config["index"] for each in board.finalists]
     winner = finalists[runner.confirm([jobs[index] for index in finalists])[0].index]
     return winner, times, time.monotonic() - began
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.naming import label
-from tunefarm.records.results import BuildResult
+from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError
 
 _logger = logging.getLogger("tunefarm")
@@ -108,6 +109,29 @@ class Rebuilder:
                     raise
                 _logger.warning("%s Meanwhile, answers are checked against the program in the log.", error)
         return run_reference(_problem_of_stored, self.info)
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A logged trial as a session's candidate."""
+
+    rebuilder: Rebuilder
+    trial: Trial
+
+    @property
+    def info(self) -> WorkloadInfo:
+        return self.rebuilder.info
+
+    @property
+    def config(self) -> Config:
+        return self.trial.config
+
+    @property
+    def order(self) -> Order:
+        return self.rebuilder.order(self.trial)
+
+    def job(self, build: BuildResult) -> Job:
+        return self.rebuilder.job(self.trial, build)
 
 
 def run_reference(make: Callable[..., tuple[Problem, Blobs]], *arguments: Any) -> tuple[Problem, Blobs]:

@@ -2,16 +2,18 @@
 
 import msgspec
 
-from tunefarm.apply.rebuild import Rebuilder
+from tunefarm.apply.rebuild import Logged, Rebuilder
 from tunefarm.builder.base import Builder
 from tunefarm.kernels.spec import WorkloadLike
+from tunefarm.records.leaderboard import Place
 from tunefarm.records.log import Best
 from tunefarm.records.naming import Target, label, target_text
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.runner.base import Runner
 from tunefarm.session.journal import LogLike, as_log
+from tunefarm.session.pipeline import Pipeline
+from tunefarm.session.session import Session
 from tunefarm.support.errors import InputError, TunefarmError
-from tunefarm.timing.routine import Standing
 
 NEVER_CUT_OFF = 1e9  # As a runner's `cutoff`: every call is timed to its end, or to the timeout.
 MAX_PAIRED = 16  # Each is a live process on the device.
@@ -64,33 +66,29 @@ def remeasure(
     if runner.timing.cold != info.cold:
         raise InputError(f"{label(info)!r} needs a runner with enable_cpu_cache_flush={info.cold}.")
     rebuilder = Rebuilder(info, workload_file)
-    builds = [future.result() for future in [builder.submit(rebuilder.order(best.trial)) for best in records]]
-    results = {
-        index: MeasureResult.of_failed_build(each) for index, each in enumerate(builds) if each.error_no
-    }
-    built = [index for index in range(len(records)) if index not in results]
-    jobs = {index: rebuilder.job(records[index].trial, builds[index]) for index in built}
     timing = msgspec.structs.replace(runner.timing, cutoff=NEVER_CUT_OFF)
-    results |= {built[position]: result for position, result in runner.measure(list(jobs.values()), timing)}
-    sound = sorted((each for each in built if results[each].ok), key=lambda each: results[each].seconds or 0)
-    paired = sound[:MAX_PAIRED]
-    standings = runner.confirm([jobs[index] for index in paired]) if paired else []
-    met = {paired[standing.index]: standing for standing in standings}
-    winner = next(iter(met or sound), None)
+    with Pipeline("remeasure", None, builder, runner) as pipeline:
+        session = Session(pipeline, info)
+        futures = [session.submit(Logged(rebuilder, best.trial), timing=timing) for best in records]
+        trials = [future.result() for future in futures]
+        session.confirm([place.trial for place in session.board.ranking(MAX_PAIRED)])
+    trials = [session.trials.get(trial.id, trial) for trial in trials]
+    places = {place.trial.id: place for place in session.board.ranking(len(records))}
+    winner = [trial.id for trial in trials].index(next(iter(places))) if places else None
     return Comparison(
         workload=label(info),
         key=info.key,
         target=target_text(info.target),
-        device=results[sound[0]].device if sound else "",
+        device="" if winner is None else trials[winner].result.device,
         records=[
-            _compared(best, results[index], met.get(index), index == winner)
-            for index, best in enumerate(records)
+            _compared(best, trial.result, places.get(trial.id), index == winner)
+            for index, (best, trial) in enumerate(zip(records, trials, strict=True))
         ],
     )
 
 
-def _compared(best: Best, result: MeasureResult, standing: Standing | None, winner: bool) -> Remeasured:
-    seconds = (standing or result).seconds
+def _compared(best: Best, result: MeasureResult, place: Place | None, winner: bool) -> Remeasured:
+    seconds = (place or result).seconds
     return Remeasured(
         id=best.trial.id,
         line=best.line,
@@ -98,9 +96,9 @@ def _compared(best: Best, result: MeasureResult, standing: Standing | None, winn
         recorded_seconds=best.seconds,
         present_seconds=seconds,
         ratio=seconds / best.seconds if seconds and best.seconds else None,
-        interval=(standing or result).interval,
+        interval=(place or result).interval,
         winner=winner,
-        tied=bool(standing and standing.tied),
+        tied=bool(place and place.tied),
         checked=result.checked,
         error_no=int(result.error_no),
         error_msg=result.error_msg,

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 
+import msgspec
 import psutil
 
 from tunefarm.builder import worker
@@ -63,7 +64,9 @@ class LocalBuilder(Builder):
 
     def _result_of(self, task: "TaskFuture[BuildResult]", limit: float) -> BuildResult:
         try:
-            return task.result()
+            build = task.result()
+            own_seconds = build.time_cost - self.build_pool.paused_within(build.time_cost)
+            return msgspec.structs.replace(build, time_cost=own_seconds)
         except TunefarmError:
             raise
         except TaskTimeout:

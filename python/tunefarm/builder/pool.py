@@ -1,13 +1,16 @@
-"""The workers that schedule and compile. While any is busy, its cores are closed to timing."""
+"""The workers that schedule and compile. While any is at work, its cores are closed to timing."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tunefarm.device.cores import CoreLease, split_cores
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT
 from tunefarm.pool import PopenPoolExecutor, TaskFuture
+from tunefarm.pool.executor import pause_workers
 
 T = TypeVar("T")
 
@@ -24,6 +27,8 @@ class BuildPool:
         self._lock = threading.RLock()
         self._busy = 0
         self._lease = contextlib.ExitStack()
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=256)
+        self._paused = False
 
     def pool(self, preload: tuple[str, ...]) -> PopenPoolExecutor:
         """The pool for tasks that need `preload`. Asking for it begins its start-up."""
@@ -49,7 +54,7 @@ class BuildPool:
         memory_limit_bytes: int | None = None,
     ) -> "TaskFuture[T]":
         with self._lock:
-            if not self._busy:
+            if not (self._busy or self._paused):
                 self._lease.enter_context(CoreLease(self.cores, shared=True))
             self._busy += 1
         try:
@@ -61,6 +66,31 @@ class BuildPool:
             raise
         future.add_done_callback(self._finished)
         return future
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Frees the cores for timing, however long the builds under way may take."""
+        began = time.monotonic()
+        self._pause(True)
+        try:
+            yield
+        finally:
+            self._pauses.append((began, time.monotonic()))
+            self._pause(False)
+
+    def paused_within(self, seconds: float) -> float:
+        """How many of the last `seconds` went on pauses."""
+        since = time.monotonic() - seconds
+        return sum(max(ended - max(began, since), 0) for began, ended in list(self._pauses))
+
+    def _pause(self, paused: bool) -> None:
+        with self._lock:
+            self._paused = paused
+            self._lease.close()
+            if self._busy and not paused:
+                self._lease.enter_context(CoreLease(self.cores, shared=True))
+            for pool in self._pools.values():
+                pause_workers(pool, paused)
 
     def close(self) -> None:
         with self._lock:

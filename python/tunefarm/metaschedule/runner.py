@@ -4,21 +4,24 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from tunefarm.apply.remeasure import NEVER_CUT_OFF
 from tunefarm.kernels.tir.compiler import ms
+from tunefarm.metaschedule.batches import BatchMeasurer
 from tunefarm.metaschedule.candidates import Batch, batches_of
 from tunefarm.metaschedule.plumbing import plug_in, running_tasks, spare_unused_intrinsics
 from tunefarm.metaschedule.references import References
-from tunefarm.metaschedule.timekeeper import Timekeeper
 from tunefarm.records.log import Log
 from tunefarm.runner import base
 from tunefarm.runner.local import LocalRunner
-from tunefarm.support.errors import InputError, require_positive
+from tunefarm.session.pipeline import Pipeline
+from tunefarm.support.errors import InputError, TunefarmError, require_positive
 
 DEFAULT_TIMEOUT_SECONDS = 30.0  # That of TVM's local runner.
+
+_CLOSED = "The Runner has been closed. Make a new one."
 
 _Outcome = Future[tuple[list[float] | None, str | None]]
 
@@ -71,15 +74,16 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
             timing["timeout"] = timeout_sec or rpc_config.session_timeout_sec
             runner = _farm_runner(rpc_config, max_workers, tls, timing)
         self._is_local = rpc_config is None
-        self._keeper = Timekeeper(runner, references, log)
+        self._pipeline = Pipeline("metaschedule", log, runner=runner)
+        self._measurer = BatchMeasurer(self._pipeline, references)
         self._latest: threading.Thread | None = None
-        weakref.finalize(self, self._keeper.close)
+        weakref.finalize(self, _close, self._pipeline)
         runner.start()
         spare_unused_intrinsics()
 
     def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
         tasks = running_tasks()
-        batches = batches_of(runner_inputs, tasks, self._keeper.runner.timing.cold)
+        batches = batches_of(runner_inputs, tasks, self._pipeline.runner.timing.cold)
         outcomes: list[_Outcome] = [Future() for _ in runner_inputs]
         arguments = (self._latest, batches, len(tasks), outcomes)
         self._latest = threading.Thread(target=self._time, args=arguments, name="tunefarm-run", daemon=True)
@@ -90,10 +94,10 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
 
     def close(self) -> None:
         """Ends its processes. Futures that are not done then raise."""
-        self._keeper.close()
+        _close(self._pipeline)
         if self._latest is not None:
             self._latest.join()
-            self._keeper.close()  # A measurement that was just beginning may have started a process.
+            _close(self._pipeline)  # A measurement that was just beginning may have started a process.
 
     def _time(
         self, previous: threading.Thread | None, batches: list[Batch], tasks: int, outcomes: list[_Outcome]
@@ -102,13 +106,20 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
             previous.join()
         try:
             for batch in batches:
-                self._keeper.time(
+                self._measurer.measure(
                     batch, tasks, lambda at, times, error: outcomes[at].set_result((times, error))
                 )
         except BaseException as error:  # A broken set-up: it ends the tuning run, with its cause.
             for outcome in outcomes:
                 if not outcome.done():
-                    outcome.set_exception(error)
+                    outcome.set_exception(
+                        TunefarmError(_CLOSED) if isinstance(error, CancelledError) else error
+                    )
+
+
+def _close(pipeline: Pipeline) -> None:
+    pipeline.close()
+    pipeline.runner.close()
 
 
 def _farm_runner(config: Any, n_parallel: int | None, tls: Any, timing: dict[str, Any]) -> base.Runner:

@@ -23,8 +23,8 @@ from tunefarm.pool import ForkServer
 from tunefarm.records.output import refuse_overwriting
 from tunefarm.runner.base import Runner
 from tunefarm.search.loop import Budget
+from tunefarm.search.planner import SearchPlanner
 from tunefarm.search.results import Progress
-from tunefarm.search.session import Session
 from tunefarm.search.strategies import StrategyFactory
 from tunefarm.search.tuning import DEFAULT_TRIALS
 from tunefarm.session.journal import LogLike
@@ -64,32 +64,30 @@ def tune_model(
     name, source = _source_of(model)
     wanted = _cpu_target(target, threads)
     toolchain = builder.toolchain if builder else Toolchain()
-    with (
-        Session(
-            log=log,
-            seed=seed,
-            strategy=strategy,
-            builder=builder,
-            runner=runner,
-            build_timeout=build_timeout,
-            run_timeout=run_timeout,
-            cold=cold,
-            warm_start=warm_start,
-            progress=progress,
-        ) as session,
-        ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT),
-    ):
-        log_path = session.journal.log.path if session.journal.log else None
+    planner = SearchPlanner(
+        log=log,
+        seed=seed,
+        strategy=strategy,
+        builder=builder,
+        runner=runner,
+        build_timeout=build_timeout,
+        run_timeout=run_timeout,
+        cold=cold,
+        warm_start=warm_start,
+        progress=progress,
+    )
+    with planner.pipeline as pipeline, ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT):
+        log_path = pipeline.journal.log.path if pipeline.journal.log else None
         if output is not None:
             _check_output(
                 Path(output), [Path(each) for each in (source, log_path) if isinstance(each, str | Path)]
             )
-        session.progress(Progress(name, "loading"))
-        session.runner.start()
+        planner.progress(Progress(name, "loading"))
+        pipeline.runner.start()
         network = load_network(source, sizes or {}, wanted, toolchain)
-        run = _Run(name, session, budget)
+        run = _Run(name, planner, budget)
         # Now, so that a model that cannot run, or not within the timeout, costs no search.
-        require_working(session.runner, network.problem, network.blobs, "untuned", maker_of(network.library))
+        require_working(pipeline.runner, network.problem, network.blobs, "untuned", maker_of(network.library))
         run.admit(network.parts, wanted)
         stopped = run.search()
         tasks, choices = run.finish()
@@ -98,7 +96,7 @@ def tune_model(
         library = tuned_library(network, choices, toolchain) if choices else network.library
         run.report("confirming")
         makers = {"untuned": maker_of(network.library)} | ({"tuned": maker_of(library)} if choices else {})
-        timed = latencies(session.runner, network.problem, network.blobs, makers)
+        timed = latencies(pipeline.runner, network.problem, network.blobs, makers)
     if "tuned" in timed and timed["tuned"].interval[0] > timed["untuned"].interval[1]:
         # Tasks are timed alone, with warm caches, so their winners can lose together.
         reason = f"the model took {timed.pop('tuned').seconds / timed['untuned'].seconds:.2f} times as long"
@@ -124,10 +122,10 @@ def tune_model(
 
 
 class _Run:
-    """A model's tasks in one session, reported as one."""
+    """A model's tasks in one pipeline, reported as one."""
 
-    def __init__(self, name: str, session: Session, budget: Budget) -> None:
-        self._name, self._session, self._budget = name, session, budget
+    def __init__(self, name: str, planner: SearchPlanner, budget: Budget) -> None:
+        self._name, self._planner, self._budget = name, planner, budget
         self._parts: list[Part] = []
         self._accounts: list[Account] = []
         self._unloaded: list[TaskResult] = []
@@ -137,22 +135,22 @@ class _Run:
         tasks = []
         for part in parts:
             try:
-                tasks.append(self._session.load(part.workload, target=target))
+                tasks.append(self._planner.pipeline.load(part.workload, target=target))
             except InputError as error:  # Such as a function whose shapes depend on the data.
                 self._unloaded.append(TaskResult(part.names[0], part.weight, None, None, False, str(error)))
             else:
                 self._parts.append(part)
-        tuners = self._session.tuners(tasks, lambda progress: self.report(progress.stage))
+        tuners = self._planner.tuners(tasks, lambda progress: self.report(progress.stage))
         for part, tuner in zip(self._parts, tuners, strict=True):
-            self._accounts.append(Account(tuner, part.weight, tuner.baseline_seconds()))
+            self._accounts.append(Account(tuner, part.weight, tuner.session.untuned_seconds()))
 
     def search(self) -> str:
         if not self._accounts:
             reasons = "".join(f" {each.name}: {each.reason}" for each in self._unloaded[:3])
             raise InputError(f"The model has no function that can be tuned.{reasons}")
         self._began, self._trials_at_start = monotonic(), trials_of(self._accounts)
-        width = self._session.builder_for(self._accounts[0].tuner.task).n_parallel
-        return spend(self._accounts, self._budget, max(width, self._session.runner.n_parallel)).value
+        width = self._planner.pipeline.builder.n_parallel
+        return spend(self._accounts, self._budget, max(width, self._planner.pipeline.runner.n_parallel)).value
 
     def finish(self) -> tuple[list[TaskResult], list[Choice]]:
         tasks, choices = [], []
@@ -194,7 +192,7 @@ class _Run:
             estimates.append((budget.trials - trials) * elapsed / (trials - self._trials_at_start))
         left = max(min(estimates), 0) if estimates else None
         latency = sum(account.cost or 0 for account in self._accounts)
-        self._session.progress(
+        self._planner.progress(
             Progress(self._name, stage, trials, budget.trials, self.statuses, latency, left)
         )
 

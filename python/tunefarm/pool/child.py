@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 
 from tunefarm.pool import processes
 from tunefarm.pool.channel import Inbox, frame
+from tunefarm.pool.children import signal_tree
 from tunefarm.pool.failures import TaskTimeout, WorkerDied
 from tunefarm.pool.forkserver import ForkServer
 from tunefarm.pool.output import Echo, OutputTail
@@ -32,7 +33,7 @@ _READ_BYTES = 1 << 18
 
 
 class Child:
-    """One thread at a time may talk to it. `abort`, `alive` and `pid` are safe from any thread."""
+    """One thread at a time may talk to it. `abort`, `pause`, `alive` and `pid` are safe from any thread."""
 
     def __init__(
         self,
@@ -54,6 +55,8 @@ class Child:
         self._gone = False
         self._tree: processes.ProcessTree | None = None
         self._next_weighing = 0.0
+        self._paused_seconds = 0.0
+        self._paused_at: float | None = None
         self._outputs: dict[int, tuple[io.FileIO, Echo | None]] = {}
         try:
             changes = self._connect(echoes)
@@ -119,8 +122,21 @@ class Child:
     def prepare(self) -> None:
         """Spares the next call what happened while idle: a stop signal, or a background process's output."""
         self.take_output()
-        if self.alive and (pid := self.pid) is not None:
+        if self._paused_at is None and self.alive and (pid := self.pid) is not None:
             processes.send_signal([pid], signal.SIGCONT)
+
+    def pause(self, paused: bool) -> None:
+        """Stops the process and its descendants, or lets them go on. Time limits leave a pause out."""
+        with self._lock:
+            if self._paused_at is not None:
+                self._paused_seconds += time.monotonic() - self._paused_at
+            self._paused_at = time.monotonic() if paused else None
+        if self.alive and (pid := self.pid) is not None:
+            signal_tree(pid, signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def _now(self) -> float:
+        with self._lock:
+            return (self._paused_at or time.monotonic()) - self._paused_seconds
 
     def send(self, *messages: bytes) -> None:
         """Writes what fits now; `receive` writes the rest."""
@@ -147,7 +163,7 @@ class Child:
         self, timeout: float | None, memory_limit: int | None = None, *, doing: str = "The task"
     ) -> bytes:
         """The next message. Failing that, ends the process and raises TaskTimeout or WorkerDied."""
-        now = time.monotonic()
+        now = self._now()
         deadline = now + (math.inf if timeout is None else timeout)
         self._next_weighing = max(self._next_weighing, now + _MEMORY_POLL_SECONDS / 4)
         overdue = False
@@ -158,13 +174,13 @@ class Child:
                 raise self._death()
             if overdue:
                 raise self._overdue(f"{doing} took longer than the limit of {timeout:g} s.")
-            now = time.monotonic()
+            now = self._now()
             if memory_limit is not None and now >= self._next_weighing:
                 self._enforce(memory_limit)
             wake = deadline if memory_limit is None else min(deadline, self._next_weighing)
             if self._pump(wake - now) and self._inbox:
                 # A reply has begun, so the work is done: its size must not make it late.
-                deadline = max(deadline, time.monotonic() + _TRANSFER_GRACE_SECONDS)
+                deadline = max(deadline, self._now() + _TRANSFER_GRACE_SECONDS)
             # `now` is from before the poll: a reply that came while this thread was held up still counts.
             overdue = now >= deadline
         return message
@@ -230,7 +246,7 @@ class Child:
                 out_of_memory=True,
                 output=self.end(),
             )
-        self._next_weighing = time.monotonic() + _MEMORY_POLL_SECONDS
+        self._next_weighing = self._now() + _MEMORY_POLL_SECONDS
 
     def _overdue(self, message: str) -> Exception:
         forked = self.pid is not None

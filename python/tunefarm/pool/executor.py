@@ -113,6 +113,10 @@ class _Workers:
             task.future.cancel()
             task.future.set_running_or_notify_cancel()  # Wakes concurrent.futures.wait.
 
+    def pause(self, paused: bool) -> None:
+        for worker, _ in self._members:
+            worker._pause(paused)
+
     def abort(self) -> None:
         for worker, _ in self._members:
             worker.abort(for_good=True)
@@ -222,6 +226,11 @@ class PopenPoolExecutor(Executor):
             self.kill()
         else:
             self.shutdown()
+
+
+def pause_workers(pool: PopenPoolExecutor, paused: bool) -> None:
+    """Stops the pool's processes, or lets them go on. Time limits leave a pause out."""
+    pool._workers.pause(paused)
 
 
 def _outcomes(futures: deque[TaskFuture[Any]]) -> Iterator[MapResult]:

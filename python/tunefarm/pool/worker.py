@@ -214,6 +214,10 @@ class Worker:
         if self._closed:
             raise RuntimeError("This worker has been closed. Make a new one.")
 
+    def _pause(self, paused: bool) -> None:
+        if (child := self._child) is not None:
+            child.pause(paused)
+
     def abort(self, *, for_good: bool = False) -> None:
         """Like `kill`, but never waits. With `for_good`, no later call gets a process."""
         with self._state:

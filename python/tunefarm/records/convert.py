@@ -14,11 +14,20 @@ import msgspec
 
 from tunefarm.records import codec, naming
 from tunefarm.records.foreign.metaschedule import RECORD_FILE, WORKLOAD_FILE
-from tunefarm.records.lines import Confirmation, FarmFault, Line, Run, Trial, WorkloadInfo, fingerprint
+from tunefarm.records.lines import (
+    Confirmation,
+    FarmFault,
+    Line,
+    Revision,
+    Run,
+    Trial,
+    WorkloadInfo,
+    fingerprint,
+)
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target
 from tunefarm.records.output import refuse_overwriting
-from tunefarm.records.queries import Best
+from tunefarm.records.queries import Best, standing_confirmations
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.files import whole_file
 
@@ -49,16 +58,11 @@ def write_winners(log: Log, winners: Sequence[Best], output: str | Path, *, forc
     refuse_overwriting(Path(output), [log.path], force)
     ids, runs = {best.trial.id for best in winners}, {best.trial.run for best in winners}
     workloads = {best.workload.key: best.workload for best in winners}
-    lines: list[Line] = []
-    confirmations = {}
-    for line in log.lines():
-        if isinstance(line, Run) and line.id in runs:
-            lines.append(line)
-        elif isinstance(line, Confirmation):
-            kept = [finalist for finalist in line.finalists if finalist.trial in ids]
-            confirmations[line.workload] = msgspec.structs.replace(line, finalists=kept)
+    lines: list[Line] = [line for line in log.lines() if isinstance(line, Run) and line.id in runs]
     lines += [*workloads.values(), *(best.trial for best in winners)]
-    lines += [confirmation for confirmation in confirmations.values() if confirmation.finalists]
+    for standing in standing_confirmations(log.lines()).values():
+        if kept := [finalist for finalist in standing.finalists if finalist.trial in ids]:
+            lines.append(msgspec.structs.replace(standing, finalists=kept))
     return _write_lines(lines, Path(output), once_each=True)
 
 
@@ -107,14 +111,9 @@ class _Selection:
 
     def survey(self) -> tuple[dict[str, float], list[str]]:
         """Confirmed seconds by trial id, and the names of all knobs."""
-        latest: dict[str, Confirmation] = {}
-        knobs: dict[str, Any] = {}
-        for line in self.lines():
-            if isinstance(line, Confirmation) and line.finalists:
-                latest[line.workload] = line
-            elif isinstance(line, Trial):
-                knobs |= line.config
-        return {one.trial: one.seconds for each in latest.values() for one in each.finalists}, list(knobs)
+        standing = standing_confirmations(self.lines()).values()
+        knobs = dict.fromkeys(knob for trial in self.trials() for knob in trial.config)
+        return {one.trial: one.seconds for each in standing for one in each.finalists}, list(knobs)
 
     def trials(self) -> Iterator[Trial]:
         return (line for line in self.lines() if isinstance(line, Trial))
@@ -136,14 +135,13 @@ def _packed_if_asked(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _identity(line: Line) -> str:
-    if isinstance(line, Confirmation | FarmFault):
+    if isinstance(line, Confirmation | FarmFault | Revision):
         return fingerprint(line)
     return f"{type(line).__name__} {line.key if isinstance(line, WorkloadInfo) else line.id}"
 
 
 def _write_lines(lines: Iterable[Line], output: Path, once_each: bool = False) -> Written:
     seen: set[str] = set()
-    confirmations: list[Confirmation] = []
     records = repeats = 0
     with _packed_if_asked(output) as file:
         for line in lines:
@@ -152,14 +150,8 @@ def _write_lines(lines: Iterable[Line], output: Path, once_each: bool = False) -
                     repeats += isinstance(line, Trial)
                     continue
                 seen.add(identity)
-                if isinstance(line, Confirmation):
-                    confirmations.append(line)
-                    continue
             records += isinstance(line, Trial)
             file.write(codec.encode(line))
-        # The last in the file is the one that counts, whichever log it came from.
-        for confirmation in sorted(confirmations, key=lambda each: each.timestamp):
-            file.write(codec.encode(confirmation))
     return Written(output=str(output), format="tunefarm", records=records, left_out=repeats)
 
 

@@ -40,3 +40,7 @@ def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
         cause=cause.value,
         device=device,
     )
+
+
+def artifact_gone(error: OSError) -> MeasureResult:
+    return farm_fault(Cause.EXCEPTION, f"The artifact is gone ({error}). Build it again.")

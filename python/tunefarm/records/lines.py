@@ -8,7 +8,7 @@ import msgspec
 
 from tunefarm.records.results import Config, MeasureResult
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest that this release reads. Each line carries the oldest that can hold it.
 
 
 def fingerprint(*parts: object) -> str:
@@ -21,7 +21,7 @@ def trial_id(workload_key: str, config: Config) -> str:
 
 
 class _Line(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
-    version: int = msgspec.field(default=FORMAT_VERSION, name="tunefarm")
+    version: int = msgspec.field(default=1, name="tunefarm")
 
 
 class Run(_Line, frozen=True, kw_only=True, tag="run"):
@@ -74,7 +74,7 @@ class Finalist(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Confirmation(_Line, frozen=True, kw_only=True, tag="confirmation"):
-    """Finalists that met in paired rounds, the winner first. A later one supersedes an earlier one."""
+    """Finalists that met in paired rounds, the winner first."""
 
     workload: str
     finalists: list[Finalist]
@@ -95,4 +95,14 @@ class FarmFault(_Line, frozen=True, kw_only=True, tag="farm_fault"):
     timestamp: float = msgspec.field(default_factory=time.time)
 
 
-Line = Run | WorkloadInfo | Trial | Confirmation | FarmFault
+class Revision(_Line, frozen=True, kw_only=True, tag="revision"):
+    """What a trial later turned out to be, such as wrong in confirmation. It replaces the trial's result."""
+
+    version: int = msgspec.field(default=2, name="tunefarm")
+    workload: str
+    trial: str
+    result: MeasureResult
+    run: str = ""
+
+
+Line = Run | WorkloadInfo | Trial | Confirmation | FarmFault | Revision

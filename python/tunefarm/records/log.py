@@ -1,6 +1,9 @@
 """The log: an append-only file of typed lines, and the same view of other tools' logs."""
 
+import contextlib
+import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol, Self
@@ -9,6 +12,7 @@ import msgspec
 
 from tunefarm.records import codec, naming, queries
 from tunefarm.records.appender import Appender
+from tunefarm.records.leaderboard import Leaderboard
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Trial, WorkloadInfo, trial_id
 from tunefarm.records.naming import Target
 from tunefarm.records.queries import Best, FailureGroup, Summary
@@ -19,6 +23,8 @@ from tunefarm.support.errors import InputError
 
 __all__ = ["Best", "FailureGroup", "Log", "Summary"]
 
+_open_logs: "weakref.WeakSet[Log]" = weakref.WeakSet()
+
 
 class Candidate(Protocol):
     """What the log needs of a MeasureInput."""
@@ -28,6 +34,38 @@ class Candidate(Protocol):
 
     @property
     def config(self) -> Config: ...
+
+
+def as_trial(
+    candidate: Candidate, result: MeasureResult, build: BuildResult | None, run: str, predicted: float | None
+) -> Trial:
+    key, config = candidate.info.key, codec.as_stored(candidate.config)
+    if result.ok and result.costs and result.seconds is None:  # From a runner of the user's own.
+        result = msgspec.structs.replace(result, seconds=sum(result.costs) / len(result.costs))
+    return Trial(
+        id=trial_id(key, config),
+        workload=key,
+        config=config,
+        result=result,
+        run=run,
+        recipe=build.recipe if build else {},
+        predicted=predicted,
+    )
+
+
+def line_for(trial: Trial) -> Trial | FarmFault:
+    """An attempt that says nothing about its candidate is not logged as a trial."""
+    result = trial.result
+    if not result.farm_fault:
+        return trial
+    return FarmFault(
+        workload=trial.workload,
+        config=trial.config,
+        message=result.error_msg,
+        cause=result.cause,
+        device=result.device,
+        run=trial.run,
+    )
 
 
 class Log:
@@ -43,6 +81,7 @@ class Log:
         self._strict = strict
         self._source = Source(self.path)
         self._appender = Appender(self.path)
+        _open_logs.add(self)
         self._warned: set[str] = set()
 
     def __repr__(self) -> str:
@@ -57,6 +96,7 @@ class Log:
     def close(self) -> None:
         """Flushes what was written to the disk itself. Other processes see each line as it is written."""
         self._appender.sync()
+        _open_logs.discard(self)
 
     def open_for_writing(self) -> None:
         """Creates the file, or checks that it can be added to, before any work is spent."""
@@ -76,33 +116,9 @@ class Log:
         predicted: float | None = None,
     ) -> bool:
         """Records a measurement. False if the candidate already has its record."""
-        info, config = measure_input.info, codec.as_stored(measure_input.config)
-        if not self._appender.has_workload(info.key):
-            self.write(info)
-        if result.farm_fault:
-            return self.write(
-                FarmFault(
-                    workload=info.key,
-                    config=config,
-                    message=result.error_msg,
-                    cause=result.cause,
-                    device=result.device,
-                    run=run,
-                )
-            )
-        if result.ok and result.costs and result.seconds is None:  # From a runner of the user's own.
-            result = msgspec.structs.replace(result, seconds=sum(result.costs) / len(result.costs))
-        return self.write(
-            Trial(
-                id=trial_id(info.key, config),
-                workload=info.key,
-                config=config,
-                result=result,
-                run=run,
-                recipe=build.recipe if build else {},
-                predicted=predicted,
-            )
-        )
+        if not self._appender.has_workload(measure_input.info.key):
+            self.write(measure_input.info)
+        return self.write(line_for(as_trial(measure_input, result, build, run, predicted)))
 
     def new_lines(self) -> list[Line]:
         """Every line at the first call; after that, what other writers have added since the last."""
@@ -148,13 +164,9 @@ class Log:
             )
 
     def confirmation(self, workload_key: str) -> Confirmation | None:
-        """The workload's latest confirmation."""
-        latest = None
-        for batch in self._reader().brief_batches():
-            for line in batch:
-                if isinstance(line, Confirmation) and line.workload == workload_key:
-                    latest = line
-        return latest
+        """The workload's confirmation that stands."""
+        lines = itertools.chain.from_iterable(self._reader().brief_batches())
+        return queries.standing_confirmations(lines).get(workload_key)
 
     def best(self, workload: str | None = None, target: Target | None = None) -> Best | None:
         """The confirmed winner, else the fastest trial. None if nothing that matches has succeeded."""
@@ -192,3 +204,18 @@ class Log:
         ranking = queries.rank(self.numbered_lines, k, lambda info: naming.matches(info, workload, target))
         exact = [entry for entry in ranking if workload in (entry[0].key, entry[0].name)]
         return exact or ranking
+
+
+def logged_incumbent(workload_key: str) -> Trial | None:
+    """The workload's incumbent in a log that this process has open.
+
+    A user's own loop gives its runner and its log no link, yet a resumed loop must race the earlier best.
+    """
+    for path in sorted({log.path for log in list(_open_logs) if log.path.is_file()}):
+        board = Leaderboard(1)
+        with contextlib.suppress(InputError):  # Empty, or not a log: its own reader will say so.
+            for trial in Log(path).trials(workload_key):
+                board.tell(trial)
+        if board.incumbent:
+            return board.incumbent
+    return None

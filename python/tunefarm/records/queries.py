@@ -1,6 +1,5 @@
 """Questions put to a log. Each streams it, and keeps no more than its answer."""
 
-import heapq
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -8,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 
 from tunefarm.records import naming
-from tunefarm.records.lines import Confirmation, FarmFault, Line, Trial, WorkloadInfo
+from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.lines import Confirmation, FarmFault, Line, Revision, Run, Trial, WorkloadInfo
 from tunefarm.records.reader import BriefTrial, Reader
+from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import MeasureErrorNo
 
 
@@ -57,44 +58,52 @@ class FailureGroup(msgspec.Struct, kw_only=True):
     example: Trial
 
 
-def rankable(trial: Trial) -> bool:
-    return trial.result.ok and trial.result.seconds is not None and not trial.result.lower_bound
-
-
 class _Tally:
-    __slots__ = ("best", "counts")
+    __slots__ = ("board", "counts", "to_beat")
 
     def __init__(self) -> None:
         self.counts = [0] * len(MeasureErrorNo)
-        self.best = math.inf
+        self.board = Leaderboard(1)
+        self.to_beat = math.inf  # No slower trial can change who leads, so the board is spared those.
+
+    def enter(self, trial: BriefTrial | Trial) -> None:
+        if isinstance(trial, BriefTrial):
+            result = msgspec.convert(trial.result, MeasureResult, from_attributes=True)
+            trial = Trial(id=trial.id, workload=trial.workload, config={}, result=result)
+        self.board.tell(trial)
+        self.to_beat = (self.board.incumbent and self.board.incumbent.result.seconds) or math.inf
+
+    def best(self) -> tuple[float | None, bool]:
+        """The winner's seconds, and whether they are confirmed. Its trial may have been passed over."""
+        board = self.board
+        if board.confirmation and not board.challenger:
+            return board.confirmation.finalists[0].seconds, True
+        return board.winner.seconds if board.winner else None, False
 
 
 def summarise(reader: Reader) -> Summary:
     tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
     infos: dict[str, WorkloadInfo] = {}
-    confirmed: dict[str, float] = {}
     farm_faults = 0
     for batch in reader.brief_batches():
         for line in batch:
             if isinstance(line, (BriefTrial, Trial)):
                 result, tally = line.result, tallies[line.workload]
                 tally.counts[result.error_no] += 1
-                seconds = result.seconds
-                if seconds is not None and seconds < tally.best:  # noqa: SIM102 - the rare case goes inside
-                    if not (result.error_no or result.lower_bound):
-                        tally.best = seconds
+                if result.seconds is not None and result.seconds < tally.to_beat:
+                    tally.enter(line)
             elif isinstance(line, WorkloadInfo):
                 infos.setdefault(line.key, line)
                 tallies.setdefault(line.key, _Tally())
-            elif isinstance(line, Confirmation):
-                if line.finalists:
-                    confirmed[line.workload] = line.finalists[0].seconds
             elif isinstance(line, FarmFault):
                 farm_faults += 1
+            elif isinstance(line, Confirmation | Revision):
+                tallies[line.workload].board.tell(line)
 
     workloads = []
     for key, tally in tallies.items():
         info = infos.get(key) or naming.unknown_workload(key)
+        best_seconds, confirmed = tally.best()
         workloads.append(
             WorkloadSummary(
                 key=key,
@@ -103,8 +112,8 @@ def summarise(reader: Reader) -> Summary:
                 target=naming.target_text(info.target),
                 records=sum(tally.counts),
                 failures=sum(tally.counts[1:]),
-                best_seconds=confirmed.get(key, tally.best if tally.best < math.inf else None),
-                confirmed=key in confirmed,
+                best_seconds=best_seconds,
+                confirmed=confirmed,
             )
         )
     totals = [sum(counts) for counts in zip(*(tally.counts for tally in tallies.values()), strict=True)]
@@ -116,6 +125,15 @@ def summarise(reader: Reader) -> Summary:
         farm_faults=farm_faults,
         workloads=workloads,
     )
+
+
+def standing_confirmations(lines: Iterable[object]) -> dict[str, Confirmation]:
+    """By workload."""
+    boards: defaultdict[str, Leaderboard] = defaultdict(Leaderboard)
+    for line in lines:
+        if isinstance(line, Confirmation | Revision):
+            boards[line.workload].tell(line)
+    return {key: board.confirmation for key, board in boards.items() if board.confirmation}
 
 
 def group_failures(trials: Iterable[Trial]) -> list[FailureGroup]:
@@ -143,65 +161,34 @@ def rank(
     k: int,
     wanted: Callable[[WorkloadInfo], bool],
 ) -> list[tuple[WorkloadInfo, list[Best]]]:
-    """The top `k` of each wanted workload that has trials: its latest finalists, then the fastest others."""
+    """The top `k` of each wanted workload that has trials."""
     infos: dict[str, WorkloadInfo] = {}
-    heaps: dict[str, list[tuple[float, int, int, Trial]]] = {}
-    confirmations: dict[str, Confirmation] = {}
-    for order, (place, line) in enumerate(read()):
+    boards: defaultdict[str, Leaderboard] = defaultdict(lambda: Leaderboard(k))
+    tried: dict[str, None] = {}
+    numbers: dict[str, int] = {}
+    for number, line in read():
         if isinstance(line, WorkloadInfo):
             infos.setdefault(line.key, line)
-        elif isinstance(line, Confirmation) and line.finalists:
-            confirmations[line.workload] = line
-        elif isinstance(line, Trial):
-            heap = heaps.setdefault(line.workload, [])
-            if rankable(line):
-                _offer(heap, k, (-(line.result.seconds or 0.0), -order, place, line))
+        elif not isinstance(line, Run):
+            (board := boards[line.workload]).tell(line)
+            if isinstance(line, Trial):
+                tried[line.workload] = None
+                if line.id in board or board.incumbent is line:
+                    numbers.setdefault(line.id, number)
 
-    infos = {key: infos.get(key) or naming.unknown_workload(key) for key in heaps}
-    infos = {key: info for key, info in infos.items() if wanted(info)}
-    found = {trial.id: (place, trial) for key in infos for _, _, place, trial in heaps[key]}
-    finalists = {key: confirmations[key].finalists for key in infos if key in confirmations}
-    missing = {finalist.trial for each in finalists.values() for finalist in each} - set(found)
-    if missing:
-        for place, line in read():
-            if isinstance(line, Trial) and line.id in missing and line.result.ok:
-                found.setdefault(line.id, (place, line))
-
-    ranking = []
-    for key, info in infos.items():
-        entries: dict[str, Best] = {}
-        for finalist in finalists.get(key, ()):
-            if finalist.trial in found:
-                place, trial = found[finalist.trial]
-                entries[trial.id] = Best(
-                    trial=trial,
-                    workload=info,
-                    seconds=finalist.seconds,
-                    interval=finalist.interval,
-                    confirmed=True,
-                    tied=finalist.tied,
-                    line=place,
-                )
-        for negated, _, place, trial in sorted(heaps[key], reverse=True):
-            if trial.id not in entries:
-                entries[trial.id] = Best(
-                    trial=trial,
-                    workload=info,
-                    seconds=-negated,
-                    interval=trial.result.interval,
-                    confirmed=False,
-                    line=place,
-                )
-        ranking.append((info, list(entries.values())[:k]))
-    return ranking
-
-
-def _offer(heap: list[tuple[float, int, int, Trial]], k: int, entry: tuple[float, int, int, Trial]) -> None:
-    if len(heap) == k and entry <= heap[0]:
-        return
-    for position, held in enumerate(heap):
-        if held[3].id == entry[3].id:  # Joined logs can hold a candidate twice; it takes one place.
-            heap[position] = max(held, entry)
-            heapq.heapify(heap)
-            return
-    (heapq.heappush if len(heap) < k else heapq.heapreplace)(heap, entry)
+    chosen = list(filter(wanted, (infos.get(key) or naming.unknown_workload(key) for key in tried)))
+    if missing := {each for info in chosen for each in boards[info.key].missing}:
+        for number, line in read():
+            if isinstance(line, Trial) and line.id in missing:
+                boards[line.workload].restore(line)
+                numbers.setdefault(line.id, number)
+    return [
+        (
+            info,
+            [
+                Best(workload=info, line=numbers[each.trial.id], **vars(each))
+                for each in boards[info.key].ranking(k)
+            ],
+        )
+        for info in chosen
+    ]

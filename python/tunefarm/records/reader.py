@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,13 +15,24 @@ from tunefarm.records import codec
 from tunefarm.records.codec import BadRecord
 from tunefarm.records.foreign import auto_scheduler, autotvm, kernel_tuner, metaschedule
 from tunefarm.records.foreign.common import Record
-from tunefarm.records.lines import Confirmation, FarmFault, Line, Run, Trial, WorkloadInfo, fingerprint
+from tunefarm.records.lines import (
+    Confirmation,
+    FarmFault,
+    Line,
+    Revision,
+    Run,
+    Trial,
+    WorkloadInfo,
+    fingerprint,
+)
+from tunefarm.records.results import MeasureResult
 from tunefarm.records.source import Damage, Source, blocks
 from tunefarm.support.errors import InputError
 
 OUR_FORMAT = "tunefarm"
 _MAX_DAMAGED_BEFORE_A_RECORD = 1000
 _SNIFFED_BYTES = 16 << 10
+_REVISION = b'"revision"'
 _PADDING = b" \t\x0c\0\x1a,"
 _RECORD_START = re.compile(rb'(?=\{"type":"|\{"input": |\{"i": \[|\{"v": 0)|\xef\xbb\xbf')
 # A pickle file, or AutoTVM's tab-separated pickles in base64.
@@ -35,6 +47,8 @@ class _BriefResult(msgspec.Struct, gc=False):
     error_no: Annotated[int, msgspec.Meta(ge=0, le=8)] = 0
     seconds: float | None = None
     lower_bound: bool = False
+    interval: tuple[float, float] | None = None
+    timestamp: float = 0.0
 
 
 class BriefTrial(msgspec.Struct, gc=False, tag_field="type", tag="trial"):
@@ -64,7 +78,7 @@ class Reader:
         self._foreign_count = 0
 
     def lines(self) -> Iterator[tuple[int, Line]]:
-        """Typed lines, each with its line number in the file."""
+        """Typed lines, each with its line number in the file. A revised trial has its latest result."""
         for number, block in self._blocks():
             if isinstance(block, Record):
                 yield from ((number, line) for line in self._as_lines(block))
@@ -72,7 +86,7 @@ class Reader:
                 yield from self._read_block(number, block)
         self._finish()
 
-    def brief_batches(self) -> Iterator[Sequence[Brief | Trial]]:
+    def brief_batches(self) -> Iterator[Sequence[Brief | Line]]:
         """The same lines, but with our own trials as BriefTrial wherever a whole block is in order."""
         for number, block in self._blocks():
             if isinstance(block, Record):
@@ -82,6 +96,12 @@ class Reader:
             if not self.damage.strict:  # A strict reader must see every field.
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                     batch = _brief_decoder.decode_lines(block)
+            if (
+                batch
+                and self._revisions
+                and any(getattr(each, "id", "") in self._revisions for each in batch)
+            ):
+                batch = []
             if batch:
                 self.formats[OUR_FORMAT] = None
                 codec.check_version(max([line.version for line in batch]), self.source.name)
@@ -139,7 +159,20 @@ class Reader:
             except BadRecord as error:
                 found = self._salvage(data, number, error, unfinished=number == first + len(lines) - 1)
             for line in found:
+                if isinstance(line, Trial) and OUR_FORMAT in self.formats and line.id in self._revisions:
+                    line = msgspec.structs.replace(line, result=self._revisions[line.id])
                 yield number, line
+
+    @cached_property
+    def _revisions(self) -> dict[str, MeasureResult]:
+        """Found in a quick pass of their own, since each comes after the trial that it changes."""
+        found: list[Revision] = []
+        for block in blocks(self.source.chunks(Damage()), self.source.name):
+            if _REVISION in block:
+                for data in (data for data in block.split(b"\n") if _REVISION in data):
+                    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                        found.append(msgspec.json.decode(_content(data), type=Revision))
+        return {each.trial: each.result for each in sorted(found, key=lambda each: each.result.timestamp)}
 
     def _salvage(self, data: bytes, number: int, error: BadRecord, unfinished: bool) -> list[Line]:
         """Reports a damaged line, and keeps the records in it: `cat` joins files with no newline between."""

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tunefarm.records.leaderboard import is_rankable
 from tunefarm.records.lines import Trial
 from tunefarm.records.naming import value_text
-from tunefarm.records.queries import rankable
 
 MAX_LEVELS = 8
 
@@ -23,7 +23,7 @@ class KnobEffect(NamedTuple):
 def seconds_of(trial: Trial) -> float | None:
     """The trial's time, if it is a true one that a logarithmic axis can show."""
     seconds = trial.result.seconds
-    return seconds if rankable(trial) and seconds is not None and seconds > 0 else None
+    return seconds if is_rankable(trial.result) and seconds is not None and seconds > 0 else None
 
 
 def time_spent(trials: Sequence[Trial]) -> dict[str, float]:

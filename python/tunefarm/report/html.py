@@ -60,17 +60,14 @@ def write_report(
     trials: dict[str, list[Trial]] = {
         each.key: [] for each in chosen[:MAX_DETAILED_WORKLOADS] if each.records
     }
-    confirmations: dict[str, Confirmation] = {}
     for line in log.lines():
         if isinstance(line, Trial) and line.workload in trials:
             trials[line.workload].append(msgspec.structs.replace(line, recipe={}))
-        elif isinstance(line, Confirmation) and line.finalists:
-            confirmations[line.workload] = line
     winners = log.winners(None, target, _TOP)
 
     sections = [
         _workload(
-            infos[key], own, [best for best in winners if best.workload.key == key], confirmations.get(key)
+            infos[key], own, [best for best in winners if best.workload.key == key], log.confirmation(key)
         )
         for key, own in trials.items()
     ]

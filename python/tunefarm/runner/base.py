@@ -4,22 +4,28 @@ import numbers
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Self
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Self, TypeVar
 
 import msgspec
 
+from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Blobs
-from tunefarm.kernels.task import Job, MeasureInput
-from tunefarm.protocol.requests import Confirm, Confirmed, Incumbent, Measure, Measured, Problem, Reply, Work
-from tunefarm.records.failures import farm_fault
+from tunefarm.kernels.task import Job, MeasureInput, Task
+from tunefarm.protocol.requests import Confirm, Confirmed, Incumbent, Measure, Measured, Reply, Work
+from tunefarm.records.failures import artifact_gone
 from tunefarm.records.leaderboard import replaces_incumbent
+from tunefarm.records.log import logged_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth
 from tunefarm.support.errors import InputError, require_positive
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
+
+T = TypeVar("T")
+MAX_DEVICES = 64  # Used at once, unless n_parallel says otherwise.
+_LOOK_SECONDS = 0.05  # How soon a device that has joined, or a job that has come, is noticed.
 
 
 class Runner(ABC):
@@ -58,6 +64,7 @@ class Runner(ABC):
         )
         self._incumbents: dict[str, tuple[Job, float]] = {}
         self._incumbents_lock = threading.Lock()
+        self._resumed: set[str] = set()
 
     def run(
         self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult], verbose: int = 0
@@ -86,7 +93,9 @@ class Runner(ABC):
             try:
                 jobs[index] = candidate.job(build)
             except OSError as error:
-                yield index, farm_fault(Cause.EXCEPTION, f"The artifact is gone ({error}). Build it again.")
+                yield index, artifact_gone(error)
+        for task in {inputs[index].task for index in jobs}:
+            self._resume(task)
         indices = list(jobs)
         for position, result in self.measure(list(jobs.values())):
             yield indices[position], result
@@ -95,33 +104,59 @@ class Runner(ABC):
         self, jobs: Sequence[Job], timing: Timing | None = None
     ) -> Iterator[tuple[int, MeasureResult]]:
         """Each job's index and result, as it finishes."""
-        timing = timing or self.timing
-        if self.n_parallel == 1:
-            yield from ((index, self._measure(job, timing)) for index, job in enumerate(jobs))
-            return
-        threads = ThreadPoolExecutor(self.n_parallel)
+        waiting = ((index, job, timing or self.timing) for index, job in enumerate(jobs))
+        return self.spread(lambda: next(waiting, None))
+
+    def spread(
+        self, take: Callable[[], tuple[T, Job, Timing] | None]
+    ) -> Generator[tuple[T, MeasureResult], None, None]:
+        """Calls `take` whenever a device is free, so that each job meets the latest incumbent.
+
+        Yields each job's label and result, until there is nothing to take and nothing under way.
+        """
+        running: dict[Future[MeasureResult], T] = {}
+        threads = ThreadPoolExecutor(max(MAX_DEVICES, self.n_parallel))
         try:
-            futures = {threads.submit(self._measure, job, timing): index for index, job in enumerate(jobs)}
-            yield from ((futures[future], future.result()) for future in as_completed(futures))
+            while True:
+                while len(running) < self._width() and (taken := take()):
+                    running[threads.submit(self._measure, *taken[1:])] = taken[0]
+                if not running:
+                    return
+                for future in wait(running, _LOOK_SECONDS, FIRST_COMPLETED).done:
+                    yield running.pop(future), (result := future.result())
+                    # The rest would only wait for the same answer.
+                    while result.cause == Cause.NO_DEVICE and (taken := take()):
+                        yield taken[0], result
+        except BaseException:  # Ctrl-C, or a caller that has stopped reading: give up what is under way.
+            while wait(running, 0.01).not_done:
+                self.close()
+            raise
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            threads.shutdown(wait=False)
 
     def confirm(self, jobs: Sequence[Job]) -> list[Standing]:
         """Times jobs of one workload in fresh paired rounds on one device. The winner comes first."""
+        return list(self.confirm_with_failures(jobs).standings)
+
+    def confirm_with_failures(self, jobs: Sequence[Job]) -> Confirmed:
         if not jobs:
-            return []
+            return Confirmed(standings=())
         programs = tuple(job.program for job in jobs)
         request = Confirm(problem=jobs[0].problem, programs=programs, timing=self.timing)
         reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
-        return list(reply.standings) if isinstance(reply, Confirmed) else []
+        return reply if isinstance(reply, Confirmed) else Confirmed(standings=())
 
     def set_incumbent(self, job: Job, seconds: float) -> None:
         """Makes `job` the rival of its workload's next candidates, and `seconds` the scale of their times."""
         with self._incumbents_lock:
             self._incumbents[job.problem.key] = (job, seconds)
 
-    def overlaps_builds(self, problem: Problem) -> bool:
-        """Whether this machine can build while the runner times, without disturbing it."""
+    def drop_incumbent(self, key: str) -> None:
+        with self._incumbents_lock:
+            self._incumbents.pop(key, None)
+
+    def overlaps_builds(self, threads: int) -> bool:
+        """Whether this machine can build while the runner times a kernel of so many threads."""
         return True
 
     def start(self) -> None:  # noqa: B027
@@ -134,6 +169,21 @@ class Runner(ABC):
     @abstractmethod
     def _deliver(self, request: Work, blobs: Blobs) -> Reply:
         """Gets a device's answer; Measured(farm_fault(...)) if none can be had. May raise SetupError."""
+
+    def _width(self) -> int:
+        return self.n_parallel
+
+    def _resume(self, task: Task) -> None:
+        """Makes the incumbent of an open log ours, so that old and new records are on one scale."""
+        if task.info.key in self._resumed or task.info.key in self._incumbents or not self.timing.adaptive:
+            return
+        self._resumed.add(task.info.key)
+        if (trial := logged_incumbent(task.info.key)) and trial.result.seconds:
+            candidate = MeasureInput(task, trial.config)
+            with LocalBuilder(n_parallel=1) as builder:
+                (build,) = builder.build([candidate])
+                if not build.error_no:
+                    self.set_incumbent(candidate.job(build), trial.result.seconds)
 
     def _measure(self, job: Job, timing: Timing) -> MeasureResult:
         incumbent, blobs = None, job.blobs

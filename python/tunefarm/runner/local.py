@@ -10,7 +10,7 @@ from tunefarm.device import resident
 from tunefarm.device.cores import split_cores
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
-from tunefarm.protocol.requests import Measured, Problem, Reply, Work
+from tunefarm.protocol.requests import Measured, Reply, Work
 from tunefarm.records.failures import timed_out
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
@@ -32,8 +32,8 @@ class LocalRunner(Runner):
         self._bench = DeviceClient(self._exchange)
         self._turn = threading.Lock()
 
-    def overlaps_builds(self, problem: Problem) -> bool:
-        building, timing = split_cores(problem.threads)
+    def overlaps_builds(self, threads: int) -> bool:
+        building, timing = split_cores(threads)
         return set(building).isdisjoint(self._cores or timing)
 
     def start(self) -> None:

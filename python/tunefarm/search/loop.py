@@ -1,8 +1,7 @@
 """The loop that live tuning and replay share: ask, measure, tell."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,7 +10,7 @@ from typing import NamedTuple, Protocol
 from tunefarm.kernels.space import config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.strategies import Strategy
-from tunefarm.session.tally import Tally
+from tunefarm.search.tally import Tally
 from tunefarm.support.errors import require_positive
 
 MAX_BATCH = 32
@@ -21,22 +20,33 @@ _REPEATED_ASKS = 100  # A strategy that offers nothing new this often in a row h
 class Outcome(NamedTuple):
     config: Config
     result: MeasureResult
-    program: str = ""  # Equal for candidates that compile to the same code.
 
 
-class Pipeline(Protocol):
-    """Where results come from: a builder, a runner and a log, or a replayed log."""
+class Measurer(Protocol):
+    """Where results come from: a session, or a replayed log."""
 
-    overlaps: bool  # Whether the next batch may be submitted before this one is collected.
+    @property
+    def overlaps(self) -> bool:
+        """Whether the next batch may be submitted while this one is measured."""
 
     @property
     def width(self) -> int:
         """How many candidates keep it busy."""
 
+    @property
+    def under_way(self) -> int:
+        """Candidates submitted and not yet collected."""
+
+    @property
+    def stragglers(self) -> int:
+        """Those of them that are too slow to wait for."""
+
     def now(self) -> float: ...
 
-    def submit(self, configs: Sequence[Config]) -> Callable[[float], Iterator[Outcome]]:
-        """Starts a batch. The function returned yields its outcomes, until a deadline on `now`'s clock."""
+    def submit(self, config: Config) -> None: ...
+
+    def collect(self, deadline: float) -> list[Outcome]:
+        """Waits for an outcome, but not long, and not past a deadline on `now`'s clock."""
 
     def recalled(self) -> list[Outcome]:
         """Results that came from elsewhere since the last call: an earlier run, or another writer."""
@@ -44,8 +54,8 @@ class Pipeline(Protocol):
     def thinking(self) -> AbstractContextManager[object]:
         """Held while the strategy works, to keep that away from timing."""
 
-    def abandon(self) -> None:
-        """Drops batches that were submitted and not collected."""
+    def abandon(self) -> list[Outcome]:
+        """Drops what is under way, but for measurements that have begun."""
 
 
 class Stop(StrEnum):
@@ -77,55 +87,56 @@ class Search:
     """One workload's search. `run` may be called again with a larger budget."""
 
     def __init__(
-        self, strategy: Strategy, pipeline: Pipeline, observer: Callable[[], None] = lambda: None
+        self, strategy: Strategy, measurer: Measurer, observer: Callable[[], None] = lambda: None
     ) -> None:
         self.tally = Tally()
         self.diagnosis = ""  # Why it stopped, if that was Stop.FAILING.
-        self._strategy, self._pipeline, self._observer = strategy, pipeline, observer
+        self._strategy, self._measurer, self._observer = strategy, measurer, observer
         self._asked: set[bytes] = set()
         self._known: set[bytes] = set()
         self._unfinished: dict[bytes, Config] = {}  # Given by the strategy, and cut short by a budget.
 
     def recall(self) -> None:
-        for outcome in self._pipeline.recalled():
+        for outcome in self._measurer.recalled():
             self._learn(outcome)
 
     def run(self, budget: Budget) -> Stop:
-        pipeline = self._pipeline
-        deadline = pipeline.now() + (budget.time or math.inf)
-        flying: deque[tuple[int, Callable[[float], Iterator[Outcome]]]] = deque()
+        stop = self._run(budget)
+        for outcome in self._measurer.abandon():
+            self._learn(outcome)
+        return stop
+
+    def _run(self, budget: Budget) -> Stop:
+        measurer = self._measurer
+        deadline = measurer.now() + (budget.time or math.inf)
         leftovers = list(self._unfinished.values())
-        try:
-            while True:
-                self.recall()
-                if stop := self._spent(budget, deadline):
-                    return stop
-                while len(flying) <= pipeline.overlaps:
-                    room = (budget.trials or math.inf) - self.tally.trials - sum(size for size, _ in flying)
-                    count = int(min(batch_size(self.tally.trials, pipeline.width), room))
-                    batch, leftovers = leftovers[: max(count, 0)], leftovers[max(count, 0) :]
-                    if count <= 0 or not (batch := batch or self._ask(count)):
-                        break
-                    flying.append((len(batch), pipeline.submit(batch)))
-                if not flying:
-                    return Stop.EXHAUSTED
-                for outcome in flying.popleft()[1](deadline):
-                    self._learn(outcome)
-                    self._observer()
-                    if diagnosis := self.tally.hopeless_after(outcome.result):
-                        self.diagnosis = diagnosis
-                        return Stop.FAILING
-        finally:
-            pipeline.abandon()
+        while True:
+            self.recall()
+            if stop := self._spent(budget, deadline):
+                return stop
+            size = batch_size(self.tally.trials, measurer.width)
+            count = int(min(size, (budget.trials or math.inf) - self.tally.trials - measurer.under_way))
+            if count > 0 and measurer.under_way - measurer.stragglers <= size * measurer.overlaps:
+                batch, leftovers = leftovers[:count], leftovers[count:]
+                for config in batch or self._ask(count):
+                    measurer.submit(config)
+            if not measurer.under_way:
+                return Stop.EXHAUSTED
+            for outcome in measurer.collect(deadline):
+                self._learn(outcome)
+                self._observer()
+                self.diagnosis = self.diagnosis or self.tally.hopeless_after(outcome.result) or ""
+            if self.diagnosis:
+                return Stop.FAILING
 
     def _spent(self, budget: Budget, deadline: float) -> Stop | None:
         if budget.trials and self.tally.trials >= budget.trials:
             return Stop.TRIALS
-        if self._pipeline.now() >= deadline:
+        if self._measurer.now() >= deadline:
             return Stop.TIME
         if (
             budget.plateau
-            and self.tally.leaders
+            and self.tally.best_seconds
             and self.tally.trials - self.tally.improved_at >= budget.plateau
         ):
             return Stop.PLATEAU
@@ -133,7 +144,7 @@ class Search:
 
     def _ask(self, count: int) -> list[Config]:
         for _ in range(_REPEATED_ASKS):
-            with self._pipeline.thinking():
+            with self._measurer.thinking():
                 offered = self._strategy.ask(count)[:count]
             fresh = {key: config for config in offered if (key := config_key(config)) not in self._asked}
             self._asked.update(fresh)
@@ -147,8 +158,8 @@ class Search:
         self._asked.add(key)
         self._unfinished.pop(key, None)
         if outcome.result.farm_fault:
-            self.tally.add(*outcome)
+            self.tally.add(outcome.result)
         elif key not in self._known:
             self._known.add(key)
-            self.tally.add(*outcome)
+            self.tally.add(outcome.result)
             self._strategy.tell(outcome.config, outcome.result)

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -48,32 +49,34 @@ class ListedSpace:
         return [self._configs[index] for index in np.argsort(distances, kind="stable")[:count]]
 
 
-class RecordedPipeline:
+class RecordedMeasurer:
     """Answers from recorded results, and charges the time that they took to its own clock."""
 
     width = 1
     overlaps = False
+    stragglers = 0
 
     def __init__(self, results: Mapping[bytes, MeasureResult]) -> None:
         self._results = results
+        self._submitted: deque[Config] = deque()
         self.history: list[tuple[MeasureResult, float]] = []  # Each result, and the clock after it.
 
     def now(self) -> float:
         return self.history[-1][1] if self.history else 0.0
 
-    def submit(self, configs: Sequence[Config]) -> Callable[[float], Iterator[Outcome]]:
-        def collect(deadline: float) -> Iterator[Outcome]:
-            for config in configs:
-                if (result := self._results.get(config_key(config))) is None:
-                    raise InputError(
-                        f"The strategy asked for {config}, which the log lacks. Pick from the space."
-                    )
-                self.history.append((result, self.now() + result.all_cost))
-                yield Outcome(config, result)
-                if self.now() >= deadline:
-                    return
+    @property
+    def under_way(self) -> int:
+        return len(self._submitted)
 
-        return collect
+    def submit(self, config: Config) -> None:
+        self._submitted.append(config)
+
+    def collect(self, deadline: float) -> list[Outcome]:
+        config = self._submitted.popleft()
+        if (result := self._results.get(config_key(config))) is None:
+            raise InputError(f"The strategy asked for {config}, which the log lacks. Pick from the space.")
+        self.history.append((result, self.now() + result.all_cost))
+        return [Outcome(config, result)]
 
     def recalled(self) -> list[Outcome]:
         return []
@@ -81,5 +84,6 @@ class RecordedPipeline:
     def thinking(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def abandon(self) -> None:
-        pass
+    def abandon(self) -> list[Outcome]:
+        self._submitted.clear()
+        return []

@@ -15,7 +15,7 @@ from tunefarm.search import evaluation
 from tunefarm.search.catalogue import strategy_factory
 from tunefarm.search.loop import Budget, Search, Stop, batch_size
 from tunefarm.search.model import CostModel
-from tunefarm.search.recorded import ListedSpace, RecordedPipeline
+from tunefarm.search.recorded import ListedSpace, RecordedMeasurer
 from tunefarm.search.strategies import StrategyFactory, random_search
 from tunefarm.session.journal import LogLike, as_log
 from tunefarm.support.errors import InputError, require_positive
@@ -120,7 +120,7 @@ def replay_once(
     # A log's order gives away the good ones, so it is first forgotten and then shuffled.
     configs = sorted((trial.config for trial in recorded), key=config_key)
     random.Random(f"order {seed}").shuffle(configs)
-    pipeline = RecordedPipeline({config_key(trial.config): trial.result for trial in recorded})
+    pipeline = RecordedMeasurer({config_key(trial.config): trial.result for trial in recorded})
     search = Search(factory(ListedSpace(configs), model(), seed), pipeline)
     limit = trials or len(configs)
     while (done := search.tally.trials) < limit:

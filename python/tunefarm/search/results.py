@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from tunefarm.records.lines import WorkloadInfo
-from tunefarm.records.results import Config
-from tunefarm.session.tally import FailureKind
+from tunefarm.search.tally import FailureKind
+from tunefarm.session.session import Winner
 
 
 @dataclass(frozen=True)
@@ -16,16 +16,6 @@ class Progress:
     statuses: dict[str, int] | None = None
     best_seconds: float | None = None
     seconds_left: float | None = None
-
-
-@dataclass(frozen=True)
-class Winner:
-    config: Config
-    seconds: float
-    interval: tuple[float, float]
-    checked: bool  # Its answer matched a reference.
-    confirmed: bool  # Its time comes from fresh paired rounds.
-    tied: list[Config]  # Finalists that could not be told apart from it.
 
 
 @dataclass(frozen=True)

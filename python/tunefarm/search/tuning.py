@@ -10,8 +10,8 @@ from tunefarm.kernels.targets import Target
 from tunefarm.kernels.workload import Workload
 from tunefarm.runner.base import Runner
 from tunefarm.search.loop import Budget
+from tunefarm.search.planner import SearchPlanner
 from tunefarm.search.results import Progress, TuneResult
-from tunefarm.search.session import Session
 from tunefarm.search.strategies import StrategyFactory
 from tunefarm.session.journal import LogLike
 
@@ -45,7 +45,7 @@ def tune(
     """
     unbounded = trials is None and time is None and plateau is None
     budget = Budget(DEFAULT_TRIALS if unbounded else trials, time, plateau)
-    with Session(
+    planner = SearchPlanner(
         log=log,
         seed=seed,
         strategy=strategy,
@@ -56,9 +56,10 @@ def tune(
         cold=cold,
         warm_start=warm_start,
         progress=progress,
-    ) as session:
+    )
+    with planner.pipeline as pipeline:
         name = workload.name if isinstance(workload, Workload) else Path(str(workload)).stem
-        session.progress(Progress(name, "loading"))
-        (tuner,) = session.tuners([session.load(workload, sizes, target, threads)], session.progress)
+        planner.progress(Progress(name, "loading"))
+        (tuner,) = planner.tuners([pipeline.load(workload, sizes, target, threads)], planner.progress)
         tuner.search(budget)
         return tuner.finish()

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import threading
 import uuid
 from collections import defaultdict
 from typing import Any
@@ -9,9 +10,8 @@ from typing import Any
 import msgspec
 
 from tunefarm._version import __version__
-from tunefarm.records.lines import Confirmation, Run, Trial
-from tunefarm.records.log import Candidate, Log
-from tunefarm.records.results import BuildResult, MeasureResult
+from tunefarm.records.lines import Confirmation, Line, Revision, Run, Trial, WorkloadInfo
+from tunefarm.records.log import Log
 from tunefarm.support.machine import cpu_info, package_version
 
 LogLike = Log | str | os.PathLike[str]
@@ -21,7 +21,16 @@ def as_log(log: LogLike) -> Log:
     return log if isinstance(log, Log) else Log(log)
 
 
+def slimmed(trial: Trial) -> Trial:
+    """Without the bulk of its recipe, which only a rebuild from the log needs."""
+    return msgspec.structs.replace(
+        trial, recipe={key: trial.recipe[key] for key in trial.recipe.keys() & {"program"}}
+    )
+
+
 class Journal:
+    """Any thread may use it."""
+
     def __init__(self, log: LogLike | None, settings: dict[str, Any], command: str = "tune") -> None:
         # A reader of its own, since the caller's Log may have handed out its lines already.
         self.log = None if log is None else Log(as_log(log).path)
@@ -31,53 +40,36 @@ class Journal:
             "python": platform.python_version(),
         }
         environment = {**software, "host": platform.node(), "cpu": cpu_info().get("model name", "")}
-        self._run = Run(id=uuid.uuid4().hex[:12], command=command, settings=settings, environment=environment)
-        self._announced = False
-        self._unseen: dict[str, list[Trial]] = defaultdict(list)
-        self._confirmations: dict[str, Confirmation] = {}
-        self._confirmed_last: set[str] = set()
+        self.run = Run(id=uuid.uuid4().hex[:12], command=command, settings=settings, environment=environment)
+        self._lock = threading.Lock()
+        self._announced: set[str] = set()
+        self._unseen: dict[str, list[Line]] = defaultdict(list)
 
     def open(self) -> None:
         """Creates the log. This waits for a workload that loads, so that a typo leaves no file."""
         if self.log is not None:
             self.log.open_for_writing()
 
-    def unseen_trials(self, workload: str) -> list[Trial]:
-        for line in self.log.new_lines() if self.log else ():
-            if isinstance(line, Trial):
-                slim = {"program": line.recipe["program"]} if "program" in line.recipe else {}
-                self._unseen[line.workload].append(msgspec.structs.replace(line, recipe=slim))
-                self._confirmed_last.discard(line.workload)
-            elif isinstance(line, Confirmation):
-                self._confirmations[line.workload] = line
-                self._confirmed_last.add(line.workload)
-        return self._unseen.pop(workload, [])
+    def unseen(self, workload: str) -> list[Line]:
+        """The workload's trials, confirmations and revisions from others, since the last call."""
+        with self._lock:
+            for line in self.log.new_lines() if self.log else ():
+                if isinstance(line, Trial | Confirmation | Revision):
+                    self._unseen[line.workload].append(slimmed(line) if isinstance(line, Trial) else line)
+            return self._unseen.pop(workload, [])
 
-    def confirmation(self, workload: str) -> tuple[Confirmation | None, bool]:
-        """The latest one, and whether no trial has come after it."""
-        return self._confirmations.get(workload), workload in self._confirmed_last
-
-    def append(
-        self, candidate: Candidate, result: MeasureResult, build: BuildResult, predicted: float | None
-    ) -> None:
-        if not result.farm_fault:
-            self._confirmed_last.discard(candidate.info.key)
-        if log := self._announce():
-            log.append(candidate, result, build=build, run=self._run.id, predicted=predicted)
-
-    def confirm(self, confirmation: Confirmation) -> None:
-        self._confirmations[confirmation.workload] = confirmation
-        self._confirmed_last.add(confirmation.workload)
-        if log := self._announce():
-            log.write(msgspec.structs.replace(confirmation, run=self._run.id))
+    def write(self, info: WorkloadInfo, line: Line) -> None:
+        """The run's line goes before its first record, so that a run with nothing to do adds nothing."""
+        if self.log is None:
+            return
+        with self._lock:
+            if not self._announced:
+                self.log.write(self.run)
+            if info.key not in self._announced:
+                self.log.write(info)
+                self._announced.add(info.key)
+            self.log.write(line)
 
     def close(self) -> None:
         if self.log is not None:
             self.log.close()
-
-    def _announce(self) -> Log | None:
-        """Writes the run's line before its first record, so that a run with nothing to do adds nothing."""
-        if self.log is not None and not self._announced:
-            self.log.write(self._run)
-            self._announced = True
-        return self.log

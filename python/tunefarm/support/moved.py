@@ -14,7 +14,6 @@ _MOVED = {
     "search.network": "models",
     "search.network.loaded": "models.loaded",
     "search.network.results": "models.results",
-    "search.tally": "session.tally",
 }
 
 

@@ -1,6 +1,7 @@
 import ast
 import contextlib
 import math
+import platform
 import shutil
 from pathlib import Path
 
@@ -17,7 +18,6 @@ from tunefarm.pool import Environment
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.studies.loading import Loader
 from tunefarm.studies.session import Session
-from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 
 needs_valgrind = pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
@@ -127,7 +127,7 @@ def count_c(tmp_path, source):
 
 
 @needs_valgrind
-@pytest.mark.skipif(machine.platform.machine() != "x86_64", reason="The kernel is in x86 assembly")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The kernel is in x86 assembly")
 def test_a_c_kernel_is_counted_exactly_and_built_for_valgrind(tmp_path):
     guard = "#ifdef __AVX512F__\n#error valgrind cannot run this\n#endif\n"
     counts = count_c(tmp_path, guard + 'void run(float *x) { __asm__(".rept 1000; nop; .endr"); }')
@@ -135,7 +135,7 @@ def test_a_c_kernel_is_counted_exactly_and_built_for_valgrind(tmp_path):
 
 
 @needs_valgrind
-@pytest.mark.skipif(machine.platform.machine() != "x86_64", reason="The kernel is in x86 assembly")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="The kernel is in x86 assembly")
 def test_avx512_gets_a_clear_message(tmp_path):
     with pytest.raises(CandidateFailure, match=r"valgrind cannot run an AVX-512 .*x86-64-v3"):
         count_c(tmp_path, 'void run(float *x) { __asm__("vaddps %zmm0, %zmm0, %zmm0"); }')

@@ -13,8 +13,9 @@ import pytest
 
 from rig import EXAMPLES, Rig, write
 from tunefarm import LocalBuilder, MeasureInput, SetupError, load_task
+from tunefarm.device.linking import link_here
 from tunefarm.kernels.cuda import find_nvcc
-from tunefarm.tvm_api.runtime import NATIVE, link_here
+from tunefarm.tvm_api.runtime import NATIVE
 
 CROSS, QEMU = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
 needs_qemu = pytest.mark.skipif(

@@ -2,7 +2,7 @@ from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.status import MeasureErrorNo
 from tunefarm.report.tuning import tuning_text
 from tunefarm.search.results import TuneResult
-from tunefarm.session.tally import FailureKind
+from tunefarm.search.tally import FailureKind
 
 
 def test_a_cause_is_shown_only_where_it_adds_to_the_outcome():

@@ -19,7 +19,7 @@ from tunefarm.search.catalogue import STRATEGIES
 from tunefarm.search.evaluation import pairwise_accuracy, top_k_recall
 from tunefarm.search.features import knob_features
 from tunefarm.search.loop import Budget, Search, Stop
-from tunefarm.search.recorded import RecordedPipeline
+from tunefarm.search.recorded import RecordedMeasurer
 
 POWERS = [2**power for power in range(10)]
 LARGE = Space(dict.fromkeys("abcde", POWERS))
@@ -45,7 +45,7 @@ class Landscape(dict):
 
 def search_of(space, function=bowl, strategy="model", seed=0, model=None, overlaps=False):
     landscape = Landscape(function)
-    pipeline = RecordedPipeline(landscape)
+    pipeline = RecordedMeasurer(landscape)
     pipeline.overlaps = overlaps
     return Search(STRATEGIES[strategy](space, model or CostModel(), seed), pipeline), landscape
 

@@ -16,12 +16,13 @@ import pytest
 from rig import EXAMPLES, FAULTY, Rig, write
 from support import TUNEFARM, cli_json, run_cli
 from tunefarm import InputError, LocalBuilder, LocalFarm, LocalRunner, Log, Space, tune
-from tunefarm.protocol.requests import Measured
+from tunefarm.protocol.requests import Confirmed, Measured
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.lines import Confirmation
 from tunefarm.records.status import Cause
-from tunefarm.search.live import LivePipeline
+from tunefarm.search.live import LiveMeasurer
 from tunefarm.search.strategies import grid_search
+from tunefarm.session.session import Session
 
 
 @pytest.fixture(scope="module")
@@ -127,24 +128,23 @@ def test_a_strategy_of_ones_own(tmp_path, warm_servers):
 
 def test_time_ends_a_round_while_builds_overlap(tmp_path, warm_servers, monkeypatch):
     now = [0]
-    monkeypatch.setattr(LivePipeline, "now", lambda self: now[0])
-    monkeypatch.setattr(LocalRunner, "overlaps_builds", lambda self, problem: True)
+    monkeypatch.setattr(LiveMeasurer, "now", lambda self: now[0])
+    monkeypatch.setattr(LocalRunner, "overlaps_builds", lambda self, threads: True)
 
     def use_up_the_time(progress):
         now[0] = 1000 * progress.trials
 
     result = tune(counting_workload(tmp_path, 20), time=500, strategy="grid", progress=use_up_the_time)
-    assert (result.trials, result.stopped) == (1, "time")
+    assert result.stopped == "time" and 1 <= result.trials <= 8
 
 
 def test_rounds_widen_with_the_farm(tmp_path, warm_servers):
     asked = []
 
     class Growing(LocalRunner):
-        def measure(self, jobs, timing=None):
-            self.n_parallel = 1
-            yield from super().measure(jobs, timing)
+        def _deliver(self, request, blobs):
             self.n_parallel = 50
+            return super()._deliver(request, blobs)
 
     class Counting:
         def __init__(self, *_):
@@ -175,15 +175,16 @@ def test_a_run_that_measures_nothing_says_why(tmp_path, warm_servers):
 
 def test_a_small_speed_up_does_not_rest_on_one_sample(tmp_path, warm_servers, monkeypatch):
     class Even(LocalRunner):
-        def confirm(self, jobs):
-            return [msgspec.structs.replace(each, seconds=1.0) for each in super().confirm(jobs)]
+        def confirm_with_failures(self, jobs):
+            standings = sorted(super().confirm_with_failures(jobs).standings, key=lambda each: each.index)
+            return Confirmed(standings=[msgspec.structs.replace(each, seconds=1.0) for each in standings])
 
     def all_but_the_first(space, model, seed):
         strategy = grid_search(space, model, seed)
         strategy.ask(1)
         return strategy
 
-    monkeypatch.setattr(LivePipeline, "time_once", lambda self, config: 3.0)
+    monkeypatch.setattr(Session, "untuned_seconds", lambda self: 3e-9)
     with Even() as runner:
         assert tune(counting_workload(tmp_path, 2), strategy=all_but_the_first, runner=runner).speedup == 1
 

@@ -8,9 +8,10 @@ import pytest
 from tunefarm.kernels.task import Job
 from tunefarm.protocol.requests import Measured, Problem, Program
 from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.lines import Trial
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
-from tunefarm.session.tally import Tally
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.routine import Routine
 from tunefarm.timing.settings import Timing
@@ -146,12 +147,12 @@ def test_small_gains_add_up_to_a_new_incumbent_without_reloading_it(machine):
 def test_the_records_alone_tell_a_resumed_run_its_incumbent(machine):
     machine.noise = 0.2
     names = ["9", *(f"5-{number}" for number in range(50))]
-    runner, tally = ScriptedRunner(machine), Tally()
+    runner, board = ScriptedRunner(machine), Leaderboard()
     for name, result in zip(names, runner.results(names), strict=True):
-        tally.add({"name": name}, result)
+        board.tell(Trial(id=name, workload="scripted", config={}, result=result))
     runner.results(["5-next"])
-    assert (tally.incumbent.config["name"], tally.incumbent.seconds) == runner.rivals[-1]
-    assert tally.best_seconds < tally.incumbent.seconds
+    assert (board.incumbent.id, board.incumbent.result.seconds) == runner.rivals[-1]
+    assert board.winner.seconds < board.incumbent.result.seconds
 
 
 def test_drift_within_a_race_cancels(machine):

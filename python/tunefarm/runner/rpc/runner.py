@@ -3,25 +3,16 @@
 import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
-from tunefarm.kernels.task import Job
 from tunefarm.protocol.requests import Confirm, Reply, Work
-from tunefarm.records.results import MeasureResult
-from tunefarm.records.status import Cause
-from tunefarm.runner.base import Runner
+from tunefarm.runner.base import MAX_DEVICES, Runner
 from tunefarm.runner.rpc.dispatch import Dispatcher, Farm
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
-from tunefarm.timing.settings import Timing
-
-MAX_DEVICES = 64  # Used at once, unless n_parallel says otherwise.
 
 
 class RPCRunner(Runner):
@@ -66,36 +57,15 @@ class RPCRunner(Runner):
         self._dispatcher: Dispatcher | None = None
         self._starting = threading.Lock()
 
-    def measure(
-        self, jobs: Sequence[Job], timing: Timing | None = None
-    ) -> Iterator[tuple[int, MeasureResult]]:
-        """Hands out a job only when a device can take it, so that each meets the latest incumbent."""
-        dispatcher, waiting = self._started(), deque(enumerate(jobs))
-        running: dict[Future[MeasureResult], int] = {}
-        threads = ThreadPoolExecutor(self._farm.max_devices)
-        try:
-            while waiting or running:
-                self.n_parallel = dispatcher.width
-                while waiting and len(running) < self.n_parallel:
-                    index, job = waiting.popleft()
-                    running[threads.submit(self._measure, job, timing or self.timing)] = index
-                for future in wait(running, 0.1, FIRST_COMPLETED).done:
-                    yield running.pop(future), (result := future.result())
-                    if result.cause == Cause.NO_DEVICE:  # The rest would only wait for the same answer.
-                        while waiting:
-                            yield waiting.popleft()[0], result
-        except BaseException:  # Ctrl-C, or a caller that has stopped reading: give up what is under way.
-            if running:
-                self.close()
-            raise
-        finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-
     def close(self) -> None:
         with self._starting:
             dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher is not None:
             self._finalizer()
+
+    def _width(self) -> int:
+        self.n_parallel = self._started().width
+        return self.n_parallel
 
     def _started(self) -> Dispatcher:
         with self._starting:

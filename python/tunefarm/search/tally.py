@@ -1,11 +1,10 @@
-"""What a search has found so far, in memory that does not grow with the trials' size."""
+"""How a search is going: its outcomes counted, its last gain, and whether it is hopeless."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS, replaces_incumbent
-from tunefarm.records.results import Config, MeasureResult
+from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, StatusKind
 from tunefarm.timing.rules import RESOLUTION
 
@@ -14,14 +13,6 @@ from tunefarm.timing.rules import RESOLUTION
 _HOPELESS_STREAKS = {Cause.INVALID_CONFIG.value: 200, Cause.TIMEOUT.value: 8}
 _HOPELESS_STREAK = 16
 _FARM_FAULT_STREAK = 8
-
-
-@dataclass(frozen=True)
-class Contestant:
-    config: Config
-    result: MeasureResult
-    seconds: float
-    program: str
 
 
 @dataclass
@@ -38,8 +29,7 @@ class FailureKind:
 class Tally:
     errors: Counter[MeasureErrorNo] = field(default_factory=Counter)
     failures: dict[tuple[MeasureErrorNo, str], FailureKind] = field(default_factory=dict)
-    leaders: list[Contestant] = field(default_factory=list)
-    incumbent: Contestant | None = None  # By the runner's rule. The first leader may only have been lucky.
+    best_seconds: float | None = None
     farm_faults: int = 0
     last_farm_fault: str = ""
     improved_at: int = 0  # The trial count at the last gain worth the name.
@@ -57,15 +47,7 @@ class Tally:
             kind.name: sum(n for error, n in self.errors.items() if error.status is kind) for kind in kinds
         }
 
-    @property
-    def best_seconds(self) -> float | None:
-        return self.leaders[0].seconds if self.leaders else None
-
-    @property
-    def finalists(self) -> list[Contestant]:
-        return [each for each in self.leaders if each.seconds <= self.leaders[0].seconds * FINALIST_RATIO]
-
-    def add(self, config: Config, result: MeasureResult, program: str = "") -> None:
+    def add(self, result: MeasureResult) -> None:
         if result.farm_fault:
             self.farm_faults += 1
             self.last_farm_fault = result.error_msg
@@ -75,11 +57,7 @@ class Tally:
             kind = FailureKind(result.error_no, result.cause or "unknown", result.error_msg)
             self.failures.setdefault((kind.error_no, kind.cause), kind).count += 1
         elif result.seconds is not None and not result.lower_bound:
-            entrant = Contestant(config, result, result.seconds, program)
-            if replaces_incumbent(result, self.incumbent.seconds if self.incumbent else None):
-                self.incumbent = entrant
-            if not (program and any(each.program == program for each in self.leaders)):
-                self.leaders = sorted([*self.leaders, entrant], key=lambda each: each.seconds)[:FINALISTS]
+            self.best_seconds = min(result.seconds, self.best_seconds or result.seconds)
             if result.seconds < self._improved_to * (1 - RESOLUTION):
                 self.improved_at, self._improved_to = self.trials, result.seconds
 
@@ -87,7 +65,7 @@ class Tally:
         """Given each fresh result in turn: why going on is pointless, once it is."""
         if result.ok or (self._streak and _signature(self._streak[0]) != _signature(result)):
             self._streak.clear()
-        if result.ok or (self.leaders and not result.farm_fault):
+        if result.ok or (self.best_seconds and not result.farm_fault):
             return None
         self._streak.append(result)
         limit = (
