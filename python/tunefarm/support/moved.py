@@ -17,7 +17,6 @@ _MOVED = {
     "search.network.loaded": "models.loaded",
     "search.network.results": "models.results",
     "search.network.tuning": "models.tuning",
-    "search.tally": "session.tally",
 }
 
 
