@@ -2,23 +2,23 @@
 
 import os
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Self
 
 from tunefarm.builder.cache import DEFAULT_MAX_BYTES, ArtifactCache
 from tunefarm.builder.worker import Order
 from tunefarm.kernels.task import MeasureInput
 from tunefarm.kernels.toolchain import BuildFunc, Toolchain
 from tunefarm.records.results import BuildResult
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, require_positive
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
 _BUILDS_BETWEEN_TRIMS = 512
 
 
-class Builder(ABC):
+class Builder(Closable):
     n_parallel: int
 
     def __init__(
@@ -72,9 +72,3 @@ class Builder(ABC):
 
     @abstractmethod
     def _submit(self, order: Order, worthwhile_seconds: float | None) -> "Future[BuildResult]": ...
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

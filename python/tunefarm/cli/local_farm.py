@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.farm.address import LOOPBACK
@@ -19,13 +19,14 @@ from tunefarm.farm.tls import Folder
 from tunefarm.farm.wire import check_key
 from tunefarm.pool import Scratch
 from tunefarm.pool.processes import kill_tree
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, SetupError
 
 _START_SECONDS = 120.0
 _STOP_SECONDS = 5.0
 
 
-class LocalFarm:
+class LocalFarm(Closable):
     """A tracker and `devices` device servers, each a real process. They end when this process does.
 
     The machine's cores are dealt out among the devices; where there are too few, devices take turns.
@@ -91,12 +92,6 @@ class LocalFarm:
             with contextlib.suppress(OSError):
                 os.close(end)
         self._scratch.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _launch_device(self) -> subprocess.Popen[bytes]:
         cores = physical_cores(usable_cores())

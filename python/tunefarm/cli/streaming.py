@@ -1,7 +1,6 @@
 """What the studies' commands share: their options, --events and --watch."""
 
 import contextlib
-import functools
 import os
 import select
 import signal
@@ -94,12 +93,9 @@ def run_study(
 
 def _watch(once: Callable[[], bool], files: Callable[[], Sequence[Path]], listener: Listener) -> None:
     while True:
-        named = files()
-        if not any(map(os.path.exists, named)):
-            raise InputError(f"--watch needs a file to watch, and there is none at {named[0]}.")
-        seen, finished = _stamps(named), False
+        is_stale, finished = _watcher(files()), False
         try:
-            with _interruptible(functools.partial(_have_changed, named, seen)):
+            with _interruptible(is_stale):
                 with contextlib.suppress(TunefarmError), _reporting(listener):
                     once()
                 finished = True
@@ -109,8 +105,25 @@ def _watch(once: Callable[[], bool], files: Callable[[], Sequence[Path]], listen
         except _Stale:
             if not finished:
                 listener({"event": "cancelled"})
-        while seen != (seen := _stamps(named)):  # An editor may save in several steps.
-            time.sleep(_POLL_SECONDS)
+
+
+def _watcher(named: Sequence[Path]) -> Callable[[], bool]:
+    """A function that tells whether one of these files, or a source beside them, has been saved."""
+    import watchfiles
+
+    paths = {form for path in named for form in (path.parent.resolve() / path.name, path.resolve())}
+    if not any(map(os.path.exists, paths)):
+        raise InputError(f"--watch needs a file to watch, and there is none at {named[0]}.")
+
+    def matters(_: object, name: str) -> bool:
+        return (path := Path(name)) in paths or (path.suffix in _SOURCE_SUFFIXES and path.name[0] != ".")
+
+    folders = {path.parent for path in paths if path.parent.is_dir()}
+    saves = watchfiles.watch(
+        *folders, watch_filter=matters, recursive=False, rust_timeout=1, yield_on_timeout=True
+    )
+    next(saves)  # It starts watching when it is first asked.
+    return lambda: bool(next(saves))
 
 
 @contextlib.contextmanager
@@ -153,21 +166,6 @@ def _interruptible(is_stale: Callable[[], bool]) -> Iterator[None]:
         over.set()
         lookout.join()
         signal.signal(signal.SIGUSR1, previous)
-
-
-def _have_changed(named: Sequence[Path], seen: dict[Path, tuple[int, int]]) -> bool:
-    return _stamps(named) != seen
-
-
-def _stamps(named: Sequence[Path]) -> dict[Path, tuple[int, int]]:
-    paths, stamps = set(named), {}
-    for folder in {path.parent for path in named}:
-        with contextlib.suppress(OSError):
-            paths.update(p for p in folder.iterdir() if p.suffix in _SOURCE_SUFFIXES and p.name[0] != ".")
-    for path in paths:
-        with contextlib.suppress(OSError):
-            stamps[path] = ((status := path.stat()).st_mtime_ns, status.st_size)
-    return stamps
 
 
 def _print_event(event: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -13,6 +13,7 @@ from tunefarm.farm.address import format_address
 from tunefarm.farm.status import FarmStatus
 from tunefarm.farm.tls import Folder, client_context, explain
 from tunefarm.farm.wire import Code, ProtocolError
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import SetupError
 
 _POLL_SECONDS = 0.05
@@ -40,7 +41,7 @@ def dial(host: str, port: int, tls: ssl.SSLContext | None, seconds: float) -> so
     return connection if tls is None else tls.wrap_socket(connection)
 
 
-class TrackerClient:
+class TrackerClient(Closable):
     """Connects on first use, and again after an error. For one thread at a time."""
 
     def __init__(self, host: str, port: int, *, tls: Folder | None = None, timeout: float = 10.0) -> None:
@@ -95,12 +96,6 @@ class TrackerClient:
         if self._socket is not None:
             self._socket.close()
             self._socket = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _connected(self, action: Callable[[], Any]) -> Any:
         try:

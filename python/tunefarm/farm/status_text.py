@@ -1,12 +1,9 @@
 """A farm's status as text for a terminal."""
 
-from collections.abc import Sequence
 from datetime import datetime
 
-from rich.cells import cell_len
-
 from tunefarm.farm.status import FarmStatus
-from tunefarm.support.text import printable
+from tunefarm.support.text import table
 
 _FAILURES_SHOWN = 10
 
@@ -23,27 +20,16 @@ def describe(farm: FarmStatus, address: str) -> str:
             (d.key, d.address, d.state.replace("_", " "), d.holder or "-", d.measured, d.reason or d.about)
             for d in farm.devices
         ]
-        parts.append(_table(("KEY", "ADDRESS", "STATE", "HOLDER", "MEASURED", "NOTES"), devices))
+        parts.append(table(("KEY", "ADDRESS", "STATE", "HOLDER", "MEASURED", "NOTES"), devices))
     else:
         parts.append(f"No devices. Start one with: tunefarm device --tracker {address} --key KEY")
     if farm.queues:
         queues = [(key, queue.total, queue.free, queue.pending) for key, queue in farm.queues.items()]
-        parts.append(_table(("QUEUE", "DEVICES", "FREE", "WAITING"), queues))
+        parts.append(table(("QUEUE", "DEVICES", "FREE", "WAITING"), queues))
     if farm.failures:
         failures = [
             (f"{datetime.fromtimestamp(failure.time):%b %d %H:%M:%S}", failure.address, failure.reason)
             for failure in farm.failures[:_FAILURES_SHOWN]
         ]
-        parts.append(_table(("FAILED AT", "DEVICE", "WHAT HAPPENED"), failures))
+        parts.append(table(("FAILED AT", "DEVICE", "WHAT HAPPENED"), failures))
     return "\n\n".join(parts)
-
-
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [[" ".join(printable(str(value)).split()) for value in row] for row in (headings, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(
-        "  ".join(
-            text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True)
-        ).rstrip()
-        for line in lines
-    )

@@ -13,6 +13,7 @@ from tunefarm.kernels.toolchain import CompileError, run_tool
 from tunefarm.pool import Scratch
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
+from tunefarm.support.text import encoding_of
 from tunefarm.tvm_api.entry_point import c_type, require_identifier
 
 MAX_SOURCE_BYTES = 32 << 20  # A source and its local headers together.
@@ -122,6 +123,6 @@ class CSource:
 
 
 def _as_utf8(data: bytes) -> bytes:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
+    if not (encoding := encoding_of(data)).startswith("utf-8"):
+        data = data.decode(encoding, errors="replace").encode()
     return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")

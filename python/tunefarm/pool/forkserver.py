@@ -18,6 +18,7 @@ from tunefarm.pool.output import TAIL_BYTES
 from tunefarm.pool.scratch import Scratch
 from tunefarm.pool.server import READY_FILE
 from tunefarm.pool.tasks import Context
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import SetupError
 
 # The user's main script is never imported, which is why it needs no __main__ guard.
@@ -164,7 +165,7 @@ def _forget_inherited() -> None:
 os.register_at_fork(after_in_child=_forget_inherited)
 
 
-class ForkServer:
+class ForkServer(Closable):
     """A counted reference to the process that has imported `preload` and forks workers.
 
     Hold one to start the imports early, or to keep them between pools.
@@ -214,9 +215,3 @@ class ForkServer:
         """Gives up the reference. The last one to go ends the server."""
         if self._finalizer.detach():
             _release(self._key, self._shared)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

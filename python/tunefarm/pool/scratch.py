@@ -12,8 +12,8 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Self
 
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import SetupError
 
 # Strict, so that a user's own /tmp/tunefarm-results is never swept.
@@ -91,7 +91,7 @@ def _release(path: str, lock: int, owner: int) -> None:
         os.close(lock)
 
 
-class Scratch:
+class Scratch(Closable):
     """A private temporary folder, removed on `close`, on garbage collection, at exit or after a kill."""
 
     def __init__(self) -> None:
@@ -110,9 +110,3 @@ class Scratch:
 
     def close(self) -> None:
         self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

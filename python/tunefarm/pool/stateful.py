@@ -5,19 +5,19 @@ import hashlib
 import json
 import os
 import shutil
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from tunefarm.pool import checks, interpreter
 from tunefarm.pool.child import STARTUP_SECONDS, Child
 from tunefarm.pool.failures import RemoteError, RemoteTraceback, StateLost, TaskTimeout, WorkerDied
 from tunefarm.pool.forkserver import ForkServer
 from tunefarm.pool.guest import plain
-from tunefarm.pool.output import Stream, echoes
+from tunefarm.pool.output import Stream
+from tunefarm.pool.owner import ProcessOwner
 from tunefarm.support.errors import InputError, SetupError
 
 # Valid in every Python, so that an old one can say that it is too old.
@@ -106,7 +106,7 @@ def _describe(executable: str, variables: tuple[tuple[str, str], ...]) -> dict[s
         raise SetupError(f"Cannot probe {executable}; repair that environment. {error}") from error
 
 
-class StatefulWorker:
+class StatefulWorker(ProcessOwner):
     """Holds modules and values by name. A path is a name and then attributes, such as "model.weight.shape".
 
     The process starts with the first request. Once it has died or timed out, every request raises
@@ -127,32 +127,14 @@ class StatefulWorker:
         if isinstance(command_prefix, str):
             raise InputError(f"command_prefix is a list of arguments, such as {command_prefix.split()}.")
         self.environment = environment or Environment()
-        self.output = ""
-        self.seconds = 0.0
+        super().__init__(stdout, stderr, startup_timeout)
         self._timeout = checks.seconds("timeout", timeout)
         self._memory_limit = checks.count("memory_limit_bytes", memory_limit_bytes)
-        self._startup_timeout = checks.seconds("startup_timeout", startup_timeout)
-        self._echoes = echoes(stdout, stderr)
         self._prefix = [os.fspath(argument) for argument in command_prefix]
         if self._prefix and not shutil.which(self._prefix[0]):
             raise SetupError(f"Cannot find the program {self._prefix[0]!r}. Install it, or give its path.")
-        self._calling = threading.Lock()
-        self._state = threading.RLock()
-        self._server: ForkServer | None = None
-        self._child: Child | None = None
         self._greeted = False
         self._loss: WorkerDied | None = None
-        self._closed = False
-
-    @property
-    def alive(self) -> bool:
-        child = self._child
-        return child is not None and child.alive
-
-    @property
-    def pid(self) -> int | None:
-        child = self._child
-        return child.pid if child is not None and child.alive else None
 
     def start(self) -> None:
         """Begins launching the process, without waiting for it."""
@@ -204,8 +186,7 @@ class StatefulWorker:
 
     def _launched(self) -> Child:
         with self._state:
-            if self._closed:
-                raise RuntimeError("This worker has been closed. Make a new one.")
+            self._check_open()
             if self._child is None:
                 environment = self.environment
                 guest = str(Path(plain.__file__).parent)
@@ -293,9 +274,7 @@ class StatefulWorker:
         """Drops the process and all that it holds. The next request starts an empty one."""
         self.kill()
         with self._calling:
-            if self._child is not None:
-                self._child.end()
-                self._child = None
+            self._discard()
 
     def close(self) -> None:
         with self._state:
@@ -303,12 +282,6 @@ class StatefulWorker:
         self.restart()
         if self._server is not None:
             self._server.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _name(name: str) -> str:

@@ -2,11 +2,10 @@
 
 import pickle
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 
@@ -14,7 +13,8 @@ from tunefarm.pool import checks
 from tunefarm.pool.child import STARTUP_SECONDS, Child
 from tunefarm.pool.failures import RemoteTraceback, TaskTimeout, WorkerDied
 from tunefarm.pool.forkserver import ForkServer
-from tunefarm.pool.output import Stream, echoes
+from tunefarm.pool.output import Stream
+from tunefarm.pool.owner import ProcessOwner
 from tunefarm.pool.tasks import Context, Reply
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Outcome:
     seconds: float = 0.0
 
 
-class Worker:
+class Worker(ProcessOwner):
     """A process forked from the shared server for `preload` and `env`. It has no threads of its own.
 
     Module globals persist between calls. After a death or a timeout the next call starts a fresh
@@ -51,36 +51,16 @@ class Worker:
     ) -> None:
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be callable, not {initializer!r}.")
-        self.output = ""
-        self.seconds = 0.0
+        super().__init__(stdout, stderr, startup_timeout)
         self._preload = checks.modules(preload)
         self._env = checks.variables(env)
         self._cores = checks.cores(cores)
         self._initializer = initializer
         self._initargs = tuple(initargs)
-        self._echoes = echoes(stdout, stderr)
-        self._startup_timeout = checks.seconds("startup_timeout", startup_timeout)
-        self._calling = threading.Lock()  # Held by whoever talks to the child.
-        self._state = threading.RLock()  # Held briefly, so that no kill slips past a launch.
-        self._server: ForkServer | None = None
-        self._child: Child | None = None
         self._context: Context | None = None
         self._initializing = False
         self._uses = 0
         self._kills = 0
-        self._closed = False
-
-    @property
-    def alive(self) -> bool:
-        """Whether a process is running or on its way."""
-        child = self._child
-        return child is not None and child.alive
-
-    @property
-    def pid(self) -> int | None:
-        """None when there is no process, or it has not been forked yet."""
-        child = self._child
-        return child.pid if child is not None and child.alive else None
 
     def start(self) -> None:
         """Begins launching the process and running its initializer, without waiting for either."""
@@ -205,19 +185,6 @@ class Worker:
             ):
                 self._discard()
 
-    def _discard(self) -> None:
-        if self._child is not None:
-            self._child.end()
-            self._child = None
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("This worker has been closed. Make a new one.")
-
-    def _pause(self, paused: bool) -> None:
-        if (child := self._child) is not None:
-            child.pause(paused)
-
     def abort(self, *, for_good: bool = False) -> None:
         """Like `kill`, but never waits. With `for_good`, no later call gets a process."""
         with self._state:
@@ -242,12 +209,6 @@ class Worker:
             self._discard()
             if self._server is not None:
                 self._server.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _initialize(initializer: Callable[..., object], initargs: tuple[Any, ...]) -> None:

@@ -18,8 +18,9 @@ from pathlib import Path
 
 from tunefarm.records import codec
 from tunefarm.records.lines import Line, Trial, WorkloadInfo
-from tunefarm.records.source import CHUNK_BYTES, GZIP_MAGIC, Damage, blocks, wide_encoding
+from tunefarm.records.source import CHUNK_BYTES, GZIP_MAGIC, Damage, blocks
 from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.support.text import encoding_of
 
 _OPENINGS = [
     f'{{"type":"{kind.__struct_config__.tag}","tunefarm":'.encode() for kind in typing.get_args(Line)
@@ -196,7 +197,7 @@ class Appender:
         return fragment
 
     def _refuse_packed(self, head: bytes) -> None:
-        if head.startswith(GZIP_MAGIC) or wide_encoding(head):
+        if head.startswith(GZIP_MAGIC) or not encoding_of(head).startswith("utf-8"):
             raise InputError(
                 f"{self.path} is {'compressed' if head.startswith(GZIP_MAGIC) else 'not UTF-8'}, so nothing "
                 "can be added to it. Make a plain copy with `tunefarm log convert`, and use that."

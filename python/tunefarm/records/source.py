@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tunefarm.support.errors import InputError
-from tunefarm.support.text import printable
+from tunefarm.support.text import encoding_of, printable
 
 MAX_LINE_BYTES = 64 << 20
 CHUNK_BYTES = 256 << 10
@@ -129,8 +129,8 @@ class Source:
         for magic, container in _OTHER_CONTAINERS.items():
             if chunk.startswith(magic):
                 raise InputError(f"{self.name} is a {container} file. Unpack it, or pack it with gzip.")
-        encoding = wide_encoding(chunk)
-        decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+        encoding = encoding_of(chunk)
+        decoder = None if encoding.startswith("utf-8") else codecs.getincrementaldecoder(encoding)("replace")
         first, after_return = True, False
         while chunk:
             if decoder:
@@ -142,18 +142,6 @@ class Source:
             after_return = chunk.endswith(b"\r")
             yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
             chunk = read(CHUNK_BYTES)
-
-
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, going by a BOM or by the zero bytes beside ASCII text; otherwise None."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = [byte == 0 for byte in head[:4]]
-    if zeros == [False, True] * 2:
-        return "utf-16-le"
-    return "utf-16-be" if zeros == [True, False] * 2 else None
 
 
 def blocks(chunks: Iterable[bytes], name: str) -> Iterator[bytes]:

@@ -8,6 +8,7 @@ from tunefarm.records.naming import label, target_text, time_text, value_text
 from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.results import Config
 from tunefarm.records.status import MeasureErrorNo
+from tunefarm.support.text import table as table
 
 OUTCOMES = {
     MeasureErrorNo.NO_ERROR: "succeeded",
@@ -32,19 +33,6 @@ def config_text(config: Config) -> str:
 
 def interval_text(interval: tuple[float, float] | None) -> str:
     return f"{time_text(interval[0])} to {time_text(interval[1])}" if interval else ""
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: int = 0) -> str:
-    """Aligned columns; the first `numeric` of them to the right. A cell stays on its line."""
-    cells = [[" ".join(cell.split()) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if position < numeric else cell.ljust(width)
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
 
 
 def summary_text(summary: Summary) -> str:

@@ -3,10 +3,10 @@
 import numbers
 import sys
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -28,6 +28,7 @@ from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.log import logged_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, require_positive
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
@@ -37,7 +38,7 @@ MAX_DEVICES = 64  # Used at once, unless n_parallel says otherwise.
 _LOOK_SECONDS = 0.05  # How soon a device that has joined, or a job that has come, is noticed.
 
 
-class Runner(ABC):
+class Runner(Closable):
     """Times built candidates. Giving `number`, `repeat` or `min_repeat_ms` switches adaptive timing off."""
 
     n_parallel = 1  # How many requests _deliver takes at once, each on a thread of its own.
@@ -172,7 +173,7 @@ class Runner(ABC):
         """Whether this machine can build while the runner times a kernel of so many threads."""
         return True
 
-    def start(self) -> None:  # noqa: B027
+    def start(self) -> None:
         """Begins slow start-up work in the background. Calling it is optional."""
 
     @abstractmethod
@@ -213,9 +214,3 @@ class Runner(ABC):
                     self._incumbents[job.problem.key] = (job, result.seconds)
         all_cost = result.all_cost + job.build_seconds
         return msgspec.structs.replace(result, build_seconds=job.build_seconds, all_cost=all_cost)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -20,6 +20,7 @@ from tunefarm.search.features import Matrix, knob_features
 from tunefarm.search.inspection import Inspector
 from tunefarm.search.prior import cpu_prior
 from tunefarm.search.surrogate import Belief, Surrogate, Vector, fit_trees
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError
 from tunefarm.support.files import whole_file
 from tunefarm.support.text import read_text
@@ -73,7 +74,7 @@ class _Fit:
         return Forecast(self.speed.believe(features), failure, build)
 
 
-class CostModel:
+class CostModel(Closable):
     """Ranks one workload's candidates. Given a TIR task it also reads TVM's per-store features."""
 
     def __init__(self, task: Task | None = None, *, build_pool: BuildPool | None = None) -> None:
@@ -123,12 +124,6 @@ class CostModel:
     def close(self) -> None:
         if self.inspector:
             self.inspector.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     @property
     def trained(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
@@ -25,6 +25,7 @@ from tunefarm.runner.base import Runner
 from tunefarm.runner.local import LocalRunner
 from tunefarm.session.former_target import as_logged
 from tunefarm.session.journal import Journal, LogLike
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.timing.settings import Timing
 from tunefarm.tvm_api.targets import Target
@@ -45,7 +46,7 @@ class Attempt:
     future: "Future[Any]" = field(default_factory=Future)  # Can be cancelled until its timing begins.
 
 
-class Pipeline:
+class Pipeline(Closable):
     """Closes what it opens; a builder or runner that it is given stays the caller's."""
 
     def __init__(
@@ -165,12 +166,6 @@ class Pipeline:
                 self.runner.close()
             self._thread.join(0.05)
         self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _queue(self, attempt: Attempt) -> None:
         with self._changed:

@@ -1,9 +1,10 @@
 """Users' text on its way in from files and out to terminals."""
 
-import codecs
+import json
 import os
 import re
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,26 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], numeric: int = 0) -> str:
+    """Aligned columns; the first `numeric` of them to the right. A cell stays on its line."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (Column(justify="right" if place < numeric else "left") for place in range(len(header)))
+    grid = Table.grid(*columns, padding=(0, 2))
+    for row in (header, *rows):
+        grid.add_row(*(" ".join(printable(str(cell)).split()) for cell in row))
+    console = Console(width=1 << 20, markup=False, emoji=False, highlight=False)
+    return "\n".join(
+        "".join(part.text for part in line).rstrip() for line in console.render_lines(grid, pad=False)
+    )
+
+
+def encoding_of(head: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, going by a BOM or by the zero bytes beside ASCII text."""
+    return json.detect_encoding(head) if any(head[:4]) else "utf-8"  # A crash can leave only zeros there.
+
+
 def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
     """A small text file as editors and PowerShell save it: UTF-8 or UTF-16, any BOM, any line ends."""
     try:
@@ -27,9 +48,8 @@ def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
 

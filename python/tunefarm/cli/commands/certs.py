@@ -35,7 +35,3 @@ def certs(
     for path in made:
         say(f"  {path}")
     say(f"Keep {folder / AUTHORITY_FOLDER} to yourself: whoever has it can add members.")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(certs)

@@ -27,7 +27,3 @@ def check(
         emit_json(report)
     else:
         say(describe(report))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(check)

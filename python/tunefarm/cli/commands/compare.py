@@ -66,7 +66,3 @@ def compare(
         events=events,
         watch=watch,
     )
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(compare)

@@ -89,7 +89,3 @@ def device(
 
     log_to_stderr(silent=silent)
     run_devices(settings, announce)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(device)

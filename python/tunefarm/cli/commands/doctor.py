@@ -35,7 +35,3 @@ def doctor(
         emit_json({"ok": healthy, "checks": findings})
     if not healthy:
         raise typer.Exit(1)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(doctor)

@@ -52,7 +52,3 @@ def export(
         emit_json(written)
     else:
         say(f"Wrote {output} and {output}.json: {written.workload}, {time_text(written.seconds)}.")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(export)

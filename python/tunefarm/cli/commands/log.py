@@ -135,8 +135,8 @@ def is_piped(output: Path | None, as_json: bool) -> bool:
     return str(output) == "-"
 
 
-def register(app: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-    for command in (summary, best, failures, merge, convert):
-        group.command()(command)
-    app.add_typer(group, name="log", help="Read, query, merge and convert tuning logs.")
+log = typer.Typer(
+    help="Read, query, merge and convert tuning logs.", no_args_is_help=True, rich_markup_mode=None
+)
+for _command in (summary, best, failures, merge, convert):
+    log.command()(_command)

@@ -74,7 +74,3 @@ def _text(comparison: "Comparison") -> str:
     ]
     heading = f"{comparison.workload}  ({comparison.target})  {comparison.device}".rstrip()
     return f"{heading}\n{tables.table(['line', 'recorded', 'present', 'ratio', 'interval', ''], rows, 4)}\n"
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(remeasure)

@@ -32,7 +32,3 @@ def replay(
         emit_json(replay_json(result))
     else:
         say(replay_text(result, strategy))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(replay)

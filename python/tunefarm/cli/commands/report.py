@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import typer
-
 from tunefarm.cli.commands.log import (
     ForceOption,
     LogArgument,
@@ -33,7 +31,3 @@ def report(
     piped = is_piped(output, as_json)
     written = write_report(Log(path, strict=strict), output, workload=workload, target=target, force=force)
     emit_json(written) if as_json else (warn if piped else say)(f"Wrote {written.output}.")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(report)

@@ -63,7 +63,3 @@ def _text(result: "MeasureResult") -> str:
         return f"{result.error_no.name} (error {int(result.error_no)}). {result.error_msg}".rstrip()
     answer = "answer checked" if result.checked else "answer not checked"
     return f"{'at least ' * result.lower_bound}{time_text(result.seconds)}, {answer}"
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(repro)

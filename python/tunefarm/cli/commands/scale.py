@@ -86,7 +86,3 @@ def scale(
         events=events,
         watch=watch,
     )
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(scale)

@@ -28,7 +28,3 @@ def status(
         emit_json(farm)
     else:
         say(describe(farm, client.address))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(status)

@@ -77,7 +77,3 @@ def suite(
         events=events,
         watch=watch,
     )
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(suite)

@@ -52,7 +52,3 @@ def tracker(
         max_connections=max_connections,
         on_ready=announce,
     )
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(tracker)

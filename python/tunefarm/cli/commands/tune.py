@@ -94,12 +94,8 @@ def tune(
                 "strategy": strategy,
                 "seed": seed,
             }
-            options |= {"sizes": parse_sizes(size), "target": target, "threads": threads}
-            options |= {
-                "log": log,
-                "warm_start": warm_start or [],
-                "progress": stack.enter_context(ProgressDisplay()),
-            }
+            options |= {"sizes": parse_sizes(size), "target": target, "threads": threads, "log": log}
+            options |= {"warm_start": warm_start or [], "progress": stack.enter_context(ProgressDisplay())}
             summary, text, failure = (
                 _model(workload, output, options) if is_model else _kernel(workload, options)
             )
@@ -129,7 +125,3 @@ def _model(workload: str, output: Path | None, options: dict[str, Any]) -> tuple
 
     result = tune_model(workload, output=output, **options)
     return network_json(result), network_text(result), ""
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(tune)
