@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Benchmarks get an environment without PyTorch, which stock TVM would otherwise import in every worker.
 BENCH_VENV ?= .venv-bench
-BENCHES ?= pool pipeline search timing verdicts kernel_tuner tracker farm_scaling logs models studies
+BENCHES ?= $(filter-out replay,$(patsubst tools/bench_%.py,%,$(sort $(wildcard tools/bench_*.py))))
+WITH_TORCH := studies vendor
 LOGS ?=
 
-.PHONY: demo test lint bench bytecode
+.PHONY: demo test lint bench bench-full bytecode
 
 demo: $(VENV)/installed
 	$(BIN)/tunefarm tune matmul --trials 32 --log demo.jsonl
@@ -20,10 +21,11 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(BENCH_VENV)/installed-bench $(VENV)/installed-torch bytecode
-	for name in $(filter-out studies,$(BENCHES)); do $(BENCH_VENV)/bin/python tools/bench_$$name.py || exit; done
-	$(if $(filter studies,$(BENCHES)),$(BIN)/python tools/bench_studies.py)
-	$(BENCH_VENV)/bin/python tools/bench_replay.py $(LOGS)
+bench: FORM := --quick
+bench bench-full: $(BENCH_VENV)/installed-bench $(VENV)/installed-torch bytecode
+	for name in $(filter-out $(WITH_TORCH),$(BENCHES)); do $(BENCH_VENV)/bin/python tools/bench_$$name.py $(FORM) || exit; done
+	for name in $(filter $(WITH_TORCH),$(BENCHES)); do $(BIN)/python tools/bench_$$name.py $(FORM) || exit; done
+	$(BENCH_VENV)/bin/python tools/bench_replay.py $(FORM) $(LOGS)
 
 # An editable install has none, and under PYTHONDONTWRITEBYTECODE every worker would compile the source again.
 bytecode: | $(BIN)/pip
@@ -41,7 +43,7 @@ $(VENV)/installed-dev: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/installed-torch: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[torch]'
+	$(BIN)/pip install --quiet --editable '.[torch,bench]'
 	touch $@
 
 $(BENCH_VENV)/installed-bench: setup.cfg | $(BENCH_VENV)/bin/pip

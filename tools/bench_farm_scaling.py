@@ -30,7 +30,7 @@ def throughput(job: Job, devices: int, each: int, folder: str) -> float:
 
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
-    devices, each = (4, 2) if quick else (32, 10)
+    devices, each = (8, 5) if quick else (32, 10)
     report = Report("farm_scaling")
     with tempfile.TemporaryDirectory() as folder:
         job = build_jobs(Path(folder), SLEEP_MILLISECONDS)[SLEEP]

@@ -18,7 +18,7 @@ import numpy as np
 from benchkit import Report, arguments
 
 WORKLOAD = Path(__file__).resolve().parents[1] / "configs/workloads/matmul_c.py"
-STRATEGIES = ("genetic_algorithm", "dual_annealing", "greedy_ils")
+STRATEGIES = ("genetic_algorithm", "dual_annealing", "greedy_ils")  # The strongest here is the last.
 # Kernel Tuner's C backend takes a function that times itself, in milliseconds.
 TIMED = """
 #include <time.h>
@@ -84,7 +84,7 @@ def main():
     from tunefarm import LocalBuilder
 
     quick = arguments(__doc__).parse_args().quick
-    limit, seeds = (3, range(1)) if quick else (24, range(5))
+    limit, seeds, strategies = (10, range(2), STRATEGIES[-1:]) if quick else (24, range(5), STRATEGIES)
     report, runs = Report("kernel_tuner"), {}
     with tempfile.TemporaryDirectory() as name, LocalBuilder(cache_dir=name) as builder:
         for seed in seeds:
@@ -92,7 +92,7 @@ def main():
             runs["tunefarm", seed] = [
                 (trials[i].result.timestamp - began, trials[i].config) for i in improvements(trials)
             ]
-            for strategy in STRATEGIES:
+            for strategy in strategies:
                 runs[strategy, seed] = their_leaders(strategy, seed, limit, name)
         long_run = Path(name, "long.jsonl")  # Only to make the best known better.
         trials = our_run(WORKLOAD, long_run, "--seed", len(seeds), "--time", 2 * limit)[0]
@@ -100,7 +100,7 @@ def main():
         configs = list({str(config): config for leaders in runs.values() for _, config in leaders}.values())
         truth = dict(zip(map(str, configs), Referee(WORKLOAD, builder).seconds(configs), strict=True))
     goal, medians = min(truth.values()) * 1.05, {}
-    for tuner in ("tunefarm", *STRATEGIES):
+    for tuner in ("tunefarm", *strategies):
         arrivals = [
             next((at for at, config in runs[tuner, seed] if truth[str(config)] <= goal), math.inf)
             for seed in seeds

@@ -102,7 +102,7 @@ def summarise(path: Path, records: int) -> Outcome:
 
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
-    large, rounds = (100_000, 1) if quick else (1_000_000, 3)
+    large, rounds = (300_000 if quick else 1_000_000), 3
     report = Report("logs")
     with tempfile.TemporaryDirectory(prefix="tunefarm-bench-") as folder:
         paths = {records: Path(folder, f"{records}.jsonl") for records in (10, large // 10, large)}

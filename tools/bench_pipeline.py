@@ -44,9 +44,9 @@ def building(count, folder, report):
     report.figure("building over a bare compile loop", sum(ours) / sum(bare), at_most=1.1, detail=detail)
 
 
-def start_up(folder, report):
+def start_up(attempts, folder, report):
     imports, firsts = [], []
-    for attempt in range(3):
+    for attempt in range(attempts):
         began = time.time()
         subprocess.run([sys.executable, "-c", "import tvm"], check=True)
         imports.append(time.time() - began)
@@ -74,9 +74,9 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["TUNEFARM_CACHE_DIR"] = name
-        building(4 if quick else 64, folder, report)
-        start_up(folder, report)
-        early, late = (10, 20) if quick else (100, 1000)
+        building(24 if quick else 64, folder, report)
+        start_up(2 if quick else 3, folder, report)
+        early, late = (30, 100) if quick else (100, 1000)
         # In a process of its own, so that this one's copy of TVM does not flatter the ratio.
         before, after = map(
             float,

@@ -63,7 +63,7 @@ def main() -> None:
     stock = StockExecutor(1, TIMEOUT_SECONDS, initializer=import_tvm, stderr=subprocess.DEVNULL)
 
     def compare(measure, *parameters) -> list[float]:
-        rounds = [[measure(pool, *parameters) for pool in (ours, stock)] for _ in range(1 if quick else 7)]
+        rounds = [[measure(pool, *parameters) for pool in (ours, stock)] for _ in range(3 if quick else 7)]
         return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
     try:
@@ -77,7 +77,7 @@ def main() -> None:
                 report.figure(
                     f"First result after a {event}", theirs / mine, "x sooner", at_least=15, detail=detail
                 )
-        mine, theirs = compare(round_trip_seconds, 200 if quick else 1000)
+        mine, theirs = compare(round_trip_seconds, 1000)
         report.figure(
             "Round trip of an empty task",
             mine * 1e6,

@@ -126,7 +126,9 @@ def main():
     parser.add_argument("--reuse-stock", action="store_true", help="keep the stock runs in bench-results/")
     options = parser.parse_args()
     options.trials, seeds, names = (
-        (12, range(1), OPERATORS[1:2]) if options.quick else (stock.TRIALS, range(3), OPERATORS)
+        (stock.QUICK_TRIALS, range(1), OPERATORS[1:2])
+        if options.quick
+        else (stock.TRIALS, range(3), OPERATORS)
     )
     report, shares = Report("search"), []
     with tempfile.TemporaryDirectory() as name, LocalBuilder(cache_dir=name) as builder:
@@ -150,7 +152,7 @@ def main():
             report.figure(
                 f"{operator}: our kernel in stock's time", ratio, "times as fast", at_least=1, detail=detail
             )
-            if operator in NEIGHBOURS:
+            if operator in NEIGHBOURS and not options.quick:
                 saving, needed = warm_start(operator, seeds, referee, folder, options)
                 report.figure(
                     f"{operator}: warm start",

@@ -26,6 +26,7 @@ from tunefarm.records.leaderboard import Leaderboard
 from tunefarm.records.lines import Trial
 
 WORKLOADS = ("matmul", "conv2d", "dense_bias_relu", "depthwise_conv2d")
+OVER_RPC = "conv2d"
 BATCH = 64  # As MetaSchedule hands them over.
 ms = stock.ms
 
@@ -82,7 +83,7 @@ def prepare(name, trials, reuse):
         saved.write_text(json.dumps([libraries, archives, ours, theirs]))
     fields = json.loads(saved.read_text())
     if not (reuse and (run / "truth.npy").exists()):
-        np.save(run / "truth.npy", find_truth(fields[0], task, 25 * trials / stock.TRIALS))
+        np.save(run / "truth.npy", find_truth(fields[0], task, max(25 * trials / stock.TRIALS, 8)))
     return Case(name, task, *fields, np.load(run / "truth.npy"))
 
 
@@ -99,9 +100,8 @@ def find_truth(libraries, task, seconds):
 
 def our_run(runner, case):
     """Screens, races and confirms from scratch. Gives the winner, every time, and the seconds taken."""
-    problem = msgspec.structs.replace(
-        case.task.problem, key=uuid.uuid4().hex
-    )  # So it starts with no incumbent.
+    # A new key, so that it starts with no incumbent.
+    problem = msgspec.structs.replace(case.task.problem, key=uuid.uuid4().hex)
     began = time.monotonic()
     jobs = [Job.of(problem, case.task.blobs, path, generated=True) for path in case.libraries]
     board, times = Leaderboard(), np.zeros(len(jobs))
@@ -227,7 +227,9 @@ def main():
     )
     parser.add_argument("--only", nargs="*", choices=["idle", "rpc", "busy"], default=["idle", "rpc", "busy"])
     options = parser.parse_args()
-    trials, runs, names = (12, 1, WORKLOADS[:2]) if options.quick else (stock.TRIALS, 10, WORKLOADS)
+    trials, runs, names = (
+        (stock.QUICK_TRIALS, 2, [OVER_RPC]) if options.quick else (stock.TRIALS, 10, WORKLOADS)
+    )
     report = Report("timing")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNEFARM_CACHE_DIR"] = folder
@@ -236,7 +238,7 @@ def main():
         if "idle" in options.only:
             idle(cases, runs, report)
         if "rpc" in options.only:
-            over_rpc(cases[1], report)
+            over_rpc(cases[names.index(OVER_RPC)], report)
         if "busy" in options.only:
             beside_a_busy_core(cases, runs, report)
 

@@ -138,7 +138,7 @@ def megabytes_with(port: int, server: psutil.Process, count: int) -> float:
 
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
-    devices, crowd, rounds, seconds = (100, 500, 20, 0.5) if quick else (1000, 10_000, 60, 3.0)
+    devices, crowd, rounds, seconds = (1000, 10_000, 30, 1.0) if quick else (1000, 10_000, 60, 3.0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     report = Report("tracker")
     with running(OURS) as ours, running(STOCK) as stock:

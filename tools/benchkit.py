@@ -11,7 +11,7 @@ TUNEFARM = [sys.executable, "-m", "tunefarm"]
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="a small run that only shows that it works")
+    parser.add_argument("--quick", action="store_true", help="a smaller run, of two minutes at most")
     return parser
 
 
@@ -19,6 +19,7 @@ class Report:
     """Prints figures as they come and keeps them in bench-results/NAME.json."""
 
     def __init__(self, name: str) -> None:
+        name += "-quick" if "--quick" in sys.argv else ""  # Its figures are not those of the full form.
         self._path = RESULTS / f"{name}.json"
         self._figures: list[dict[str, object]] = []
         print(f"== {name}", flush=True)

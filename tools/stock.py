@@ -19,10 +19,11 @@ from tvm.s_tir import meta_schedule as ms
 from benchkit import RESULTS
 from tunefarm.kernels import built_ins
 from tunefarm.kernels.tir.building import complete_target
+from tunefarm.records.lines import fingerprint
 from tunefarm.tvm_api.compiler import as_module, only_intrinsics_for
 
 TARGET = complete_target({"kind": "llvm", "num-cores": 1})
-TRIALS = 192
+TRIALS, QUICK_TRIALS = 192, 32
 
 
 def module_of(name):
@@ -40,8 +41,11 @@ def builder():
 
 
 def tuning_run(name, seed, trials=TRIALS, reuse=False):
-    """A real tune_tir run in a process of its own: its folder, and the wall time from launch to exit."""
-    folder = RESULTS / "stock" / f"{name}-{trials}-{seed}"
+    """A real tune_tir run in a process of its own: its folder, and the wall time from launch to exit.
+
+    Its candidates are those of so many trials, however long they took, so they are kept for `reuse`.
+    """
+    folder = RESULTS / "stock" / fingerprint(tvm.__version__, TARGET)[:8] / f"{name}-{trials}-{seed}"
     timing = folder / "seconds.json"
     if not (reuse and timing.exists()):
         for old in folder.glob("*.json"):
