@@ -90,6 +90,8 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
         self._latest.start()
         if self._is_local and len(tasks) > 1 and batches and batches[0].info.target["kind"] == "llvm":
             self._latest.join()  # Or TVM would search for its next task on the cores that are timing.
+        if not outcomes:
+            self._latest.join()  # TVM has nothing to wait for, and the failed builds must reach the log.
         return [_RunnerFuture(outcome) for outcome in outcomes]
 
     def close(self) -> None:

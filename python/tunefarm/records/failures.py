@@ -43,4 +43,4 @@ def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
 
 
 def artifact_gone(error: OSError) -> MeasureResult:
-    return farm_fault(Cause.EXCEPTION, f"The artifact is gone ({error}). Build it again.")
+    return farm_fault(Cause.EXCEPTION, f"The artifact cannot be read ({error}). Build it again.")

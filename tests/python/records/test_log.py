@@ -195,9 +195,10 @@ def test_lookups_match_the_target_and_the_latest_confirmation(path):
         log.best("add")
     assert log.best(target="cuda -arch=sm_80").seconds == log.best("g").seconds == 5
     assert log.best(target={"kind": "cuda", "arch": "sm_90"}) is None
+    finalists = []
     for n in (5, 6):
-        finalist = Finalist(trial=trial_id("g", {"n": n}), seconds=n + 1, interval=(n, n + 2))
-        log.write(Confirmation(workload="g", finalists=[finalist]))
+        finalists.insert(0, Finalist(trial=trial_id("g", {"n": n}), seconds=n + 1, interval=(n, n + 2)))
+        log.write(Confirmation(workload="g", finalists=finalists))
     assert log.confirmation("g").finalists[0].seconds == log.best("g").seconds == 7
     assert log.confirmation("k") is None
 
