@@ -13,7 +13,16 @@ import msgspec
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.task import Job, MeasureInput, Task
-from tunefarm.protocol.requests import Confirm, Confirmed, Incumbent, Measure, Measured, Reply, Work
+from tunefarm.protocol.requests import (
+    Confirm,
+    Confirmed,
+    Description,
+    Incumbent,
+    Measure,
+    Measured,
+    Reply,
+    Work,
+)
 from tunefarm.records.failures import artifact_gone
 from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.log import logged_incumbent
@@ -150,6 +159,10 @@ class Runner(ABC):
         """Makes `job` the rival of its workload's next candidates, and `seconds` the scale of their times."""
         with self._incumbents_lock:
             self._incumbents[job.problem.key] = (job, seconds)
+
+    def describe(self) -> Description | None:
+        """One of the devices that it times on. None for this machine, or if no device can be had."""
+        return None
 
     def drop_incumbent(self, key: str) -> None:
         with self._incumbents_lock:

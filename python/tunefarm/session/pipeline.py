@@ -17,7 +17,6 @@ from tunefarm.builder.local import LocalBuilder
 from tunefarm.builder.pool import BuildPool
 from tunefarm.device.cores import CoreLease, split_cores
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, Source, WorkloadLike
-from tunefarm.kernels.targets import Target
 from tunefarm.kernels.task import Job, Task, load_task
 from tunefarm.pool import ForkServer
 from tunefarm.records.failures import artifact_gone
@@ -28,6 +27,7 @@ from tunefarm.session.former_target import as_logged
 from tunefarm.session.journal import Journal, LogLike
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.timing.settings import Timing
+from tunefarm.tvm_api.targets import Target
 
 # Where builds and timing share cores, this is the longest that a built candidate waits for other builds.
 TURN_SECONDS = 0.5
@@ -92,7 +92,8 @@ class Pipeline:
         self._stack.enter_context(ForkServer.shared(Source.of(workload).preload, WORKER_ENVIRONMENT))
         self.runner.start()
         load = partial(load_task, workload, sizes=sizes, threads=threads, cold=self.runner.timing.cold)
-        return as_logged(load(target=target), self.journal.log, load)
+        device = self.runner.describe() if target is None else None
+        return as_logged(load(target=target, device=device), self.journal.log, load)
 
     @property
     def builder(self) -> Builder:
