@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Benchmarks get an environment without PyTorch, which stock TVM would otherwise import in every worker.
 BENCH_VENV ?= .venv-bench
 BENCHES ?= $(filter-out replay,$(patsubst tools/bench_%.py,%,$(sort $(wildcard tools/bench_*.py))))
-WITH_TORCH := studies vendor
+WITH_TORCH := studies
 LOGS ?=
 
 .PHONY: demo test lint bench bench-full bytecode
@@ -43,7 +43,7 @@ $(VENV)/installed-dev: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/installed-torch: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[torch,bench]'
+	$(BIN)/pip install --quiet --editable '.[torch]'
 	touch $@
 
 $(BENCH_VENV)/installed-bench: setup.cfg | $(BENCH_VENV)/bin/pip
