@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, cli_json, run_cli
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,3 +30,13 @@ def test_links_lead_somewhere(page):
         r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_first_kernel_goes_as_its_page_says(tmp_path):
+    page = (ROOT / "docs/first-kernel.md").read_text()
+    for name, text in re.findall(r"Save this as `(.*?)`:.*?```\w+\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    summary = cli_json("tune", "dot.py", cwd=tmp_path)
+    assert (summary["errors"], summary["best"]["checked"]) == ({"0": 4, "5": 1}, True)
+    run_cli("export", "dot.jsonl", "-o", "dot.so", cwd=tmp_path)
+    assert (tmp_path / "dot.so").is_file()
