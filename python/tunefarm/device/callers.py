@@ -78,7 +78,12 @@ class EvaluatorCaller:
         self._library, self._entry, self._arena, self._device = library, entry, arena, device
         # The guard bands travel too, so that stray writes on the device show up in the arena.
         self._host = {index: runtime.as_tensor(buffer.guarded) for index, buffer in arena.buffers.items()}
-        self._mirrors = {index: runtime.allocate(host.shape[0], device) for index, host in self._host.items()}
+        try:
+            self._mirrors = {
+                index: runtime.allocate(host.shape[0], device) for index, host in self._host.items()
+            }
+        except RuntimeError as error:  # TVM has no class for a device that is full.
+            raise MemoryError(f"The device cannot hold the arguments: {error}") from None
         views = {
             index: _view(buffer, self._mirrors[index].data_ptr() + GUARD_BYTES, device)
             for index, buffer in arena.buffers.items()

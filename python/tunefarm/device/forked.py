@@ -18,6 +18,7 @@ import psutil
 
 from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller
+from tunefarm.device.meters.guest.code import is_out_of_memory
 from tunefarm.pool.channel import Channel
 from tunefarm.pool.children import children, end_adopted, signal_tree
 from tunefarm.pool.processes import OutputTail, ProcessTree, adopt_orphans, describe_exit, die_with_parent
@@ -238,9 +239,8 @@ def _serve(load: Callable[[], Caller], arena: Arena, descriptor: int, output: in
             traceback.print_exc()
             sys.stdout.flush()
             sys.stderr.flush()
-            out_of_memory = isinstance(error, MemoryError) or "out of memory" in str(error).lower()
             message = f"{type(error).__name__}: {error}"[:OUTPUT_CHARACTERS].encode(errors="replace").decode()
-            channel.send(msgspec.msgpack.encode(("memory" if out_of_memory else "error", message)))
+            channel.send(msgspec.msgpack.encode(("memory" if is_out_of_memory(error) else "error", message)))
     finally:
         os._exit(1)
 

@@ -15,16 +15,19 @@ from tunefarm.protocol.requests import (
     Description,
     Envelope,
     Measured,
+    Meet,
+    Met,
     Missing,
     Problem,
     Program,
+    Read,
     Refused,
     Reply,
     Request,
     Work,
     blobs_of,
 )
-from tunefarm.support.errors import SetupError
+from tunefarm.support.errors import InputError, SetupError
 from tunefarm.timing.routine import Routine
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.subject import Subject
@@ -48,14 +51,14 @@ class RequestHandler(ABC):
             if not 1 <= envelope.version <= REQUEST_VERSION:
                 raise SetupError(
                     f"The host sends requests of version {envelope.version}, and {self.name} reads "
-                    f"version {REQUEST_VERSION}. Install the same release of tunefarm on both."
+                    f"versions up to {REQUEST_VERSION}. Install the same release of tunefarm on both."
                 )
             self.blobs.update(envelope.blobs)
             reply = self._answer(msgspec.msgpack.decode(envelope.request, type=Request))
         except msgspec.DecodeError as error:
             reply = Refused(message=f"The device cannot read the request: {error}.")
-        except SetupError as error:
-            reply = Refused(message=str(error))
+        except (SetupError, InputError) as error:
+            reply = Refused(message=str(error), mistake=isinstance(error, InputError))
         return msgspec.msgpack.encode(reply)
 
     @abstractmethod
@@ -64,7 +67,16 @@ class RequestHandler(ABC):
     @abstractmethod
     def backend(self, problem: Problem, program: Program) -> Backend: ...
 
+    @abstractmethod
+    def read(self, request: Read) -> Reply: ...
+
     def perform(self, request: Work) -> Reply:
+        if isinstance(request, Read):
+            return self.read(request)
+        if isinstance(request, Meet):
+            self._drop_arena()  # Where the arguments lie is part of what differs between meetings.
+            met = list(zip(request.problems, request.programs, strict=True))
+            return Met(results=self.routine.meet(met, request.timing, request.seconds, request.keep_first))
         problem = request.problem
         if isinstance(request, Confirm):
             keys = [(problem, program) for program in request.programs]
@@ -85,7 +97,7 @@ class RequestHandler(ABC):
 
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
         problem, program = key
-        if self._arena is None or self._arena.problem != problem:
+        if self._arena is None or self._arena.problem.arguments != problem.arguments:
             try:
                 self._arena = Arena.allocate(problem, self.blobs)
             except (OSError, OverflowError) as error:
@@ -93,6 +105,7 @@ class RequestHandler(ABC):
                     f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
                 ) from None
         arena = self._arena.for_program(program, self.blobs)
+        arena.problem = problem  # A rival with the same arguments may differ in its threads.
         return self.backend(problem, program).subject(arena, program, timing, self.blobs)
 
     def _drop_arena(self) -> None:

@@ -8,9 +8,11 @@ from pathlib import Path
 import msgspec
 
 from tunefarm.device.backends.base import Backend
+from tunefarm.device.backends.interpreter import InterpreterBackend
 from tunefarm.device.backends.kinds import BACKENDS
 from tunefarm.device.cores import CoreLease, usable_cores
 from tunefarm.device.handler import RequestHandler
+from tunefarm.device.readings import take_reading
 from tunefarm.device.timer import native_timer
 from tunefarm.pool import Scratch
 from tunefarm.protocol.description import describe, mismatch
@@ -18,11 +20,16 @@ from tunefarm.protocol.requests import (
     LEASE_WAIT_SECONDS,
     Description,
     Measured,
+    Met,
     Problem,
     Program,
+    Read,
+    Reading,
     Reply,
     Work,
 )
+from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.results import MeasureResult
 from tunefarm.support.errors import SetupError
 from tunefarm.tvm_api import runtime
 
@@ -40,17 +47,26 @@ class Supervisor(RequestHandler):
         super().__init__(self.description.host, moves_arguments=True)
         self._scratch = Scratch()
         self._backends = {name: kind(self._scratch.path, echo, gpu) for name, kind in BACKENDS.items()}
+        self._interpreter = InterpreterBackend()
         self._leased: list[int] = []
 
     def describe(self) -> Description:
         return self.description
 
     def backend(self, problem: Problem, program: Program) -> Backend:
+        if program.format == "code":
+            return self._interpreter
         if problem.device_type not in self._backends:
             raise SetupError(
                 f"{self.name} runs {', '.join(self._backends)} kernels, not {problem.device_type}."
             )
         return self._backends[problem.device_type]
+
+    def read(self, request: Read) -> Reply:
+        try:
+            return Reading(value=take_reading(request, self.blobs, self._interpreter))
+        except CandidateFailure as failure:
+            return Measured(result=failure.result())
 
     def perform(self, request: Work) -> Reply:
         here, threads = self.description, request.problem.threads
@@ -68,20 +84,26 @@ class Supervisor(RequestHandler):
                 os.sched_setaffinity(0, home)
                 self._remove_spent_artifacts()
         time.sleep(request.timing.cooldown_interval)
-        if not isinstance(reply, Measured):
-            return reply
-        result, disturbed = reply.result, not lease.granted or len(lease.cores) < threads
-        return Measured(
-            result=msgspec.structs.replace(
+        disturbed = not lease.granted or len(lease.cores) < threads
+
+        def placed(result: MeasureResult) -> MeasureResult:
+            return msgspec.structs.replace(
                 result,
                 noisy=result.noisy or (result.ok and disturbed),
                 device=f"{here.host}:{','.join(map(str, lease.cores))}",
                 environment=here.fingerprint,
             )
-        )
+
+        if isinstance(reply, Met):
+            return Met(
+                results={index: placed(result) for index, result in reply.results.items()},
+                descriptions=self._interpreter.take_descriptions(request.programs),
+            )
+        return Measured(result=placed(reply.result)) if isinstance(reply, Measured) else reply
 
     def close(self) -> None:
         self.routine.close()
+        self._interpreter.close()
         self._scratch.close()
 
     def _remove_spent_artifacts(self) -> None:

@@ -6,7 +6,6 @@ import msgspec
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.protocol.requests import (
-    REQUEST_VERSION,
     Envelope,
     Missing,
     Refused,
@@ -15,7 +14,7 @@ from tunefarm.protocol.requests import (
     blobs_of,
     patience_seconds,
 )
-from tunefarm.support.errors import SetupError
+from tunefarm.support.errors import InputError, SetupError
 
 _decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
@@ -28,7 +27,7 @@ class DeviceClient:
         self._held: set[str] = set()  # A guess, which the device corrects by answering Missing.
 
     def ask(self, request: Request, blobs: Blobs) -> Reply:
-        """The device's answer. Raises SetupError if it refuses."""
+        """The device's answer. Raises SetupError or InputError if it refuses."""
         needed = blobs_of(request)
         reply = self._send(request, {name: blobs[name] for name in needed - self._held})
         if isinstance(reply, Missing):
@@ -36,12 +35,12 @@ class DeviceClient:
         if isinstance(reply, Missing):  # It was replaced in between.
             reply = self._send(request, {name: blobs[name] for name in needed})
         if isinstance(reply, Refused):
-            raise SetupError(reply.message)
+            raise (InputError if reply.mistake else SetupError)(reply.message)
         self._held = needed
         return reply
 
     def _send(self, request: Request, blobs: dict[str, bytes]) -> Reply:
         encoded = msgspec.Raw(msgspec.msgpack.encode(request))
-        message = msgspec.msgpack.encode(Envelope(version=REQUEST_VERSION, request=encoded, blobs=blobs))
+        message = msgspec.msgpack.encode(Envelope(version=request.version, request=encoded, blobs=blobs))
         reply: Reply = _decode_reply(self._exchange(message, patience_seconds(request)))
         return reply

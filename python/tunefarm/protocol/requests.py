@@ -3,7 +3,7 @@
 Arrays and artifacts are blobs, named by the hash of their bytes so that each is sent once.
 """
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -12,8 +12,9 @@ from tunefarm.records.results import MeasureResult
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
 
-REQUEST_VERSION = 1
+REQUEST_VERSION = 2  # The latest that a device reads. Each request travels as the earliest that has it.
 LEASE_WAIT_SECONDS = 30.0
+COUNTING_SLOWDOWN = 50  # Callgrind's, by which time limits grow.
 LOAD_SECONDS = 60.0  # For a Python kernel's imports, or for linking on the device.
 
 
@@ -50,7 +51,9 @@ class Repacking(_Data, frozen=True, kw_only=True):
 
 class Program(_Data, frozen=True, kw_only=True):
     blob: str
-    format: str  # so, o or tar; py for a workload file, pickle for a Python kernel that has no file.
+    # so, o or tar; py for a workload file, pickle for a Python kernel that has no file;
+    # code for an encoded order that any interpreter can load (see device.meters.guest).
+    format: str
     entry: str = "main"
     generated: bool = False  # Made by the compiler from a schedule: sure to end, and with no lazy set-up.
     repackings: tuple[Repacking, ...] = ()
@@ -74,7 +77,11 @@ class Incumbent(_Data, frozen=True, kw_only=True):
     seconds: float
 
 
-class Measure(_Data, frozen=True, kw_only=True, tag=True):
+class _Request(_Data, frozen=True, kw_only=True):
+    version: ClassVar[int] = 1
+
+
+class Measure(_Request, frozen=True, kw_only=True, tag=True):
     problem: Problem
     program: Program
     timing: Timing
@@ -85,17 +92,66 @@ class Measure(_Data, frozen=True, kw_only=True, tag=True):
         return (self.program, self.incumbent.program) if self.incumbent else (self.program,)
 
 
-class Confirm(_Data, frozen=True, kw_only=True, tag=True):
+class Confirm(_Request, frozen=True, kw_only=True, tag=True):
     problem: Problem
     programs: tuple[Program, ...]
     timing: Timing
 
 
-class Describe(_Data, frozen=True, kw_only=True, tag=True):
+class Meet(_Request, frozen=True, kw_only=True, tag=True):
+    """Time programs in paired rounds, each on its own problem and in a fresh process."""
+
+    version: ClassVar[int] = 2
+    problems: tuple[Problem, ...]
+    programs: tuple[Program, ...]
+    timing: Timing
+    seconds: float  # The least to spend on the rounds.
+    keep_first: bool = False  # The first program stays loaded from one such meeting to the next.
+
+    @property
+    def problem(self) -> Problem:
+        """What a device must offer to run them all."""
+        return Problem(
+            key="",
+            arguments=tuple(argument for each in self.problems for argument in each.arguments),
+            threads=max(each.threads for each in self.problems),
+            machine=max(each.machine for each in self.problems),
+            cpu_features=tuple({name for each in self.problems for name in each.cpu_features}),
+        )
+
+
+Meter = Literal[
+    "environment",
+    "valgrind",
+    "description",
+    "outputs",
+    "memory",
+    "compile",
+    "instructions",
+    "operators",
+    "script",
+]
+
+
+class Read(_Request, frozen=True, kw_only=True, tag=True):
+    """Find out something other than a program's time, in a fresh process."""
+
+    version: ClassVar[int] = 2
+    problem: Problem
+    program: Program
+    timing: Timing
+    meter: Meter
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.program,)
+
+
+class Describe(_Request, frozen=True, kw_only=True, tag=True):
     pass
 
 
-Work = Measure | Confirm
+Work = Measure | Confirm | Meet | Read
 Request = Work | Describe
 
 
@@ -112,6 +168,15 @@ class Measured(_Data, frozen=True, kw_only=True, tag=True):
 class Confirmed(_Data, frozen=True, kw_only=True, tag=True):
     standings: tuple[Standing, ...]  # The winner first.
     failures: dict[int, MeasureResult] = {}  # Of the programs that failed this time, by index.
+
+
+class Met(_Data, frozen=True, kw_only=True, tag=True):
+    results: dict[int, MeasureResult]  # By index. If a program failed, only its own.
+    descriptions: dict[int, dict[str, Any]] = {}  # What each piece of code said of itself.
+
+
+class Reading(_Data, frozen=True, kw_only=True, tag=True):
+    value: Any
 
 
 class Description(_Data, frozen=True, kw_only=True, tag=True):
@@ -134,9 +199,10 @@ class Refused(_Data, frozen=True, kw_only=True, tag=True):
     """The device cannot serve this request, whatever the candidate."""
 
     message: str
+    mistake: bool = False  # The user's input is at fault, and not the device's set-up.
 
 
-Reply = Measured | Confirmed | Description | Missing | Refused
+Reply = Measured | Confirmed | Met | Reading | Description | Missing | Refused
 
 
 def blobs_of(request: Request) -> set[str]:
@@ -151,5 +217,9 @@ def patience_seconds(request: Request) -> float:
         return LEASE_WAIT_SECONDS
     slow_loads = sum(program.format != "so" for program in request.programs)
     steps = 4 * len(request.programs) + 2  # A first call, a calibration, and a round of each of two stages.
+    if isinstance(request, Meet | Read):  # Code is also set up and checked, each step under the limit.
+        steps *= 3 * (
+            COUNTING_SLOWDOWN if isinstance(request, Read) and request.meter == "instructions" else 1
+        )
     timing = request.timing
     return LEASE_WAIT_SECONDS + slow_loads * LOAD_SECONDS + steps * timing.timeout + timing.cooldown_interval

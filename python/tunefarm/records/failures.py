@@ -1,6 +1,6 @@
 """Failures, typed where they happen: the candidate's own, or its surroundings'."""
 
-from tunefarm.records.results import MeasureResult
+from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 
 
@@ -12,6 +12,11 @@ class CandidateFailure(Exception):
     ) -> None:
         super().__init__(message)
         self.error_no, self.stage, self.cause, self.output = error_no, stage, cause, output
+
+    @classmethod
+    def of(cls, result: MeasureResult | BuildResult) -> "CandidateFailure":
+        stage, cause = Stage(result.stage or Stage.RUN), Cause(result.cause or Cause.EXCEPTION)
+        return cls(result.error_no, stage, cause, result.error_msg, result.output)
 
     def result(self) -> MeasureResult:
         return MeasureResult(

@@ -6,14 +6,28 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.task import Job, MeasureInput
-from tunefarm.protocol.requests import Confirm, Confirmed, Incumbent, Measure, Measured, Problem, Reply, Work
-from tunefarm.records.failures import farm_fault
+from tunefarm.protocol.requests import (
+    Confirm,
+    Confirmed,
+    Incumbent,
+    Measure,
+    Measured,
+    Meet,
+    Met,
+    Meter,
+    Problem,
+    Read,
+    Reading,
+    Reply,
+    Work,
+)
+from tunefarm.records.failures import CandidateFailure, farm_fault
 from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth
@@ -114,6 +128,28 @@ class Runner(ABC):
         request = Confirm(problem=jobs[0].problem, programs=programs, timing=self.timing)
         reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
         return list(reply.standings) if isinstance(reply, Confirmed) else []
+
+    def meet(self, jobs: Sequence[Job], timing: Timing, seconds: float, keep_first: bool = False) -> Met:
+        """Times jobs of any workloads in paired rounds on one device, for at least `seconds`."""
+        problems, programs = tuple(job.problem for job in jobs), tuple(job.program for job in jobs)
+        request = Meet(
+            problems=problems, programs=programs, timing=timing, seconds=seconds, keep_first=keep_first
+        )
+        reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
+        if isinstance(reply, Measured):  # The device was lost, and cannot say under which job.
+            return Met(results={len(jobs) - 1: reply.result})
+        assert isinstance(reply, Met)
+        return reply
+
+    def read(self, job: Job, meter: Meter, timing: Timing) -> Any:
+        """One meter's reading of a job. Raises CandidateFailure if there is none."""
+        reply = self._deliver(
+            Read(problem=job.problem, program=job.program, timing=timing, meter=meter), job.blobs
+        )
+        if isinstance(reply, Measured):
+            raise CandidateFailure.of(reply.result)
+        assert isinstance(reply, Reading)
+        return reply.value
 
     def set_incumbent(self, job: Job, seconds: float) -> None:
         """Makes `job` the rival of its workload's next candidates, and `seconds` the scale of their times."""

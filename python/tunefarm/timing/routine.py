@@ -174,6 +174,56 @@ class Routine(Generic[Key]):
                 if len(field) == entered:  # Otherwise one died, and others may have been judged against it.
                     return standings, field.failures
 
+    def meet(
+        self, keys: Sequence[Key], timing: Timing, seconds: float, keep_first: bool = False
+    ) -> dict[int, MeasureResult]:
+        """Times every key in the same shuffled rounds. Their `seconds` keep the paired ratio to the first.
+
+        A failure ends the meeting, and is then the only result.
+        """
+        opened = [each for each in self._kept if keep_first and each.identity == (keys[0], timing)]
+        self._kept = [each for each in self._kept if each not in opened]
+        self.close()
+        field, began = _Field(), self._clock()
+        field.update(enumerate(opened))
+        try:
+            for index in range(len(opened), len(keys)):
+                opened.append(_Sampler(self._open, keys[index], timing))
+                field.enter(index, opened[index])
+                if field.failures:
+                    break
+            results = field.failures or self._paired(field, seconds, self._clock() - began, timing.timeout)
+            if keep_first and 0 in field:
+                self._kept.append(opened.pop(0))
+            return results
+        finally:
+            for sampler in opened:
+                sampler.close()
+
+    def _paired(
+        self, field: _Field, seconds: float, start_seconds: float, limit_seconds: float
+    ) -> dict[int, MeasureResult]:
+        times: dict[int, list[float]] = {index: [] for index in field}
+        began, spent = self._clock(), 0.0
+        alone = len(field) == 1
+        while not times[0] or not (
+            spent > limit_seconds
+            or (alone and rules.solo_is_over(times[0], spent))
+            or rules.meeting_is_over(len(times[0]), spent, seconds, start_seconds)
+        ):
+            self._each(field, times, lambda index: times[index].append(field[index].sample()))
+            if field.failures:
+                return field.failures
+            spent = self._clock() - began
+        first, results = median_estimate(times[0]), {}
+        for index, own in times.items():
+            estimate = paired_ratio(own, times[0]).scaled(first.value) if index else first
+            result = _timed(Depth.FULL if alone else Depth.RACED, own, estimate, noisy=rules.is_noisy(own))
+            results[index] = msgspec.structs.replace(
+                result, checked=field[index].subject.checked, calls=field[index].calls
+            )
+        return results
+
     def close(self) -> None:
         while self._kept:
             self._kept.pop().close()

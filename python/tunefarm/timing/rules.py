@@ -38,6 +38,9 @@ FRESH_SECONDS = 0.3
 FRESH_UNDECIDED_SECONDS = 0.7
 CONFIRM_MAX_ROUNDS = 100
 
+MEETING_MIN_ROUNDS = 5
+MEETING_SECONDS = 0.15
+
 
 def calls_per_sample(call_seconds: float) -> int:
     return min(math.ceil(SAMPLE_SECONDS / max(call_seconds, 1e-9)), MAX_CALLS_PER_SAMPLE)
@@ -87,6 +90,12 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
     if ratio.value < 1 and rounds < RACE_MIN_ROUNDS + 2:
         return False
     return ratio.relative_width < 2 * RESOLUTION or spent_seconds > RACE_SECONDS
+
+
+def meeting_is_over(rounds: int, spent_seconds: float, least_seconds: float, start_seconds: float) -> bool:
+    """Where processes are slow to start, more rounds in each are cheaper than more meetings."""
+    worthwhile = min(start_seconds / 2, 2 * SELECTION_SECONDS)
+    return rounds >= MEETING_MIN_ROUNDS and spent_seconds > max(least_seconds, worthwhile)
 
 
 def is_noisy(samples: Sequence[float]) -> bool:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 CONFIDENCE = 0.99
@@ -14,6 +14,7 @@ class Estimate:
     value: float
     low: float
     high: float
+    ordered: Sequence[float] = field(default=(), compare=False, repr=False)  # The samples behind a median.
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -43,7 +44,37 @@ def median_estimate(samples: Sequence[float], confidence: float = CONFIDENCE) ->
     """The median and its interval. With too few samples for `confidence` (8 for 99%), their whole range."""
     ordered = sorted(samples)
     discarded = _discardable(len(ordered), confidence)
-    return Estimate(statistics.median(ordered), ordered[discarded], ordered[-1 - discarded])
+    return Estimate(statistics.median(ordered), ordered[discarded], ordered[-1 - discarded], ordered)
+
+
+@cache
+def _discardable_over_looks(first: int, last: int) -> dict[int, int]:
+    """Like `_discardable`, for each count from `first` to `last`, with one chance of a miss among them all.
+
+    Each look may spend an equal share of that chance, and what earlier ones left. -1 means no interval.
+    """
+    chances = [1.0]  # That so many samples lie below the true median, and no look has missed it yet.
+    spent, found = 0.0, {}
+    for count in range(1, last + 1):
+        chances = [(a + b) / 2 for a, b in zip([0.0, *chances], [*chances, 0.0], strict=True)]
+        allowed = (1 - CONFIDENCE) * (count - first + 1) / (last - first + 1)
+        edge = 0
+        while spent + 2 * chances[edge] <= allowed:
+            spent += 2 * chances[edge]
+            chances[edge] = chances[-1 - edge] = 0.0
+            edge += 1
+        found[count] = edge - 1
+    return found
+
+
+def over_looks(median: Estimate, first: int, last: int) -> Estimate:
+    """`median` with an interval that holds for a caller who looks after each of samples `first` to `last`."""
+    if not (ordered := median.ordered):
+        return median
+    discarded = _discardable_over_looks(first, last)[len(ordered)]
+    if discarded < 0:
+        return Estimate(median.value, 0.0, math.inf)
+    return Estimate(median.value, ordered[discarded], ordered[-1 - discarded])
 
 
 def paired_ratio(times: Sequence[float], base: Sequence[float], confidence: float = CONFIDENCE) -> Estimate:

@@ -4,18 +4,18 @@ import re
 import shutil
 import subprocess
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tunefarm.device.meters import callgrind
 from tunefarm.device.meters.process import MeteredProcess, Order
 from tunefarm.pool import Environment, Scratch
+from tunefarm.protocol.requests import COUNTING_SLOWDOWN
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 
-SLOWDOWN = 50  # Callgrind's, by which time limits grow.
 _MANY_INSTRUCTIONS = 5_000_000  # Beside these, one call's noise is nothing.
 _SHORT_CALLS = 32
 _UNHANDLED = re.compile(r"unhandled instruction(?: bytes:)? (0x\w+)")
@@ -33,16 +33,11 @@ def find_valgrind() -> str:
 def countable_cpu(features: Sequence[str]) -> str | None:
     """The CPU to build for in place of one with `features`, if valgrind cannot run those."""
     if any(name.startswith("avx512") for name in features):
-        return "x86-64-v3" if "avx2" in machine.cpu_features() else "x86-64"
+        return "x86-64-v3"
     return "generic" if "sve" in features else None
 
 
-def count_instructions(
-    order: Order,
-    environment: Environment,
-    timeout: float,
-    launch: Callable[..., MeteredProcess] = MeteredProcess,
-) -> callgrind.Counts:
+def count_instructions(order: Order, environment: Environment, timeout: float) -> callgrind.Counts:
     """Instructions per call by function. It uses one thread, since waiting threads spin unrepeatably."""
     valgrind = find_valgrind()
     compiled = order["kind"] == "compiled"
@@ -55,7 +50,7 @@ def count_instructions(
         command += [f"--callgrind-out-file={pattern}/profile", f"--log-file={pattern}/log"]
         if compiled:
             command += ["--collect-atstart=no", "--toggle-collect=__tvm_ffi_main"]
-        process = launch(order, steady, timeout * SLOWDOWN, command_prefix=command)
+        process = MeteredProcess(order, steady, timeout * COUNTING_SLOWDOWN, command_prefix=command)
 
         def counted(calls: int, idle: bool = False) -> Counter[tuple[str, str]]:
             if idle and compiled:  # Only the kernel's own entry point collects.

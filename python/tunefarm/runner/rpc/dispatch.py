@@ -20,14 +20,14 @@ from tunefarm.farm.tls import Folder
 from tunefarm.farm.wire import Demand
 from tunefarm.pool import Worker
 from tunefarm.protocol import description
-from tunefarm.protocol.requests import Description, Measured, Reply, Work
+from tunefarm.protocol.requests import Description, Measured, Met, Reply, Work
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.rpc import client
 from tunefarm.runner.rpc.link import DeviceLost, Link, StockSessionEnded, new_worker
 from tunefarm.runner.rpc.orders import Order, is_doubtful, may_retry
-from tunefarm.support.errors import SetupError, TunefarmError, unknown_name
+from tunefarm.support.errors import InputError, SetupError, TunefarmError, unknown_name
 from tunefarm.support.text import printable
 
 _KEY_GRACE_SECONDS = 5.0  # For devices that were started together with the job.
@@ -292,7 +292,10 @@ class Dispatcher:
             raise SetupError(reason)
         try:
             reply = link.bench.ask(order.request, order.blobs)
-            renewed = link.renew(int(isinstance(reply, Measured)))
+            renewed = link.renew(int(isinstance(reply, Measured | Met)))
+        except (InputError, SetupError) as refusal:  # Of this request. The others may yet be served.
+            self._settle(order, refusal)
+            return False
         except DeviceLost as loss:
             if isinstance(loss, StockSessionEnded) and link.server_survives():
                 self._settle(order, Measured(result=_crashed_stock_session(address)))
@@ -313,6 +316,8 @@ class Dispatcher:
             reply = Measured(
                 result=msgspec.structs.replace(result, device=where, environment=device.fingerprint)
             )
+        elif isinstance(reply, Met):
+            sound = not link.is_stock or all(each.ok for each in reply.results.values())
         self._settle(order, reply)
         return sound and renewed.demand is not Demand.URGENT
 

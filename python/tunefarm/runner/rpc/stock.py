@@ -14,12 +14,15 @@ from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.handler import RequestHandler
 from tunefarm.device.timer import LINE_FLUSHES
+from tunefarm.pool.environment import EnvironmentInfo
 from tunefarm.protocol.requests import (
     Description,
     Measure,
     Measured,
     Problem,
     Program,
+    Read,
+    Reading,
     Reply,
     Work,
 )
@@ -84,6 +87,14 @@ class StockDevice(RequestHandler, Backend):
 
     def backend(self, problem: Problem, program: Program) -> Backend:
         return self
+
+    def read(self, request: Read) -> Reply:
+        if request.meter != "environment":
+            raise SetupError(
+                f"The stock server at {self.address} only times compiled kernels, and cannot read "
+                f"{request.meter!r}. Run `tunefarm device` there."
+            )
+        return Reading(value=EnvironmentInfo("", "", {}, (), self.describe().fingerprint))
 
     def perform(self, request: Work) -> Reply:
         self.suspect = request.program if isinstance(request, Measure) else None
@@ -151,6 +162,7 @@ class StockSubject:
         """A stock server cannot stop a call and live, so there is no cut-off."""
         device = self._device
         memory = {index: device.memory(buffer, self._type) for index, buffer in self._arena.buffers.items()}
+        self._memory = memory  # The device forgets it once a rival with other arguments starts.
         self._arguments = [each.value for each in self._arena.problem.arguments]
         for index, buffer in self._arena.buffers.items():
             self._arguments[index] = runtime.view(memory[index], buffer.argument.dtype, buffer.argument.shape)

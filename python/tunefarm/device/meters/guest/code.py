@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import itertools
 import linecache
@@ -11,8 +10,6 @@ import sys
 import time
 import types
 from typing import Any
-
-MAX_OUTPUT_ELEMENTS = 1 << 20  # A larger output is compared at evenly spaced places.
 
 
 class UsersMistake(Exception):
@@ -52,22 +49,11 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if several else [value]
 
 
-def exported(value: Any) -> dict[str, Any] | None:
-    """An array or number as plain data; None for anything else."""
-    try:
-        import numpy as np
-    except ImportError:
-        return None
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = value.float() if "bfloat" in str(value.dtype) else value
-    with contextlib.suppress(TypeError, ValueError):
-        array = np.asarray(value)
-        if array.dtype.kind in "biufc":
-            if array.size > MAX_OUTPUT_ELEMENTS:
-                array = array.reshape(-1)[:: -(-array.size // MAX_OUTPUT_ELEMENTS) | 1]
-            return {"dtype": array.dtype.name, "shape": array.shape, "data": array.tobytes()}
-    return None
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # PyTorch's, or CuPy's.
+        return True
+    # PyTorch's CPU allocator has no class of its own, and signs a RuntimeError.
+    return type(error) is RuntimeError and "torch" in sys.modules and "DefaultCPUAllocator: " in str(error)
 
 
 def nothing(*_: Any) -> None:
@@ -130,6 +116,6 @@ class Code:
         """What the first call gave."""
         return as_list(self.returned)
 
-    def expected(self) -> dict[str, Any] | None:
-        """The reference's answer with its tolerances. It must be asked before the first call."""
+    def checking(self) -> dict[str, Any] | None:
+        """How its answer is to be checked, if anything is known of that."""
         return None

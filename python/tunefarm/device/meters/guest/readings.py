@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -9,20 +10,38 @@ import sys
 import time
 from typing import Any
 
-from .code import Code, exported, nothing
+from . import arrays
+from .code import Code, is_out_of_memory, nothing
 
 _KINDS = {
     "workload": (".workloads", "WorkloadCode"),
     "snippet": (".snippets", "SnippetCode"),
     "model": (".snippets", "ModelCode"),
     "skyline": (".skyline", "SkylineCode"),
-    "compiled": ("tunefarm.device.meters.compiled", "CompiledCode"),  # Only ever under our own interpreter.
 }
 
 
+@contextlib.contextmanager
+def _typed_failures() -> Any:
+    """The device sees only an exception's name, so every lack of memory gets the same one."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise MemoryError(str(error)).with_traceback(error.__traceback__) from None
+        raise
+
+
 def load(order: dict[str, Any]) -> Any:
-    module, name = _KINDS[order["kind"]]
-    return getattr(importlib.import_module(module, __package__), name)(order)
+    module, name = order.get("class") or _KINDS[order["kind"]]
+    with _typed_failures():
+        return getattr(importlib.import_module(module, __package__), name)(order)
+
+
+def read(code: Code, name: str, *arguments: Any) -> Any:
+    """Calls this module's function `name` on the code, or else the code's method."""
+    with _typed_failures():
+        return globals()[name](code, *arguments) if name in globals() else getattr(code, name)(*arguments)
 
 
 def sample(code: Code, calls: int, warm_up: bool) -> float:
@@ -31,8 +50,8 @@ def sample(code: Code, calls: int, warm_up: bool) -> float:
     return code.time_calls(calls) / calls
 
 
-def outputs(code: Code) -> list[Any]:
-    return [exported(each) for each in code.outputs()]
+def exported(code: Code, folder: str, method: str, *arguments: Any) -> list[str | None]:
+    return arrays.export(getattr(code, method)(*arguments), folder)
 
 
 def _memory_status() -> dict[str, int]:

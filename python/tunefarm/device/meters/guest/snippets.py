@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+import io
 import random
 from typing import Any
 
@@ -71,7 +72,9 @@ class ModelCode(_WithSetUp):
         self.arguments = tuple(inputs) if isinstance(inputs, (list, tuple)) else (inputs,)
         scripted = order["mode"] == "torchscript"
         if scripted:
-            model = torch.jit.load(order["script"]) if order["script"] else torch.jit.script(model)
+            model = (
+                torch.jit.load(io.BytesIO(order["script"])) if order["script"] else torch.jit.script(model)
+            )
         torch.set_grad_enabled(order["direction"] == "backward")
         self.function = self._backward(model, scripted) if order["direction"] == "backward" else model
 

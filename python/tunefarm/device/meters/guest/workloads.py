@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
 import pickle
 from typing import Any
 
-from .code import Code, UsersMistake, as_list, exported, mistake, run_file
+from . import arrays
+from .code import Code, UsersMistake, mistake, run_file
 
 INPUT_SEED = 0  # As in kernels/prepare.py, which cannot be imported here.
 
@@ -22,6 +24,18 @@ def _overridden(kind: str, defaults: dict[str, Any], given: dict[str, Any]) -> d
     for name in set(given).difference(defaults):
         raise UsersMistake(f"Unknown {kind} {name!r}. Choose from: {', '.join(defaults) or '(none)'}.")
     return {**defaults, **given}
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "dtype") and hasattr(value, "__setitem__")
+
+
+def _like(original: Any, array: Any) -> Any:
+    return original.new_tensor(array) if hasattr(original, "new_tensor") else array
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 class WorkloadCode(Code):
@@ -66,22 +80,30 @@ class WorkloadCode(Code):
         written = self._workload.outputs or self._workload.inplace
         return [self.arguments[index] for index in written] if written else super().outputs()
 
-    def expected(self) -> dict[str, Any] | None:
+    def checking(self) -> dict[str, Any] | None:
         workload = self._workload
-        if workload.reference is None:
+        if workload.reference is None and workload.outputs is None:
             return None
-        parameters = inspect.signature(workload.reference).parameters.values()
+        settings = {name: getattr(workload, name) for name in ("outputs", "inplace", "rtol", "atol")}
+        return {**settings, "reference": workload.reference is not None, "may_return": True}
+
+    def array_arguments(self) -> list[Any]:
+        return [each if _is_array(each) else None for each in self.arguments]
+
+    def returned_values(self) -> list[Any]:
+        return _listed(self.returned)
+
+    def overwrite(self, indices: list[int], paths: list[str | None]) -> None:
+        for index, array in zip(indices, arrays.take(paths)):  # noqa: B905
+            self.arguments[index][...] = _like(self.arguments[index], array)
+
+    def reference(self, paths: list[str | None]) -> list[Any]:
+        """The reference's answer for the checker's arrays, and copies of our own other arguments."""
+        reference = self._workload.reference
+        values = [
+            _like(own, array) if _is_array(own) and array.shape == own.shape else copy.copy(own)
+            for own, array in zip(self.arguments, arrays.take(paths))  # noqa: B905
+        ]
+        parameters = inspect.signature(reference).parameters.values()
         wanted = [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
-        copies = [each.copy() if hasattr(each, "copy") else each for each in self.arguments]
-        answer = workload.reference(*copies, **{n: self._sizes[n] for n in wanted if n in self._sizes})
-        answers = list(answer) if isinstance(answer, (list, tuple)) else as_list(answer)
-        arrays = [exported(each) for each in answers]
-        if not arrays or None in arrays:
-            raise mistake(workload.reference, "The reference must return an array for each output.")
-        sizes = [each.size for each in self.arguments if isinstance(getattr(each, "size", None), int)]
-        return {
-            "arrays": arrays,
-            "rtol": workload.rtol,
-            "atol": workload.atol,
-            "largest_input": max(sizes, default=1),
-        }
+        return _listed(reference(*values, **{n: self._sizes[n] for n in wanted if n in self._sizes}))

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tunefarm.checking.arguments import Blobs
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.kinds import BACKENDS
 from tunefarm.device.meters.guest.code import Code
@@ -13,9 +14,15 @@ from tunefarm.protocol.requests import Problem, Program
 from tunefarm.tvm_api import runtime
 
 
-class CompiledCode(Code):
-    """`order["folder"]` holds the artifact as kernel.FORMAT, and the rest of a job as job.msgpack."""
+def order_for(problem: Problem, program: Program, blobs: Blobs, folder: Path) -> dict[str, Any]:
+    """Leaves the job in `folder`, where a CompiledCode will find it."""
+    (folder / f"kernel.{program.format}").write_bytes(blobs[program.blob])
+    data = {name: blobs[name] for name in (problem.blobs | program.blobs) - {program.blob}}
+    (folder / "job.msgpack").write_bytes(msgspec.msgpack.encode((problem, program, data)))
+    return {"kind": "compiled", "class": (__name__, CompiledCode.__name__), "folder": str(folder)}
 
+
+class CompiledCode(Code):
     def __init__(self, order: dict[str, Any]) -> None:
         runtime.ffi()
         self._folder = Path(order["folder"])
