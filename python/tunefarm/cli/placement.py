@@ -1,6 +1,8 @@
 """The options that choose where candidates are built and timed, and what they make."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -50,6 +52,20 @@ def open_runner(
         )
     host, port = parse_address(tracker) if tracker else tracker_address()
     return RPCRunner(key, host, port, priority, tls=tls, **timing)
+
+
+@contextlib.contextmanager
+def study_placement(
+    tracker: str | None, key: str | None, tls: Path | None, cores: str | None
+) -> Iterator[dict[str, Any]]:
+    """A study's `runner=` if a farm is named, or else its `cores=`."""
+    from tunefarm.device.cores import parse_cores
+
+    if tracker or key or os.environ.get("TVM_TRACKER_KEY"):
+        with open_runner(tracker, key, tls, cores=cores) as runner:
+            yield {"runner": runner}
+    else:
+        yield {"cores": parse_cores(cores) if cores else None}
 
 
 def open_builder(

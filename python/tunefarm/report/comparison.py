@@ -40,5 +40,5 @@ def _side_row(name: str, side: ComparedSide, other: ComparedSide) -> list[str]:
         time_text(side.seconds),
         f"{side.workload} {config_text(side.knobs)}",
         "checked" if side.checked else "unchecked",
-        ", ".join([f"Python {side.python_version}", *differing]),
+        ", ".join([f"Python {side.python_version}", *differing]) if side.python else "a stock server",
     ]

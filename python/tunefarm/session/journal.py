@@ -9,9 +9,10 @@ from typing import Any
 import msgspec
 
 from tunefarm._version import __version__
-from tunefarm.records.lines import Confirmation, Run, Trial
+from tunefarm.records import codec
+from tunefarm.records.lines import Confirmation, Run, Trial, WorkloadInfo
 from tunefarm.records.log import Candidate, Log
-from tunefarm.records.results import BuildResult, MeasureResult
+from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.support.machine import cpu_info, package_version
 
 LogLike = Log | str | os.PathLike[str]
@@ -32,6 +33,7 @@ class Journal:
         }
         environment = {**software, "host": platform.node(), "cpu": cpu_info().get("model name", "")}
         self._run = Run(id=uuid.uuid4().hex[:12], command=command, settings=settings, environment=environment)
+        self.run_id = self._run.id
         self._announced = False
         self._unseen: dict[str, list[Trial]] = defaultdict(list)
         self._confirmations: dict[str, Confirmation] = {}
@@ -64,6 +66,30 @@ class Journal:
             self._confirmed_last.discard(candidate.info.key)
         if log := self._announce():
             log.append(candidate, result, build=build, run=self._run.id, predicted=predicted)
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        """Writes the run's line now, with settings that were not known at first."""
+        self._run = msgspec.structs.replace(self._run, settings=settings)
+        self.open()
+        self._announce()
+
+    def append_repeated(
+        self, info: WorkloadInfo, config: Config, result: MeasureResult, recipe: dict[str, Any]
+    ) -> None:
+        """One of many measurements of a candidate, each of which gets an id of its own."""
+        if log := self._announce():
+            log.write(info)
+            identity, config = uuid.uuid4().hex[:16], codec.as_stored(config)
+            log.write(
+                Trial(
+                    id=identity,
+                    workload=info.key,
+                    config=config,
+                    result=result,
+                    run=self.run_id,
+                    recipe=recipe,
+                )
+            )
 
     def confirm(self, confirmation: Confirmation) -> None:
         self._confirmations[confirmation.workload] = confirmation

@@ -1,6 +1,5 @@
-"""From a suite's case to its subject: snippets become code, and TorchScript models are built once."""
+"""From a suite's case to its candidate: snippets become code, and TorchScript models are built once."""
 
-import contextlib
 import json
 from pathlib import Path
 
@@ -9,11 +8,11 @@ from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c import CKernel
 from tunefarm.kernels.spec import BUILT_INS
 from tunefarm.kernels.workload import Workload
-from tunefarm.pool import Environment, Scratch
+from tunefarm.pool import Scratch
 from tunefarm.records.lines import fingerprint
-from tunefarm.studies.loading import Loader
-from tunefarm.studies.session import Session
-from tunefarm.studies.subjects import PythonSubject, Subject
+from tunefarm.studies.candidates import StudyCandidate
+from tunefarm.studies.loading import Place, load_code, load_workload, place_of
+from tunefarm.studies.study import Study
 from tunefarm.studies.suite_file import Case, Size
 
 _C_HEADERS = ("math", "stddef", "stdint", "stdlib", "string")
@@ -22,51 +21,49 @@ _C_HEADERS = ("math", "stddef", "stdint", "stdlib", "string")
 class CaseLoader:
     """Paths in a suite file are relative to `folder`, its own."""
 
-    def __init__(self, session: Session, folder: Path) -> None:
-        self._session, self._folder = session, folder
-        self._loader = Loader(session)
-        self._scratch = session.own(Scratch())
+    def __init__(self, study: Study, folder: Path) -> None:
+        self._study, self._folder = study, folder
+        self._scratch = study.enter_context(Scratch())
         self._cache = ArtifactCache.at(None)
 
-    def subject(self, case: Case) -> Subject:
-        settings, name = case.settings, f"{case.benchmark}/{case.implementation}"
+    def load(self, case: Case) -> StudyCandidate:
+        study, settings, name = self._study, case.settings, f"{case.benchmark}/{case.implementation}"
         python = settings.python
         if python and ("/" in python or (self._folder / python).is_dir()):
             python = str(self._folder / Path(python).expanduser())
-        environment = Environment(python, settings.env)
+        place = place_of(python, settings.env)
         if settings.workload is not None:
             source = settings.workload if settings.workload in BUILT_INS else self._folder / settings.workload
             tuned = settings.tuned and self._folder / settings.tuned
-            return self._loader.subject(source, case.sizes, settings.knobs, case.threads, environment, tuned)
+            return load_workload(study, source, case.sizes, settings.knobs, case.threads, place, tuned)
         if settings.statement is not None and settings.language == "c":
-            return self._loader.subject(self._c_workload(case, name), {}, threads=case.threads)
+            return load_workload(study, self._c_workload(case, name), {}, threads=case.threads)
         order = {"name": name, "folder": str(self._folder), "setup": settings.setup, "sizes": case.sizes}
         if settings.statement is not None:
             order |= {"kind": "snippet", "statement": settings.statement}
-            return PythonSubject(self._session, order, environment, case.threads)
+            return load_code(study, order, place, case.threads)
         order |= {"kind": "model", "model": str(settings.model), "inputs": settings.inputs}
         axes = {"mode": case.mode, "direction": case.direction, "script": None}
-        subject = PythonSubject(self._session, {**order, **axes}, environment, case.threads)
+        model = load_code(study, {**order, **axes}, place, case.threads)
         if case.mode == "torchscript":
-            subject.order["script"] = str(self._script(subject, case))
-        return subject
+            model.order["script"] = self._script(model, case, place).read_bytes()
+        return model
 
-    def _script(self, subject: PythonSubject, case: Case) -> Path:
+    def _script(self, model: StudyCandidate, case: Case, place: Place) -> Path:
         """The saved model, shared by every thread count, direction and later run."""
         beside = [
             blob_name(path.read_bytes()) for path in sorted(self._folder.glob("*.py")) if path.is_file()
         ]
-        installed = subject.environment.probe().fingerprint
+        installed = self._study.environment(place, 1).fingerprint
         key = fingerprint(
             "torchscript", case.settings.setup, case.settings.model, case.sizes, beside, installed
         )
         found = self._cache.find(key)
         if found is None:
             built = self._scratch.path / "model.pt"
-            with contextlib.closing(subject.loaded(self._session.cores)) as process:
-                process.call("code.save_script", str(built))
+            built.write_bytes(self._study.read(model, "script"))
             found = self._cache.add(key, built)
-            self._session.emit("built", case=case.id, artifact=str(found))
+            self._study.emit("built", case=case.id, artifact=str(found))
         return found
 
     def _c_workload(self, case: Case, name: str) -> Workload:

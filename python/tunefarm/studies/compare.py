@@ -1,38 +1,33 @@
 """Did the change help? Two workloads, or one in two environments, with the process as the replicate."""
 
-import contextlib
 import os
 import random
 import statistics
-import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
 
 from tunefarm.device.meters.callgrind import Counts
-from tunefarm.device.meters.instructions import find_valgrind
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.naming import label
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.records.status import Stage
+from tunefarm.runner.base import Runner
 from tunefarm.session.journal import LogLike
-from tunefarm.studies import pairing
-from tunefarm.studies.loading import EnvironmentLike, Loader
-from tunefarm.studies.pairing import Ring, SideFailed
-from tunefarm.studies.session import DEFAULT_TIMEOUT_SECONDS, Listener, Session
-from tunefarm.studies.subjects import CompiledSubject, Subject
+from tunefarm.studies.candidates import StudyCandidate
+from tunefarm.studies.loading import EnvironmentLike, load_workload
+from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.timing import rules
-from tunefarm.timing.statistics import Estimate, paired_ratio
+from tunefarm.timing.statistics import Estimate, over_looks, paired_ratio
 
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 
 MIN_PAIRS = rules.FRESH_MIN_ROUNDS
 DEFAULT_MAX_PAIRS = 21
-_MIN_STAGE_SECONDS = 0.06
-_MIN_STAGE_ROUNDS = 5
 
 
 class ComparedSide(msgspec.Struct, frozen=True, kw_only=True):
@@ -70,7 +65,9 @@ class Comparison(msgspec.Struct, frozen=True, kw_only=True):
     run: str = ""
 
 
-def verdict_of(ratio: Estimate, margin: float) -> Verdict:
+def verdict_of(ratio: Estimate, margin: float, max_pairs: int = DEFAULT_MAX_PAIRS) -> Verdict:
+    """It allows for being asked after each pair up to `max_pairs`."""
+    ratio = over_looks(ratio, MIN_PAIRS, max_pairs)
     if 1 - margin <= ratio.low and ratio.high <= 1 + margin:
         return "same"
     return "slower" if ratio.low > 1 else "faster" if ratio.high < 1 else "inconclusive"
@@ -95,6 +92,7 @@ def compare(
     cores: Sequence[int] | None = None,
     log: LogLike | None = None,
     on_event: Listener | None = None,
+    runner: Runner | None = None,
 ) -> Comparison:
     """Times `b` (by default `a` again) against `a`. Raises TunefarmError if either cannot be measured."""
     require_positive(margin=margin)
@@ -102,37 +100,29 @@ def compare(
         raise InputError(f"margin is a fraction, such as 0.02 for 2%, not {margin:g}.")
     if max_pairs < MIN_PAIRS:
         raise InputError(f"A 99% interval needs at least {MIN_PAIRS} pairs, not {max_pairs}.")
-    if instructions:
-        find_valgrind()
-    with Session("compare", log, on_event, timeout, cores) as session:
-        loader = Loader(session)
-        subjects = [
-            loader.subject(a, sizes or {}, knobs_a, threads, python_a),
-            loader.subject(a if b is None else b, sizes or {}, knobs_b, threads, python_b, tuned_b),
+    with Study("compare", runner, log, on_event, timeout, cores) as study:
+        if instructions:
+            study.probe({}, 1, "valgrind")
+        sides = [
+            load_workload(study, a, sizes or {}, knobs_a, threads, python_a),
+            load_workload(study, a if b is None else b, sizes or {}, knobs_b, threads, python_b, tuned_b),
         ]
-        probes = [msgspec.to_builtins(subject.environment.probe()) for subject in subjects]
-        session.begin(environments=probes, margin=margin, max_pairs=max_pairs, seed=seed)
-        try:
-            times = _time_pairs(session, subjects, margin, max_pairs, random.Random(seed))
-            counts = _count(session, subjects, times) if instructions else [None, None]
-        except SideFailed as failed:
-            subject, failure, name = failed.subject, failed.failure, "ab"[subjects.index(failed.subject)]
-            result = msgspec.structs.replace(failure.result(), environment=subject.fingerprint)
-            session.record(subject.info, subject.knobs, result, side=name)
-            error = InputError if failure.stage is Stage.LOAD else TunefarmError
-            raise error(f"Side {name.upper()} ({subject.info.name}) failed: {failure}") from None
-        ratio = paired_ratio(times[1], times[0])
-        return Comparison(
-            ratio=ratio.value,
-            interval=ratio.interval,
-            verdict=verdict_of(ratio, margin),
-            margin=margin,
-            pair_ratios=tuple(second / first for first, second in zip(*times, strict=True)),
-            a=_side(subjects[0], statistics.median(times[0]), counts[0]),
-            b=_side(subjects[1], statistics.median(times[0]) * ratio.value, counts[1]),
-            functions=differences(counts[0] or {}, counts[1] or {}),
-            run=session.id,
-        )
+        probes = [msgspec.to_builtins(side.environment) for side in sides]
+        study.begin(environments=probes, margin=margin, max_pairs=max_pairs, seed=seed)
+        times = _time_pairs(study, sides, margin, max_pairs, random.Random(seed))
+        counts = _count(study, sides, times) if instructions else [None, None]
+    ratio = paired_ratio(times[1], times[0])
+    return Comparison(
+        ratio=ratio.value,
+        interval=over_looks(ratio, MIN_PAIRS, max_pairs).interval,
+        verdict=verdict_of(ratio, margin, max_pairs),
+        margin=margin,
+        pair_ratios=tuple(second / first for first, second in zip(*times, strict=True)),
+        a=_side(sides[0], statistics.median(times[0]), counts[0]),
+        b=_side(sides[1], statistics.median(times[0]) * ratio.value, counts[1]),
+        functions=differences(counts[0] or {}, counts[1] or {}),
+        run=study.id,
+    )
 
 
 def differences(a: Counts, b: Counts) -> tuple[FunctionDifference, ...]:
@@ -145,71 +135,60 @@ def differences(a: Counts, b: Counts) -> tuple[FunctionDifference, ...]:
 
 
 def _time_pairs(
-    session: Session, subjects: list[Subject], margin: float, max_pairs: int, rng: random.Random
+    study: Study, sides: list[StudyCandidate], margin: float, max_pairs: int, rng: random.Random
 ) -> list[list[float]]:
     """Each side's time in each pair of processes. Pairs are added until there is a verdict."""
     times: list[list[float]] = [[], []]
-    compiled = [subject for subject in subjects if isinstance(subject, CompiledSubject)]
-    runner = compiled[0].runner(session.cores) if pairing.share_a_problem(subjects) else None
     for pair in range(1, max_pairs + 1):
         order = rng.sample(range(2), 2)  # Whatever comes of starting first falls on either side alike.
-        results = runner and pairing.meet_in_runner(runner, [compiled[index] for index in order])
-        results = results or _fresh_pair(session, [subjects[index] for index in order], pair == 1)
-        for index, result in sorted(zip(order, results, strict=True), key=lambda entry: entry[0]):
-            times[index].append(result.seconds or 0.0)
-            session.record(subjects[index].info, subjects[index].knobs, result, side="ab"[index], pair=pair)
+        met = study.meet([sides[index] for index in order])
+        for index, result in sorted((order[position], result) for position, result in met.items()):
+            if result.seconds is None:
+                raise _failed(study, "ab"[index], sides[index], result)
+            times[index].append(result.seconds)
+            study.record(sides[index], result, side="ab"[index], pair=pair)
         first, second = times[0][-1], times[1][-1]
-        session.emit("pair", pair=pair, a_seconds=first, b_seconds=second, ratio=second / first)
-        if pair >= MIN_PAIRS and verdict_of(paired_ratio(times[1], times[0]), margin) != "inconclusive":
+        study.emit("pair", pair=pair, a_seconds=first, b_seconds=second, ratio=second / first)
+        if verdict_of(paired_ratio(times[1], times[0]), margin, max_pairs) != "inconclusive":
             break
     return times
 
 
-def _fresh_pair(session: Session, subjects: list[Subject], with_check: bool) -> list[MeasureResult]:
-    with Ring.open(session, subjects) as ring, contextlib.ExitStack() as stack:
-        began = time.monotonic()
-        sides = [stack.enter_context(ring.side(subject, with_check)) for subject in subjects]
-        # Where processes are slow to start, more rounds in each are cheaper than more pairs.
-        worthwhile = min((time.monotonic() - began) / 4, rules.SELECTION_SECONDS)
-        rounds = min(_MIN_STAGE_ROUNDS * sum(side.call_seconds for side in sides), session.timeout)
-        return pairing.meet(sides, max(_MIN_STAGE_SECONDS, worthwhile, rounds))
-
-
-def _count(session: Session, subjects: list[Subject], times: list[list[float]]) -> list[Counts | None]:
-    def count(subject: Subject) -> Counts:
-        with session.reserve(1) as cores:
+def _count(study: Study, sides: list[StudyCandidate], times: list[list[float]]) -> list[Counts | None]:
+    with study.side_by_side([partial(study.instructions, side) for side in sides]) as futures:
+        for name, side, own, future in zip("ab", sides, times, futures, strict=True):
             try:
-                return subject.instructions(cores)
+                total = sum(future.result().values())
             except CandidateFailure as failure:
-                raise SideFailed(subject, failure) from None
-
-    found: list[Counts | None] = []
-    with session.threads() as pool:
-        for name, subject, own, counts in zip("ab", subjects, times, pool.map(count, subjects), strict=True):
-            total = sum(counts.values())
+                raise _failed(study, name, side, failure.result()) from None
             result = MeasureResult(
                 costs=tuple(own),
                 seconds=statistics.median(own),
-                checked=subject.checked,
+                checked=side.checked,
                 meters={"instructions": (total,)},
-                environment=subject.fingerprint,
             )
-            session.record(subject.info, subject.knobs, result, side=name, functions=counts)
-            session.emit("instructions", side=name, instructions=total)
-            found.append(counts)
-    return found
+            study.record(side, result, side=name, functions=future.result())
+            study.emit("instructions", side=name, instructions=total)
+    return [future.result() for future in futures]
 
 
-def _side(subject: Subject, seconds: float, counts: Counts | None) -> ComparedSide:
-    probe = subject.environment.probe()
+def _failed(study: Study, name: str, side: StudyCandidate, result: MeasureResult) -> TunefarmError:
+    if result.farm_fault:
+        return TunefarmError(f"The farm could not finish the comparison: {result.error_msg}")
+    study.record(side, result, side=name)
+    error = InputError if result.stage == Stage.LOAD else TunefarmError
+    return error(f"Side {name.upper()} ({side.info.name}) failed: {result.error_msg}")
+
+
+def _side(side: StudyCandidate, seconds: float, counts: Counts | None) -> ComparedSide:
     return ComparedSide(
-        workload=label(subject.info),
-        knobs=subject.knobs,
+        workload=label(side.info),
+        knobs=side.knobs,
         seconds=seconds,
-        checked=subject.checked,
-        python=probe.executable,
-        python_version=probe.python_version,
-        packages=probe.packages,
-        environment=subject.fingerprint,
+        checked=side.checked,
+        python=side.environment.executable,
+        python_version=side.environment.python_version,
+        packages=side.environment.packages,
+        environment=side.environment.fingerprint,
         instructions=None if counts is None else sum(counts.values()),
     )

@@ -3,8 +3,8 @@
 import msgspec
 
 from tunefarm.records.failures import CandidateFailure
-from tunefarm.studies.session import Session
-from tunefarm.studies.subjects import PythonSubject, Subject
+from tunefarm.studies.candidates import CodeCandidate, StudyCandidate
+from tunefarm.studies.study import Study
 
 
 class Operator(msgspec.Struct, frozen=True, kw_only=True):
@@ -16,17 +16,15 @@ class Operator(msgspec.Struct, frozen=True, kw_only=True):
     activation_bytes: int
 
 
-def is_skyline(subject: Subject) -> bool:
-    return isinstance(subject, PythonSubject) and subject.order["kind"] == "skyline"
+def is_skyline(candidate: StudyCandidate) -> bool:
+    return isinstance(candidate, CodeCandidate) and candidate.order["kind"] == "skyline"
 
 
-def operators_of(session: Session, subject: Subject) -> tuple[Operator, ...]:
-    assert isinstance(subject, PythonSubject)
+def operators_of(study: Study, candidate: StudyCandidate) -> tuple[Operator, ...]:
     try:
-        with session.lease(session.cores, subject.threads) as lease, subject.running(lease.cores) as process:
-            operators = msgspec.convert(process.call("code.operators"), tuple[Operator, ...])
+        operators = msgspec.convert(study.read(candidate, "operators"), tuple[Operator, ...])
     except CandidateFailure as failure:  # The sweep stands without it.
-        session.emit("warning", message=f"The iteration could not be broken down by operator: {failure}")
+        study.emit("warning", message=f"The iteration could not be broken down by operator: {failure}")
         return ()
-    session.emit("operators", operators=operators)
+    study.emit("operators", operators=operators)
     return operators

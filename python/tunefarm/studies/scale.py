@@ -1,6 +1,5 @@
 """How large a batch fits? Sweep one size, fit time and memory, recommend a size and run it."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,19 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import psutil
 
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import Config
 from tunefarm.records.status import Stage
-from tunefarm.session.journal import LogLike
+from tunefarm.runner.base import Runner
+from tunefarm.studies.candidates import CodeCandidate, StudyCandidate
 from tunefarm.studies.fit import MIN_POINTS, Fit, fit, largest_under
-from tunefarm.studies.loading import EnvironmentLike, Loader
+from tunefarm.studies.loading import EnvironmentLike, load_workload
 from tunefarm.studies.operators import Operator, is_skyline, operators_of
-from tunefarm.studies.session import DEFAULT_TIMEOUT_SECONDS, Listener, Session
-from tunefarm.studies.subjects import PythonSubject, Subject
+from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
 from tunefarm.studies.sweep import Point, Sweep, is_too_large
+from tunefarm.study.journal import LogLike
 from tunefarm.support.errors import InputError, TunefarmError, require_positive, unknown_name
 
 TIME_TOLERANCE, MEMORY_TOLERANCE = 0.12, 0.07
@@ -98,6 +97,7 @@ def scale(
     cores: Sequence[int] | None = None,
     log: LogLike | None = None,
     on_event: Listener | None = None,
+    runner: Runner | None = None,
 ) -> ScaleResult:
     """Runs `parameter` at `values`, or else at `steps` doublings from its default or its entry in `sizes`."""
     require_positive(memory_limit_bytes=memory_limit_bytes, latency_limit_seconds=latency_limit_seconds)
@@ -108,26 +108,23 @@ def scale(
         raise InputError(f"steps must be from {MIN_POINTS}, which a fit needs, to {MAX_STEPS}, not {steps}.")
     limits, sizes = _Limits(memory_limit_bytes, latency_limit_seconds, multiple_of), sizes or {}
     # A size past the limit is still worth measuring. One far past it is stopped.
-    guard = min(
-        2 * (memory_limit_bytes or 1 << 60) + _INTERPRETER_BYTES, psutil.virtual_memory().available * 3 // 4
-    )
-    with Session("scale", log, on_event, timeout, cores, guard) as session, contextlib.ExitStack() as stack:
-        loader = Loader(session)
-        default = _described(session, loader.subject(workload, sizes, knobs, threads, python))
+    guard = 2 * (memory_limit_bytes or 1 << 60) + _INTERPRETER_BYTES
+    with Study("scale", runner, log, on_event, timeout, cores, guard) as study:
+        default = _described(study, load_workload(study, workload, sizes, knobs, threads, python))
         name = _parameter(parameter, default.info.sizes)
 
-        def make(size: int) -> Subject:
-            return loader.subject(workload, {**sizes, name: size}, knobs, default.threads, python)
+        def make(size: int) -> StudyCandidate:
+            return load_workload(study, workload, {**sizes, name: size}, knobs, default.threads, python)
 
         first = max(limits.rounded(default.info.sizes[name]), multiple_of)
         planned = sorted(set(values)) or [first << step for step in range(steps)]
-        session.begin(
+        study.begin(
             parameter=name,
             values=planned,
             memory_limit_bytes=memory_limit_bytes,
             latency_limit_seconds=latency_limit_seconds,
         )
-        sweep = Sweep(session, make, stack)
+        sweep = Sweep(study, make)
         _explore(sweep, planned, limits)
         _doubt_outliers(sweep)
         points = sweep.points
@@ -139,7 +136,6 @@ def scale(
         recommended, rejected = _recommend(sweep, curves, limits)
         checks = {size: sweep.measure(size) for size in predict if verify}
         curves.hold_to([point for point in sweep.points if point.size not in {each.size for each in points}])
-        stack.close()
         return ScaleResult(
             workload=default.info.name,
             parameter=name,
@@ -152,8 +148,8 @@ def scale(
             recommended=curves.predict(recommended.size, recommended) if recommended else None,
             rejected=tuple(rejected),
             predictions=tuple(curves.predict(size, checks.get(size)) for size in predict),
-            operators=operators_of(session, make(ran[0].size)) if is_skyline(default) else (),
-            run=session.id,
+            operators=operators_of(study, make(ran[0].size)) if is_skyline(default) else (),
+            run=study.id,
         )
 
 
@@ -202,14 +198,14 @@ def _held(curve: Fit, size: int, measured: float | None, tolerance: float, floor
     return msgspec.structs.replace(curve, withheld=reason) if error > 2 * tolerance else curve
 
 
-def _described(session: Session, subject: Subject) -> Subject:
-    """The subject, once its sizes are known."""
-    if isinstance(subject, PythonSubject):
+def _described(study: Study, candidate: StudyCandidate) -> StudyCandidate:
+    """The candidate, once its sizes are known."""
+    if isinstance(candidate, CodeCandidate):
         try:
-            subject.loaded(session.cores).close()
+            candidate.learn(study.read(candidate, "description"))
         except CandidateFailure as failure:
             raise (InputError if failure.stage is Stage.LOAD else TunefarmError)(str(failure)) from None
-    return subject
+    return candidate
 
 
 def _parameter(given: str | None, sizes: dict[str, Any]) -> str:

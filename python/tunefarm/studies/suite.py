@@ -1,29 +1,31 @@
 """Did anything regress? A file of benchmarks, run side by side on exclusive cores."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.device.meters import METERS
-from tunefarm.device.meters.instructions import find_valgrind
-from tunefarm.device.meters.process import relative_error
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.runner.base import Runner
 from tunefarm.session.journal import LogLike
 from tunefarm.studies import gate
+from tunefarm.studies.candidates import StudyCandidate
 from tunefarm.studies.cases import CaseLoader
 from tunefarm.studies.gate import Gate, Tolerances
-from tunefarm.studies.session import DEFAULT_TIMEOUT_SECONDS, Listener, Session
-from tunefarm.studies.subjects import Subject
+from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
 from tunefarm.studies.suite_file import Case, is_selected, read_suite
 from tunefarm.support.errors import InputError, SetupError, unknown_name
 
@@ -70,7 +72,7 @@ class SuiteResult(msgspec.Struct, frozen=True, kw_only=True):
 class _Outcome:
     case: Case
     result: MeasureResult
-    subject: Subject | None = None
+    candidate: StudyCandidate | None = None
     outputs: list[Array] | None = None
     attempts: int = 1
 
@@ -91,6 +93,7 @@ def suite(
     cores: Sequence[int] | None = None,
     log: LogLike | None = None,
     on_event: Listener | None = None,
+    runner: Runner | None = None,
 ) -> SuiteResult:
     """Runs the cases that `only` and `skip` select. Time is always measured, and `meters` as well."""
     only, skip, meters = (
@@ -107,90 +110,93 @@ def suite(
     if not cases:
         listed = ", ".join(case.id for case in every[:10]) or "none that is enabled"
         raise InputError(f"No case of {path} is selected. It has: {listed}.")
-    if "instructions" in meters:
-        find_valgrind()
     stored_id, stored = ("", {}) if against is None else gate.stored_run(against)
     stored = {case: result for case, result in stored.items() if is_selected(case, only, skip)}
 
     rows: dict[str, CaseResult] = {}
     results: dict[str, MeasureResult] = {}
-    with Session("suite", log, on_event, timeout, cores) as session:
-        session.begin(suite=str(Path(path).absolute()), cases=[case.id for case in cases], meters=meters)
-        plan = _Plan(session, meters, retries, stored, tolerances)
+    with Study("suite", runner, log, on_event, timeout, cores) as study:
+        # A device that cannot serve the suite is an error, and no failure of each case.
+        study.probe({}, 1, "valgrind" if "instructions" in meters else "environment")
+        study.begin(suite=str(Path(path).absolute()), cases=[case.id for case in cases], meters=meters)
+        plan = _Plan(study, meters, retries, stored, tolerances)
         baselines = _Baselines(cases)
-        for outcome in plan.run(cases, CaseLoader(session, Path(path).absolute().parent)):
-            case, subject = outcome.case, outcome.subject
-            info = subject.info if subject else _unloaded(case)
-            session.record(info, subject.knobs if subject else {}, outcome.result, case=case.id)
+        outcomes = plan.run(cases, CaseLoader(study, Path(path).absolute().parent))
+        for outcome in study.enter_context(contextlib.closing(outcomes)):
+            case, candidate = outcome.case, outcome.candidate
+            info = candidate.info if candidate else _unloaded(case)
+            if candidate:
+                study.record(candidate, outcome.result, case=case.id)
+            else:
+                study.journal.append_repeated(info, {}, outcome.result, {"case": case.id})
             results[case.id], rows[case.id] = outcome.result, _row(outcome, info)
             for compared, changes in baselines.add(outcome):
                 rows[compared] = msgspec.structs.replace(rows[compared], **changes)
-            session.emit("case", **msgspec.structs.asdict(rows[case.id]))
+            study.emit("case", **msgspec.structs.asdict(rows[case.id]))
     results = {case.id: results[case.id] for case in cases}
     verdict = None if against is None else gate.judge(stored_id, stored, results, tolerances, allow_missing)
     passed = any(result.ok for result in results.values()) and (verdict is None or verdict.passed)
     return SuiteResult(
-        cases=tuple(rows[case.id] for case in cases), gate=verdict, passed=passed, run=session.id
+        cases=tuple(rows[case.id] for case in cases), gate=verdict, passed=passed, run=study.id
     )
 
 
 @dataclass
 class _Plan:
-    session: Session
+    study: Study
     meters: Sequence[str]
     retries: int
     stored: dict[str, MeasureResult]
     tolerances: Tolerances
 
-    def run(self, cases: list[Case], loader: CaseLoader) -> Iterator[_Outcome]:
+    def run(self, cases: list[Case], loader: CaseLoader) -> Generator[_Outcome, None, None]:
         """Everything is built before anything is timed, so that no case is timed beside a compiler."""
         ready = []
         for case in cases:
             try:
-                subject = loader.subject(case)
-                subject.environment.probe()
-                ready.append((case, subject))
+                ready.append((case, loader.load(case)))
             except (CandidateFailure, InputError, SetupError) as error:
                 yield _Outcome(case, _failed(error))
         groups = {group: rank for rank, group in enumerate(dict.fromkeys(case.group for case in cases))}
         ready.sort(key=lambda entry: groups[entry[0].group])  # Rivals run close in time.
-        with self.session.threads() as pool:
-            for future in as_completed([pool.submit(self._attempts, *entry) for entry in ready]):
+        with self.study.side_by_side([partial(self._attempts, *entry) for entry in ready]) as futures:
+            for future in as_completed(futures):
                 yield future.result()
 
-    def _attempts(self, case: Case, subject: Subject) -> _Outcome:
+    def _attempts(self, case: Case, candidate: StudyCandidate) -> _Outcome:
         for attempt in range(1, self.retries + 2):
-            with self.session.reserve(subject.threads) as cores:
-                try:
-                    result, outputs = self._measure(case, subject, cores)
-                except (CandidateFailure, InputError, SetupError) as error:
-                    result, outputs = _failed(error), None
-            result = msgspec.structs.replace(result, environment=subject.fingerprint)
-            outcome = _Outcome(case, result, subject, outputs, attempt)
+            try:
+                result, outputs = self._measure(case, candidate)
+            except (CandidateFailure, InputError, SetupError) as error:
+                result, outputs = _failed(error), None
+            outcome = _Outcome(case, result, candidate, outputs, attempt)
             if result.stage != Stage.RUN or result.cause not in _TRANSIENT:
                 break
         return outcome
 
-    def _measure(
-        self, case: Case, subject: Subject, cores: list[int]
-    ) -> tuple[MeasureResult, list[Array] | None]:
-        result, outputs = subject.time(cores)
+    def _measure(self, case: Case, candidate: StudyCandidate) -> tuple[MeasureResult, list[Array] | None]:
+        study = self.study
+        result = study.meet([candidate], outputs=True)[0]
+        outputs = candidate.description.pop("outputs", [])
         if not result.ok:
             return result, None
-        readers: dict[str, Callable[[list[int]], float]] = {
-            "memory": subject.peak_memory_bytes,
-            "compile": subject.compile_seconds,
-            "instructions": lambda cores: sum(subject.instructions(cores).values()),
+        if any(each.role in ("output", "inout") for each in candidate.job().problem.arguments):
+            with contextlib.suppress(SetupError):  # A stock server gives none, and the error stays unknown.
+                outputs = study.read(candidate, "outputs")
+        readers: dict[str, Callable[[], float]] = {
+            "memory": lambda: study.read(candidate, "memory"),
+            "compile": lambda: study.compile_seconds(candidate),
+            "instructions": lambda: sum(study.instructions(candidate).values()),
         }
-        meters = {METERS[meter]: (float(readers[meter](cores)),) for meter in self.meters}
+        meters = {METERS[meter]: (float(readers[meter]()),) for meter in self.meters}
         result = msgspec.structs.replace(result, meters=meters)
         for _ in range(_SECOND_OPINIONS if case.id in self.stored else 0):
             suspicions = gate.regressions(case.id, self.stored[case.id], result, self.tolerances)
             if all(each.meter != "time" for each in suspicions):
                 break
-            again = msgspec.structs.replace(subject.time(cores)[0], meters=meters)
+            again = msgspec.structs.replace(study.meet([candidate])[0], meters=meters)
             result = min(result, again, key=lambda each: each.seconds or math.inf)
-        return result, outputs
+        return result, [np.frombuffer(data, dtype) for dtype, data in outputs]
 
 
 class _Baselines:
@@ -224,6 +230,22 @@ class _Baselines:
         return changes
 
 
+def relative_error(got: Sequence[Array] | None, wanted: Sequence[Array] | None) -> float | None:
+    """The largest difference over the largest wanted magnitude. None where the two cannot be compared."""
+    if not got or not wanted or [each.size for each in got] != [each.size for each in wanted]:
+        return None
+    worst = 0.0
+    for mine, theirs in zip(got, wanted, strict=True):
+        kind = np.result_type(mine, theirs, np.float64)
+        a, b = mine.astype(kind), theirs.astype(kind)
+        differing = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        if differing.any():
+            gap = float(np.abs(a[differing] - b[differing]).max())
+            scale = float(np.abs(b[np.isfinite(b)]).max(initial=0)) or 1.0
+            worst = max(worst, math.inf if math.isnan(gap) else gap / scale)
+    return worst
+
+
 def _failed(error: Exception) -> MeasureResult:
     if isinstance(error, CandidateFailure):
         return error.result()
@@ -254,7 +276,7 @@ def _row(outcome: _Outcome, info: WorkloadInfo) -> CaseResult:
         benchmark=case.benchmark,
         implementation=case.implementation,
         sizes=case.sizes,
-        threads=outcome.subject.threads if outcome.subject else case.threads,
+        threads=outcome.candidate.threads if outcome.candidate else case.threads,
         mode=case.mode,
         direction=case.direction,
         status="ok" if result.ok else result.cause or "failed",

@@ -1,6 +1,5 @@
 """Measuring one workload at size after size, on one time scale."""
 
-import contextlib
 import statistics
 from collections.abc import Callable
 
@@ -10,14 +9,10 @@ from tunefarm.device.meters import METERS
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause
-from tunefarm.studies import pairing
-from tunefarm.studies.pairing import Ring, Side, SideFailed
-from tunefarm.studies.session import Session
-from tunefarm.studies.subjects import Subject
-from tunefarm.timing import rules
+from tunefarm.studies.candidates import StudyCandidate
+from tunefarm.studies.study import Study
 
-_MEETINGS = 5
-_FEWEST_MEETINGS, _SLOW_CALL_SECONDS = 1, 0.25
+_MEETING_SECONDS = 0.4  # Each size meets the anchor once, so that meeting is a long one.
 
 
 class Point(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,10 +33,9 @@ class Sweep:
     times the anchor's median over the whole sweep.
     """
 
-    def __init__(self, session: Session, make: Callable[[int], Subject], stack: contextlib.ExitStack) -> None:
-        self._session, self._make, self._stack = session, make, stack
-        self._ring: Ring | None = None
-        self._anchor: Side | None = None
+    def __init__(self, study: Study, make: Callable[[int], StudyCandidate]) -> None:
+        self._study, self._make = study, make
+        self._anchor: StudyCandidate | None = None
         self._anchor_seconds: list[float] = []
         self._scale: float | None = None
         self._ratios: dict[int, float] = {}
@@ -67,44 +61,30 @@ class Sweep:
             return self.point(size)
         self._ratios.pop(size, None)
         known = self._points[size].peak_memory_bytes if again else None
-        subject = self._make(size)
-        self._ring = ring = self._ring or self._stack.enter_context(Ring.open(self._session, [subject]))
+        candidate = self._make(size)
         try:
-            peak = subject.peak_memory_bytes(ring.cores) if known is None else known
-            result = self._time(ring, subject, size)
+            peak = self._study.read(candidate, "memory") if known is None else known
+            result = self._time(candidate, size)
             self._points[size] = Point(size=size, status="ok", peak_memory_bytes=peak)
             seconds, meters = self.point(size).seconds, {METERS["memory"]: (float(peak),)}
             result = msgspec.structs.replace(result, seconds=seconds, interval=None, meters=meters)
-        except (CandidateFailure, SideFailed) as error:
-            failure = error.failure if isinstance(error, SideFailed) else error
-            result = msgspec.structs.replace(failure.result(), environment=subject.fingerprint)
+        except CandidateFailure as failure:
+            result = failure.result()
             self._points[size] = Point(size=size, status=failure.cause.value, message=str(failure))
-        self._session.record(subject.info, subject.knobs, result, size=size)
-        self._session.emit("point", **msgspec.structs.asdict(self.point(size)))
+        self._study.record(candidate, result, size=size)
+        self._study.emit("point", **msgspec.structs.asdict(self.point(size)))
         return self.point(size)
 
-    def _time(self, ring: Ring, subject: Subject, size: int) -> MeasureResult:
-        if self._anchor is None:
-            anchor = self._stack.enter_context(ring.side(subject, with_check=True))
-            (result,) = pairing.meet([anchor], rules.FRESH_SECONDS)
-            self._anchor, self._ratios[size] = anchor, 1.0
-            self._anchor_seconds.append(result.seconds or 0.0)
-            return result
-        ratios: list[float] = []
-        costs: list[float] = []
-        anchor_costs: list[float] = []
-        with ring.side(subject) as side:
-            for _ in range(_MEETINGS if side.call_seconds < _SLOW_CALL_SECONDS else _FEWEST_MEETINGS):
-                rounds_seconds = (
-                    2 * rules.SELECTION_MIN_ROUNDS * (side.call_seconds + self._anchor.call_seconds)
-                )
-                base, own = pairing.meet([self._anchor, side], min(rounds_seconds, self._session.timeout))
-                ratios.append((own.seconds or 0.0) / (base.seconds or 1.0))
-                self._anchor_seconds.append(base.seconds or 0.0)
-                costs += own.costs
-                anchor_costs += base.costs
-        self._ratios[size] = statistics.median(ratios)
-        return msgspec.structs.replace(own, costs=tuple(costs), incumbent_costs=tuple(anchor_costs))
+    def _time(self, candidate: StudyCandidate, size: int) -> MeasureResult:
+        rivals = [self._anchor, candidate] if self._anchor else [candidate]
+        results = list(self._study.meet(rivals, _MEETING_SECONDS, anchored=True).values())
+        base, own = results[0], results[-1]
+        if base.seconds is None or own.seconds is None:
+            raise CandidateFailure.of(own)
+        self._anchor = rivals[0]
+        self._anchor_seconds.append(base.seconds)
+        self._ratios[size] = own.seconds / base.seconds
+        return msgspec.structs.replace(own, incumbent_costs=() if own is base else base.costs)
 
 
 def is_too_large(point: Point) -> bool:

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from tunefarm import CKernel, Workload
 from tunefarm.device.meters import callgrind, guest
 from tunefarm.device.meters.instructions import count_instructions
-from tunefarm.device.meters.process import MEMORY_VARIABLES, MeteredProcess, relative_error
+from tunefarm.device.meters.process import MEMORY_VARIABLES, MeteredProcess
 from tunefarm.pool import Environment
 from tunefarm.records.failures import CandidateFailure
-from tunefarm.studies.loading import Loader
-from tunefarm.studies.session import Session
+from tunefarm.studies.loading import load_workload
+from tunefarm.studies.study import Study
+from tunefarm.studies.suite import relative_error
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 
@@ -122,8 +123,8 @@ def test_only_the_statement_is_counted():
 def count_c(tmp_path, source):
     (tmp_path / "k.c").write_text(source)
     workload = Workload("k", CKernel(tmp_path / "k.c"), inputs=lambda rng: [np.zeros(64, "float32")])
-    with Session("test", None, None, 30) as session:
-        return Loader(session).subject(workload, {}).instructions(session.cores)
+    with Study("test", None, None, None, 30) as study:
+        return study.instructions(load_workload(study, workload, {}))
 
 
 @needs_valgrind

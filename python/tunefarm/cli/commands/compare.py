@@ -7,6 +7,7 @@ import typer
 
 from tunefarm.cli import streaming
 from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
+from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
 
 _PYTHON_HELP = "An interpreter, or a venv or conda folder."
 
@@ -29,6 +30,9 @@ def compare(
     seed: Annotated[int | None, typer.Option(help="Fixes the order in which the sides start.")] = None,
     timeout: streaming.TimeoutOption = 60.0,
     cores: streaming.CoresOption = None,
+    tracker: TrackerOption = None,
+    key: KeyOption = None,
+    tls: TlsOption = None,
     log: streaming.LogOption = None,
     events: streaming.EventsOption = False,
     watch: streaming.WatchOption = False,
@@ -36,36 +40,36 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Time B against A in paired rounds, and say whether they differ."""
-    from tunefarm.device.cores import parse_cores
     from tunefarm.report.comparison import comparison_text
     from tunefarm.studies import compare as study
 
-    streaming.run_study(
-        lambda listener: study.compare(
-            a,
-            b,
-            python_a=python_a,
-            python_b=python_b,
-            knobs_a=streaming.parse_knobs("--knob-a", knob_a),
-            knobs_b=streaming.parse_knobs("--knob-b", knob_b),
-            tuned_b=tuned_b,
-            sizes=parse_sizes(size),
-            threads=threads,
-            instructions=instructions,
-            margin=margin,
-            max_pairs=max_pairs,
-            seed=seed,
-            timeout=timeout,
-            cores=parse_cores(cores) if cores else None,
-            log=log,
-            on_event=listener,
-        ),
-        comparison_text,
-        files=lambda: [Path(a), Path(b or a)],
-        as_json=as_json,
-        events=events,
-        watch=watch,
-    )
+    with study_placement(tracker, key, tls, cores) as placement:
+        streaming.run_study(
+            lambda listener: study.compare(
+                a,
+                b,
+                python_a=python_a,
+                python_b=python_b,
+                knobs_a=streaming.parse_knobs("--knob-a", knob_a),
+                knobs_b=streaming.parse_knobs("--knob-b", knob_b),
+                tuned_b=tuned_b,
+                sizes=parse_sizes(size),
+                threads=threads,
+                instructions=instructions,
+                margin=margin,
+                max_pairs=max_pairs,
+                seed=seed,
+                timeout=timeout,
+                log=log,
+                on_event=listener,
+                **placement,
+            ),
+            comparison_text,
+            files=lambda: [Path(a), Path(b or a)],
+            as_json=as_json,
+            events=events,
+            watch=watch,
+        )
 
 
 def register(app: typer.Typer) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from tunefarm.cli import streaming
 from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
+from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
 from tunefarm.support.errors import require_positive
 
 
@@ -34,6 +35,9 @@ def scale(
     ] = None,
     timeout: streaming.TimeoutOption = 60.0,
     cores: streaming.CoresOption = None,
+    tracker: TrackerOption = None,
+    key: KeyOption = None,
+    tls: TlsOption = None,
     log: streaming.LogOption = None,
     events: streaming.EventsOption = False,
     watch: streaming.WatchOption = False,
@@ -41,7 +45,6 @@ def scale(
     as_json: JsonOption = False,
 ) -> None:
     """Sweep a size, fit time and memory, and recommend the largest size within the limits."""
-    from tunefarm.device.cores import parse_cores
     from tunefarm.report.scale import scale_text
     from tunefarm.studies.scale import ScaleResult
     from tunefarm.studies.scale import scale as run_sweep
@@ -69,23 +72,24 @@ def scale(
             threads=threads,
             python=python,
             timeout=timeout,
-            cores=parse_cores(cores) if cores else None,
             log=log,
             on_event=listener,
+            **placement,
         )
         if plot:
             write_plot(found, plot)
         return found
 
-    streaming.run_study(
-        study,
-        scale_text,
-        passed=lambda found: bool(found.recommended) or not (memory_limit_mib or latency_limit_ms),
-        files=lambda: [Path(workload)],
-        as_json=as_json,
-        events=events,
-        watch=watch,
-    )
+    with study_placement(tracker, key, tls, cores) as placement:
+        streaming.run_study(
+            study,
+            scale_text,
+            passed=lambda found: bool(found.recommended) or not (memory_limit_mib or latency_limit_ms),
+            files=lambda: [Path(workload)],
+            as_json=as_json,
+            events=events,
+            watch=watch,
+        )
 
 
 def register(app: typer.Typer) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from tunefarm.cli import streaming
 from tunefarm.cli.options import ConfigOption, JsonOption
+from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
 
 _TOLERANCE_HELP = "The growth that the gate allows, as a fraction."
 
@@ -30,6 +31,9 @@ def suite(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing CSV file.")] = False,
     timeout: streaming.TimeoutOption = 60.0,
     cores: streaming.CoresOption = None,
+    tracker: TrackerOption = None,
+    key: KeyOption = None,
+    tls: TlsOption = None,
     log: streaming.LogOption = None,
     events: streaming.EventsOption = False,
     watch: streaming.WatchOption = False,
@@ -37,7 +41,6 @@ def suite(
     as_json: JsonOption = False,
 ) -> None:
     """Run a file of benchmarks side by side, and list what has regressed."""
-    from tunefarm.device.cores import parse_cores
     from tunefarm.report.suite import suite_csv, suite_text
     from tunefarm.studies.suite import SuiteResult
     from tunefarm.studies.suite import suite as run_suite
@@ -59,24 +62,25 @@ def suite(
             allow_missing=allow_missing,
             retries=retries,
             timeout=timeout,
-            cores=parse_cores(cores) if cores else None,
             log=log,
             on_event=listener,
+            **placement,
         )
         if csv:
             with whole_file(csv) as output:
                 output.write(suite_csv(found).encode())
         return found
 
-    streaming.run_study(
-        study,
-        suite_text,
-        passed=lambda found: found.passed,
-        files=lambda: named_files(file),
-        as_json=as_json,
-        events=events,
-        watch=watch,
-    )
+    with study_placement(tracker, key, tls, cores) as placement:
+        streaming.run_study(
+            study,
+            suite_text,
+            passed=lambda found: found.passed,
+            files=lambda: named_files(file),
+            as_json=as_json,
+            events=events,
+            watch=watch,
+        )
 
 
 def register(app: typer.Typer) -> None:

@@ -1,4 +1,4 @@
-"""Python code under any interpreter. It makes its own arguments, in a process that shares no memory with us."""
+"""Python code under any interpreter. It makes its own arguments, in a process that shares no memory."""
 
 import os
 from collections.abc import Mapping, Sequence

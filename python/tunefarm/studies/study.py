@@ -1,0 +1,149 @@
+"""A study's use of the pipeline: it hands over candidates, logs the results and tells its listener."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+import msgspec
+
+from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS as BUILD_TIMEOUT_SECONDS
+from tunefarm.builder.local import LocalBuilder
+from tunefarm.device.cores import physical_cores, usable_cores
+from tunefarm.device.meters.callgrind import Counts
+from tunefarm.device.meters.instructions import countable_cpu
+from tunefarm.kernels.task import MeasureInput, load_task
+from tunefarm.pool import Scratch
+from tunefarm.pool.environment import EnvironmentInfo
+from tunefarm.protocol.requests import Meter
+from tunefarm.records import codec
+from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.lines import fingerprint
+from tunefarm.records.results import MeasureResult
+from tunefarm.runner.base import Runner
+from tunefarm.runner.local import LocalRunner
+from tunefarm.session.journal import Journal, LogLike
+from tunefarm.studies.candidates import CompiledCandidate, StudyCandidate, code_job, successful
+from tunefarm.support.errors import InputError, SetupError, require_positive
+from tunefarm.timing import rules
+from tunefarm.timing.settings import Timing
+
+Listener = Callable[[dict[str, Any]], None]
+DEFAULT_TIMEOUT_SECONDS = 60.0
+T = TypeVar("T")
+
+
+class Study(contextlib.ExitStack):
+    def __init__(
+        self,
+        command: str,
+        runner: Runner | None,
+        log: LogLike | None,
+        on_event: Listener | None,
+        timeout: float,
+        cores: Sequence[int] | None = None,
+        memory_limit_bytes: int | None = None,
+    ) -> None:
+        super().__init__()
+        require_positive(timeout=timeout)
+        if runner and cores:
+            raise InputError("cores= is for the default runner. Give the cores to your own runner instead.")
+        self._command, self._on_event, self._cores = command, on_event, cores
+        self._timing = Timing(timeout=float(timeout), memory_limit_bytes=memory_limit_bytes)
+        self._probes: dict[str, Any] = {}
+        lanes = len(physical_cores(cores or usable_cores()))
+        self.runner = runner or self.enter_context(LocalRunner(cores=cores, n_parallel=lanes))
+        self.runner.start()
+        self.builder = self.enter_context(LocalBuilder(max(timeout, BUILD_TIMEOUT_SECONDS), cores=cores))
+        self.journal = self.enter_context(contextlib.closing(Journal(log, {}, command)))
+        self.id = self.journal.run_id
+
+    def begin(self, **settings: Any) -> None:
+        settings = codec.as_stored({**settings, "timeout": self._timing.timeout})
+        self.journal.begin(settings)
+        self.emit("start", command=self._command, run=self.id, settings=settings)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if self._on_event:
+            self._on_event({"event": kind, **msgspec.to_builtins(fields)})
+
+    def record(self, candidate: StudyCandidate, result: MeasureResult, **recipe: Any) -> None:
+        result = msgspec.structs.replace(result, environment=candidate.environment.fingerprint)
+        self.journal.append_repeated(candidate.info, candidate.knobs, result, recipe)
+
+    def probe(self, place: dict[str, Any], threads: int, meter: Meter = "environment") -> Any:
+        """Asks the device about the interpreter that `place` names, or for its valgrind."""
+        if (key := fingerprint(place, threads, meter)) not in self._probes:
+            try:
+                self._probes[key] = self.runner.read(code_job(place, threads), meter, self._timing)
+            except CandidateFailure as failure:
+                raise SetupError(str(failure)) from None
+        return self._probes[key]
+
+    def environment(self, place: dict[str, Any], threads: int) -> EnvironmentInfo:
+        return msgspec.convert(self.probe(place, threads), EnvironmentInfo)
+
+    def meet(
+        self,
+        candidates: Sequence[StudyCandidate],
+        seconds: float = rules.MEETING_SECONDS,
+        anchored: bool = False,
+        **extras: Any,
+    ) -> dict[int, MeasureResult]:
+        """Results by index, or only that of one that failed. Python code is checked until it has passed.
+
+        If `anchored`, the first stays loaded for the next meeting, and vouches for the others' answers.
+        """
+        jobs = []
+        for index, candidate in enumerate(candidates):
+            try:
+                jobs.append(candidate.job(check=index == 0 if anchored else not candidate.checked, **extras))
+            except CandidateFailure as failure:
+                return {index: failure.result()}
+        met = self.runner.meet(jobs, self._timing, seconds, keep_first=anchored)
+        for index, description in met.descriptions.items():
+            candidates[index].learn(description)
+        for index, result in met.results.items():
+            candidates[index].checked |= result.checked
+        return {
+            index: msgspec.structs.replace(result, checked=result.ok and candidates[index].checked)
+            for index, result in met.results.items()
+        }
+
+    def read(self, candidate: StudyCandidate, meter: Meter) -> Any:
+        """Raises CandidateFailure if the candidate fails."""
+        return self.runner.read(candidate.job(), meter, self._timing)
+
+    def compile_seconds(self, candidate: StudyCandidate) -> float:
+        """With empty caches."""
+        if not isinstance(candidate, CompiledCandidate):
+            return float(self.runner.read(candidate.job(script=None), "compile", self._timing))
+        with (
+            Scratch() as empty,
+            LocalBuilder(self.builder.timeout, 1, cores=self._cores, cache_dir=empty.path) as cold,
+        ):
+            return successful(cold.build([candidate.input])[0]).time_cost
+
+    def instructions(self, candidate: StudyCandidate) -> Counts:
+        """A compiled kernel is counted on one thread, and built for a CPU that valgrind can run."""
+        job, target = candidate.job(), candidate.info.target
+        cpu = countable_cpu(job.problem.cpu_features)
+        if isinstance(candidate, CompiledCandidate) and (cpu or candidate.threads > 1):
+            if cpu:
+                target = {**{key: target[key] for key in target if key != "mattr"}, "mcpu": cpu}
+            task = load_task(candidate.source, sizes=candidate.info.sizes, target=target, threads=1)
+            countable = MeasureInput(task, candidate.knobs)
+            job = countable.job(successful(self.builder.build([countable])[0]))
+        return dict(self.runner.read(job, "instructions", self._timing))
+
+    @contextlib.contextmanager
+    def side_by_side(self, calls: Sequence[Callable[[], T]]) -> Iterator[list[Future[T]]]:
+        """Runs as many at once as the runner can serve. Leaving the block stops those that remain."""
+        with ThreadPoolExecutor(self.runner.n_parallel) as threads:
+            futures = [threads.submit(call) for call in calls]
+            try:
+                yield futures
+            finally:
+                started = [future for future in futures if not future.cancel()]
+                while wait(started, 0.05).not_done:  # A late request starts a closed runner again.
+                    self.runner.close()
