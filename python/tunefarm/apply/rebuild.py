@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.naming import label
-from tunefarm.records.results import BuildResult
+from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError
 
 _logger = logging.getLogger("tunefarm")
@@ -41,9 +42,10 @@ class TraceOrder(msgspec.Struct, frozen=True):
 
     def plan(self, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import standalone
+        from tunefarm.tvm_api import scheduling
 
         target = self.info.target
-        schedule = standalone.replay(standalone.stored_module(self.info), self.trace, target)
+        schedule = scheduling.replay(scheduling.stored_module(self.info), self.trace, target)
         steps = [str(step) for step in schedule.trace.as_python()]
         return standalone.plan(
             schedule.mod, target, toolchain, prepacked=self.prepacked, trace=self.trace, schedule=steps
@@ -110,6 +112,29 @@ class Rebuilder:
         return run_reference(_problem_of_stored, self.info)
 
 
+@dataclass(frozen=True)
+class Logged:
+    """A logged trial as a session's candidate."""
+
+    rebuilder: Rebuilder
+    trial: Trial
+
+    @property
+    def info(self) -> WorkloadInfo:
+        return self.rebuilder.info
+
+    @property
+    def config(self) -> Config:
+        return self.trial.config
+
+    @property
+    def order(self) -> Order:
+        return self.rebuilder.order(self.trial)
+
+    def job(self, build: BuildResult) -> Job:
+        return self.rebuilder.job(self.trial, build)
+
+
 def run_reference(make: Callable[..., tuple[Problem, Blobs]], *arguments: Any) -> tuple[Problem, Blobs]:
     """Calls `make` in a worker, since an unscheduled function may crash or never end."""
     with Worker(preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT) as worker:
@@ -121,6 +146,7 @@ def run_reference(make: Callable[..., tuple[Problem, Blobs]], *arguments: Any) -
 
 def _problem_of_stored(info: WorkloadInfo) -> tuple[Problem, Blobs]:
     from tunefarm.kernels.tir import standalone
+    from tunefarm.tvm_api import functions, scheduling
 
-    function = standalone.entry_function(standalone.stored_module(info))
+    function = functions.entry_function(scheduling.stored_module(info))
     return standalone.checked_problem(info.key, function, info.target)

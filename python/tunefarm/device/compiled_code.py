@@ -24,7 +24,7 @@ def order_for(problem: Problem, program: Program, blobs: Blobs, folder: Path) ->
 
 class CompiledCode(Code):
     def __init__(self, order: dict[str, Any]) -> None:
-        runtime.ffi()
+        runtime.load()
         self._folder = Path(order["folder"])
         self._problem, self._program, self._blobs = msgspec.msgpack.decode(
             (self._folder / "job.msgpack").read_bytes(), type=tuple[Problem, Program, dict[str, bytes]]

@@ -2,35 +2,56 @@
 
 import inspect
 import sys
+from dataclasses import dataclass, field
 from typing import Any
 
 import cloudpickle
 import msgspec
 import numpy as np
 
+from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
-from tunefarm.kernels import targets
 from tunefarm.kernels.c_source import require_c_interface
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
-from tunefarm.kernels.task import Task
-from tunefarm.kernels.workload import Analysis, Workload, call_with_known
-from tunefarm.protocol.requests import Problem
+from tunefarm.kernels.workload import INPUT_SEED, Analysis, Workload, call_with_known
+from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, unknown_name
-from tunefarm.support.mistakes import mistake, place_of, users_code
+from tunefarm.support.mistakes import LocatedError, mistake, place_of, users_code
+from tunefarm.tvm_api import targets
 
-INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A workload at fixed sizes for one target, with its inputs and reference answer. See load_task."""
+
+    info: WorkloadInfo
+    space: SearchSpace = field(repr=False)
+    baseline: Config | None = field(repr=False)  # The untuned kernel.
+    spec: BuildSpec = field(repr=False)
+    problem: Problem = field(repr=False)
+    blobs: Blobs = field(repr=False)
+    imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
+    former_target: targets.Target | None = None  # The default before features counted, where that differs.
 
 
 def prepare(
-    source: Source, sizes: dict[str, Any], target: targets.Target | None, threads: int | None, cold: bool
+    source: Source,
+    sizes: dict[str, Any],
+    target: targets.Target | None,
+    threads: int | None,
+    cold: bool,
+    device: Description | None = None,
 ) -> Task:
     workload = source.load()
+    if target is None and not workload.target:
+        target = targets.default_for(workload.kernel.default_target, device)
     try:
         return _prepare(workload, source, sizes, target, threads, cold)
     except InputError as error:
-        if source.text is None or str(error).startswith("/"):
+        if source.text is None or isinstance(error, LocatedError):
             raise
         line = next((n for n, text in enumerate(source.text.splitlines(), 1) if "Workload(" in text), 1)
         raise mistake(f"{source.name}:{line}", str(error)) from None

@@ -4,27 +4,30 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any
 
 from tunefarm.apply.remeasure import NEVER_CUT_OFF
-from tunefarm.kernels.tir.compiler import ms
+from tunefarm.metaschedule.batches import BatchMeasurer
 from tunefarm.metaschedule.candidates import Batch, batches_of
-from tunefarm.metaschedule.plumbing import plug_in, running_tasks, spare_unused_intrinsics
 from tunefarm.metaschedule.references import References
-from tunefarm.metaschedule.timekeeper import Timekeeper
 from tunefarm.records.log import Log
 from tunefarm.runner import base
 from tunefarm.runner.local import LocalRunner
-from tunefarm.support.errors import InputError, require_positive
+from tunefarm.session.pipeline import Pipeline
+from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.tvm_api import plug_ins
+from tunefarm.tvm_api.plug_ins import plug_in, running_tasks, spare_unused_intrinsics
 
 DEFAULT_TIMEOUT_SECONDS = 30.0  # That of TVM's local runner.
+
+_CLOSED = "The Runner has been closed. Make a new one."
 
 _Outcome = Future[tuple[list[float] | None, str | None]]
 
 
 @plug_in
-class _RunnerFuture(ms.runner.PyRunnerFuture):  # type: ignore[misc, name-defined]
+class _RunnerFuture(plug_ins.RunnerFutureBase):  # type: ignore[misc]
     def __init__(self, outcome: _Outcome) -> None:
         self._outcome = outcome
 
@@ -32,11 +35,11 @@ class _RunnerFuture(ms.runner.PyRunnerFuture):  # type: ignore[misc, name-define
         return self._outcome.done()
 
     def result(self) -> Any:
-        return ms.runner.RunnerResult(*self._outcome.result())
+        return plug_ins.run_result(*self._outcome.result())
 
 
 @plug_in
-class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
+class Runner(plug_ins.RunnerBase):  # type: ignore[misc]
     """Times candidates here, or with `rpc_config` on a farm. docs/metaschedule.md describes the options."""
 
     def __init__(
@@ -54,8 +57,8 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
     ) -> None:
         require_positive(timeout_sec=timeout_sec, max_workers=max_workers)
         for name, given, kind in (
-            ("rpc_config", rpc_config, ms.runner.RPCConfig),
-            ("evaluator_config", evaluator_config, ms.runner.EvaluatorConfig),
+            ("rpc_config", rpc_config, plug_ins.RPCConfig),
+            ("evaluator_config", evaluator_config, plug_ins.EvaluatorConfig),
         ):
             if not (given is None or isinstance(given, kind)):
                 raise InputError(f"{name}= takes TVM's {kind.__name__}, not {type(given).__name__}.")
@@ -71,29 +74,32 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
             timing["timeout"] = timeout_sec or rpc_config.session_timeout_sec
             runner = _farm_runner(rpc_config, max_workers, tls, timing)
         self._is_local = rpc_config is None
-        self._keeper = Timekeeper(runner, references, log)
+        self._pipeline = Pipeline("metaschedule", log, runner=runner)
+        self._measurer = BatchMeasurer(self._pipeline, references)
         self._latest: threading.Thread | None = None
-        weakref.finalize(self, self._keeper.close)
+        weakref.finalize(self, _close, self._pipeline)
         runner.start()
         spare_unused_intrinsics()
 
     def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
         tasks = running_tasks()
-        batches = batches_of(runner_inputs, tasks, self._keeper.runner.timing.cold)
+        batches = batches_of(runner_inputs, tasks, self._pipeline.runner.timing.cold)
         outcomes: list[_Outcome] = [Future() for _ in runner_inputs]
         arguments = (self._latest, batches, len(tasks), outcomes)
         self._latest = threading.Thread(target=self._time, args=arguments, name="tunefarm-run", daemon=True)
         self._latest.start()
         if self._is_local and len(tasks) > 1 and batches and batches[0].info.target["kind"] == "llvm":
             self._latest.join()  # Or TVM would search for its next task on the cores that are timing.
+        if not outcomes:
+            self._latest.join()  # TVM has nothing to wait for, and the failed builds must reach the log.
         return [_RunnerFuture(outcome) for outcome in outcomes]
 
     def close(self) -> None:
         """Ends its processes. Futures that are not done then raise."""
-        self._keeper.close()
+        _close(self._pipeline)
         if self._latest is not None:
             self._latest.join()
-            self._keeper.close()  # A measurement that was just beginning may have started a process.
+            _close(self._pipeline)  # A measurement that was just beginning may have started a process.
 
     def _time(
         self, previous: threading.Thread | None, batches: list[Batch], tasks: int, outcomes: list[_Outcome]
@@ -102,20 +108,27 @@ class Runner(ms.runner.PyRunner):  # type: ignore[misc, name-defined]
             previous.join()
         try:
             for batch in batches:
-                self._keeper.time(
+                self._measurer.measure(
                     batch, tasks, lambda at, times, error: outcomes[at].set_result((times, error))
                 )
         except BaseException as error:  # A broken set-up: it ends the tuning run, with its cause.
             for outcome in outcomes:
                 if not outcome.done():
-                    outcome.set_exception(error)
+                    outcome.set_exception(
+                        TunefarmError(_CLOSED) if isinstance(error, CancelledError) else error
+                    )
+
+
+def _close(pipeline: Pipeline) -> None:
+    pipeline.close()
+    pipeline.runner.close()
 
 
 def _farm_runner(config: Any, n_parallel: int | None, tls: Any, timing: dict[str, Any]) -> base.Runner:
     from tunefarm.runner.rpc.runner import RPCRunner
 
     try:
-        config = ms.runner.RPCConfig._normalized(config)  # Fills in from TVM_TRACKER_HOST, _PORT and _KEY.
+        config = plug_ins.completed_rpc_config(config)
     except ValueError as error:
         raise InputError(str(error)) from None
     place = (config.tracker_key, config.tracker_host, config.tracker_port)

@@ -196,7 +196,7 @@ class Worker:
             return Outcome(error=error, output=error.output, seconds=time.monotonic() - began)
         return _read_reply(reply, child.take_output())
 
-    def recycle_if_worn(self, uses: int | None, resident_bytes: int | None) -> None:
+    def recycle_if_due(self, uses: int | None, resident_bytes: int | None) -> None:
         """Ends the process if it has run `uses` calls or grown beyond `resident_bytes`."""
         with self._calling:
             used_up = uses is not None and self._uses >= uses
@@ -213,6 +213,10 @@ class Worker:
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("This worker has been closed. Make a new one.")
+
+    def _pause(self, paused: bool) -> None:
+        if (child := self._child) is not None:
+            child.pause(paused)
 
     def abort(self, *, for_good: bool = False) -> None:
         """Like `kill`, but never waits. With `for_good`, no later call gets a process."""

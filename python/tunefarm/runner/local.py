@@ -11,7 +11,7 @@ from tunefarm.device import resident
 from tunefarm.device.cores import split_cores
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
-from tunefarm.protocol.requests import Measured, Problem, Reply, Work
+from tunefarm.protocol.requests import Measured, Reply, Work
 from tunefarm.records.failures import timed_out
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
@@ -41,8 +41,8 @@ class LocalRunner(Runner):
             self._free.put(lane)
         self._turn = threading.Lock()
 
-    def overlaps_builds(self, problem: Problem) -> bool:
-        building, timing = split_cores(problem.threads)
+    def overlaps_builds(self, threads: int) -> bool:
+        building, timing = split_cores(threads)
         return set(building).isdisjoint(self._cores or timing)
 
     def start(self) -> None:
@@ -70,7 +70,7 @@ class _Lane:
     def __init__(self, cores: Sequence[int] | None, gpu: int) -> None:
         self._cores, self._gpu = cores, gpu
         self._worker: Worker | None = None
-        self._bench = DeviceClient(self._exchange)
+        self._device = DeviceClient(self._exchange)
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
@@ -94,11 +94,11 @@ class _Lane:
     def deliver(self, request: Work, blobs: Blobs) -> Reply:
         try:
             try:
-                return self._bench.ask(request, blobs)
+                return self._device.ask(request, blobs)
             except WorkerDied:
                 if self._worker is None:
                     raise
-                return self._bench.ask(request, blobs)  # Only a second death points at the candidate.
+                return self._device.ask(request, blobs)  # Only a second death points at the candidate.
         except TaskTimeout as error:
             return Measured(result=timed_out(request.timing.timeout, error.output).result())
         except WorkerDied as error:
@@ -110,6 +110,7 @@ class _Lane:
                     error_msg=f"The kernel took its supervisor down twice. {error}",
                     stage=Stage.RUN.value,
                     cause=(Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL).value,
+                    signal=error.signal,
                     output=error.output,
                 )
             )

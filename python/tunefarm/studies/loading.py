@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.kernels.spec import Source, WorkloadLike
-from tunefarm.kernels.task import MeasureInput, load_task
+from tunefarm.kernels.task import MeasureInput
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import Environment
 from tunefarm.records.failures import CandidateFailure
@@ -58,7 +58,7 @@ def load_workload(
     # Told from the text where that is plain, since its imports may exist only in its own environment.
     is_python = set(_KERNEL_CLASS.findall(text)) == {"Python"}
     if tuned or not is_python:
-        task = load_task(workload, sizes=sizes, threads=threads)
+        task = study.pipeline.load(workload, sizes, threads=threads)
         base = _winner(tuned, task.info.key, name) if tuned else task.baseline or {}
         threads = task.problem.threads
         if task.info.kind != "python":
@@ -68,7 +68,7 @@ def load_workload(
                 raise unknown_name("knob", min(unknown), base)
             config = knobs if knobs and not tuned and task.info.kind == "tir" else {**base, **knobs}
             candidate = MeasureInput(task, config)
-            (build,) = study.builder.build([candidate])
+            (build,) = study.pipeline.builder.build([candidate])
             return CompiledCandidate(
                 threads, study.environment({}, threads), config, workload, candidate, build
             )

@@ -1,6 +1,7 @@
 """A study's use of the pipeline: it hands over candidates, logs the results and tells its listener."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -12,17 +13,18 @@ from tunefarm.builder.local import LocalBuilder
 from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.device.meters.callgrind import Counts
 from tunefarm.device.meters.instructions import countable_cpu
-from tunefarm.kernels.task import MeasureInput, load_task
-from tunefarm.pool import Scratch
-from tunefarm.pool.environment import EnvironmentInfo
+from tunefarm.kernels.task import MeasureInput
+from tunefarm.pool import EnvironmentInfo, Scratch
+from tunefarm.protocol.description import describe
 from tunefarm.protocol.requests import Meter
 from tunefarm.records import codec
 from tunefarm.records.failures import CandidateFailure
-from tunefarm.records.lines import fingerprint
-from tunefarm.records.results import MeasureResult
+from tunefarm.records.lines import Trial, WorkloadInfo, fingerprint
+from tunefarm.records.results import Config, MeasureResult
 from tunefarm.runner.base import Runner
 from tunefarm.runner.local import LocalRunner
-from tunefarm.session.journal import Journal, LogLike
+from tunefarm.session.journal import LogLike
+from tunefarm.session.pipeline import Pipeline
 from tunefarm.studies.candidates import CompiledCandidate, StudyCandidate, code_job, successful
 from tunefarm.support.errors import InputError, SetupError, require_positive
 from tunefarm.timing import rules
@@ -48,20 +50,28 @@ class Study(contextlib.ExitStack):
         require_positive(timeout=timeout)
         if runner and cores:
             raise InputError("cores= is for the default runner. Give the cores to your own runner instead.")
-        self._command, self._on_event, self._cores = command, on_event, cores
+        self._on_event, self._cores = on_event, cores
         self._timing = Timing(timeout=float(timeout), memory_limit_bytes=memory_limit_bytes)
+        self._trials = itertools.count()
         self._probes: dict[str, Any] = {}
         lanes = len(physical_cores(cores or usable_cores()))
         self.runner = runner or self.enter_context(LocalRunner(cores=cores, n_parallel=lanes))
-        self.runner.start()
-        self.builder = self.enter_context(LocalBuilder(max(timeout, BUILD_TIMEOUT_SECONDS), cores=cores))
-        self.journal = self.enter_context(contextlib.closing(Journal(log, {}, command)))
-        self.id = self.journal.run_id
+        self._build_timeout = max(timeout, BUILD_TIMEOUT_SECONDS)
+        builder = self.enter_context(LocalBuilder(self._build_timeout, cores=cores)) if cores else None
+        self.pipeline = self.enter_context(
+            Pipeline(command, log, builder, self.runner, build_timeout=self._build_timeout)
+        )
+        self.id = self.pipeline.journal.run.id
 
     def begin(self, **settings: Any) -> None:
-        settings = codec.as_stored({**settings, "timeout": self._timing.timeout})
-        self.journal.begin(settings)
-        self.emit("start", command=self._command, run=self.id, settings=settings)
+        journal, settings = (
+            self.pipeline.journal,
+            codec.as_stored({**settings, "timeout": self._timing.timeout}),
+        )
+        here = {**journal.run.environment, **msgspec.to_builtins(describe(self._cores or usable_cores()))}
+        journal.run = msgspec.structs.replace(journal.run, settings=settings, environment=here)
+        journal.open()
+        self.emit("start", command=journal.run.command, run=self.id, settings=settings)
 
     def emit(self, kind: str, **fields: Any) -> None:
         if self._on_event:
@@ -69,7 +79,15 @@ class Study(contextlib.ExitStack):
 
     def record(self, candidate: StudyCandidate, result: MeasureResult, **recipe: Any) -> None:
         result = msgspec.structs.replace(result, environment=candidate.environment.fingerprint)
-        self.journal.append_repeated(candidate.info, candidate.knobs, result, recipe)
+        self.log_trial(candidate.info, candidate.knobs, result, **recipe)
+
+    def log_trial(self, info: WorkloadInfo, knobs: Config, result: MeasureResult, **recipe: Any) -> None:
+        """Its id is its own, since a study measures one candidate many times."""
+        identity, config = fingerprint(self.id, next(self._trials)), codec.as_stored(knobs)
+        trial = Trial(
+            id=identity, workload=info.key, config=config, result=result, run=self.id, recipe=recipe
+        )
+        self.pipeline.journal.write(info, trial)
 
     def probe(self, place: dict[str, Any], threads: int, meter: Meter = "environment") -> Any:
         """Asks the device about the interpreter that `place` names, or for its valgrind."""
@@ -120,7 +138,7 @@ class Study(contextlib.ExitStack):
             return float(self.runner.read(candidate.job(script=None), "compile", self._timing))
         with (
             Scratch() as empty,
-            LocalBuilder(self.builder.timeout, 1, cores=self._cores, cache_dir=empty.path) as cold,
+            LocalBuilder(self._build_timeout, 1, cores=self._cores, cache_dir=empty.path) as cold,
         ):
             return successful(cold.build([candidate.input])[0]).time_cost
 
@@ -131,9 +149,9 @@ class Study(contextlib.ExitStack):
         if isinstance(candidate, CompiledCandidate) and (cpu or candidate.threads > 1):
             if cpu:
                 target = {**{key: target[key] for key in target if key != "mattr"}, "mcpu": cpu}
-            task = load_task(candidate.source, sizes=candidate.info.sizes, target=target, threads=1)
+            task = self.pipeline.load(candidate.source, candidate.info.sizes, target, threads=1)
             countable = MeasureInput(task, candidate.knobs)
-            job = countable.job(successful(self.builder.build([countable])[0]))
+            job = countable.job(successful(self.pipeline.builder.build([countable])[0]))
         return dict(self.runner.read(job, "instructions", self._timing))
 
     @contextlib.contextmanager

@@ -128,7 +128,7 @@ def suite(
             if candidate:
                 study.record(candidate, outcome.result, case=case.id)
             else:
-                study.journal.append_repeated(info, {}, outcome.result, {"case": case.id})
+                study.log_trial(info, {}, outcome.result, case=case.id)
             results[case.id], rows[case.id] = outcome.result, _row(outcome, info)
             for compared, changes in baselines.add(outcome):
                 rows[compared] = msgspec.structs.replace(rows[compared], **changes)
