@@ -17,7 +17,9 @@ class CandidateFailure(Exception):
     @classmethod
     def of(cls, result: MeasureResult | BuildResult) -> "CandidateFailure":
         stage, cause = Stage(result.stage or Stage.RUN), Cause(result.cause or Cause.EXCEPTION)
-        return cls(result.error_no, stage, cause, result.error_msg, result.output)
+        failure = cls(result.error_no, stage, cause, result.error_msg, result.output)
+        failure.signal = result.signal if isinstance(result, MeasureResult) else None
+        return failure
 
     def result(self) -> MeasureResult:
         return MeasureResult(

@@ -9,7 +9,7 @@ import msgspec
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.kernels.task import Job, MeasureInput
-from tunefarm.pool import EnvironmentInfo
+from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.requests import Problem, Program
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.lines import WorkloadInfo, fingerprint

@@ -13,13 +13,13 @@ from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import Config
 from tunefarm.records.status import Stage
 from tunefarm.runner.base import Runner
+from tunefarm.session.journal import LogLike
 from tunefarm.studies.candidates import CodeCandidate, StudyCandidate
 from tunefarm.studies.fit import MIN_POINTS, Fit, fit, largest_under
 from tunefarm.studies.loading import EnvironmentLike, load_workload
 from tunefarm.studies.operators import Operator, is_skyline, operators_of
 from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
 from tunefarm.studies.sweep import Point, Sweep, is_too_large
-from tunefarm.study.journal import LogLike
 from tunefarm.support.errors import InputError, TunefarmError, require_positive, unknown_name
 
 TIME_TOLERANCE, MEMORY_TOLERANCE = 0.12, 0.07

@@ -14,7 +14,8 @@ from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.device.meters.callgrind import Counts
 from tunefarm.device.meters.instructions import countable_cpu
 from tunefarm.kernels.task import MeasureInput
-from tunefarm.pool import EnvironmentInfo, Scratch
+from tunefarm.pool import Scratch
+from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.description import describe
 from tunefarm.protocol.requests import Meter
 from tunefarm.records import codec

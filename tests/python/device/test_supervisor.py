@@ -3,13 +3,16 @@
 import msgspec
 import pytest
 
+from support import ROOT
 from tunefarm.checking.arguments import Argument
 from tunefarm.device import resident
 from tunefarm.pool import Worker
 from tunefarm.protocol.client import DeviceClient
-from tunefarm.protocol.requests import Describe, Envelope, Measure, Problem, Program
-from tunefarm.support.errors import SetupError
+from tunefarm.protocol.requests import Describe, Envelope, Measure, Problem, Program, Read, Reply
+from tunefarm.support.errors import InputError, SetupError
 from tunefarm.timing.settings import Timing
+
+SAMPLES = ROOT / "tests" / "python" / "samples"
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +50,29 @@ def test_a_bad_set_up_blames_no_candidate(exchange, options, message):
 def test_an_artifact_that_does_not_load_is_a_result(exchange):
     result = ask(exchange).result
     assert (result.error_no, result.stage) == (3, "load")
+
+
+def test_stored_requests_of_each_version_are_served(exchange):
+    def answer(name):
+        return msgspec.msgpack.decode(exchange((SAMPLES / f"{name}.msgpack").read_bytes()), type=Reply)
+
+    assert answer("request-measure-v1").result.ok
+    assert [result.ok for result in answer("request-meet-v2").results.values()] == [True, True]
+    assert answer("request-read-v2").value == [["<i8", (6).to_bytes(8, "little")]]
+
+
+def test_a_request_travels_as_the_earliest_version_that_has_it(exchange):
+    versions = []
+
+    def noting(message, timeout):
+        versions.append(msgspec.msgpack.decode(message, type=Envelope).version)
+        return exchange(message)
+
+    ask(noting)
+    program = Program(blob="order", format="code")
+    request = Read(
+        problem=Problem(key="", arguments=()), program=program, timing=Timing(), meter="environment"
+    )
+    with pytest.raises(InputError, match="does not exist"):
+        DeviceClient(noting).ask(request, {"order": msgspec.msgpack.encode({"python": "/no/such/python"})})
+    assert versions == [1, 2]

@@ -11,7 +11,7 @@ from tunefarm.records.log import Log
 from tunefarm.report.comparison import comparison_text
 from tunefarm.studies.compare import compare, differences, verdict_of
 from tunefarm.support.errors import InputError, TunefarmError
-from tunefarm.timing.statistics import Estimate
+from tunefarm.timing.statistics import Estimate, median_estimate
 
 EXAMPLES = ROOT / "configs" / "studies"
 
@@ -106,6 +106,40 @@ def test_a_failing_side_is_named_and_logged(python_workload, bare_python, tmp_pa
     with pytest.raises(TunefarmError, match=f"Side B .*{message}"):
         compare(good, bad, python_a=bare_python, python_b=bare_python, log=tmp_path / "log.jsonl")
     assert [trial.result.ok for trial in Log(tmp_path / "log.jsonl").trials()] == [False]
+
+
+@pytest.mark.parametrize(
+    ("size", "body", "cause"),
+    [
+        (1 << 21, "y[:1] = 2 * x[:1]; y[2:] = 2 * x[2:]", "unwritten_output"),
+        (64, "y[:] = 2 * x; x[0] = 0", "altered_input"),
+        (64, "y += 2 * x", "unwritten_output"),
+    ],
+)
+def test_a_python_kernel_is_judged_as_in_tuning(write, tmp_path, size, body, cause):
+    text = f"""
+        import numpy as np
+        from tunefarm import PythonKernel, Workload
+        def run(x, y): {body}
+        workload = Workload("w", PythonKernel(lambda: run), outputs=[1], reference=lambda x, y: [2 * x],
+                            inputs=lambda rng: [rng.random({size}) + 1, np.zeros({size})])
+        """
+    with pytest.raises(TunefarmError, match=r"Side . \(w\) failed"):
+        compare(write("w.py", text), log=tmp_path / "log.jsonl")
+    assert [trial.result.cause for trial in Log(tmp_path / "log.jsonl").trials()] == [cause]
+
+
+@pytest.mark.parametrize("max_pairs", [8, 9, 21, 60])
+def test_equal_sides_get_a_false_verdict_at_most_once_in_a_hundred(max_pairs):
+    # Exact: a verdict depends only on how many ratios lie above 1, and each does so half the time.
+    chances, wrong = {0: 1.0}, 0.0
+    for pairs in range(1, max_pairs + 1):
+        chances = {n: (chances.get(n, 0) + chances.get(n - 1, 0)) / 2 for n in range(pairs + 1)}
+        for above in range(pairs + 1):
+            ratio = median_estimate([1.5] * above + [0.5] * (pairs - above))
+            if verdict_of(ratio, 0.02, max_pairs) != "inconclusive":
+                wrong += chances.pop(above)
+    assert 0.003 < wrong <= 0.01
 
 
 @pytest.mark.parametrize(

@@ -267,3 +267,28 @@ def test_a_finalist_that_dies_leaves_the_others_ranked(machine, lives):
     machine.lives["1"] = lives
     standings = machine.confirm("3", "1", "2")
     assert [(each.index, each.seconds) for each in standings] == [(2, 0.002), (0, pytest.approx(0.003))]
+
+
+def test_a_meeting_keeps_the_ratio_under_drift_and_leaves_nothing_open():
+    machine = Machine()
+    machine.slowdown = lambda now: 1 + now
+    met = machine.routine.meet(["2", "3"], Timing(), 0.15)
+    assert met[1].seconds / met[0].seconds == pytest.approx(1.5, rel=0.01)
+    assert len(met[0].costs) == len(met[1].costs) > 5 and all(each.closed for each in machine.made)
+
+
+def test_a_meetings_first_stays_loaded_and_outlives_a_rivals_failure():
+    machine = Machine()
+    machine.lives["4"] = 6
+    meetings = [machine.routine.meet(["2", rival], Timing(), 0.15, keep_first=True) for rival in "345"]
+    assert [[(index, each.cause) for index, each in met.items()] for met in meetings] == [
+        [(0, None), (1, None)],
+        [(1, "signal")],
+        [(0, None), (1, None)],
+    ]
+    assert [(each.name, each.closed) for each in machine.made] == [
+        ("2", False),
+        ("3", True),
+        ("4", True),
+        ("5", True),
+    ]

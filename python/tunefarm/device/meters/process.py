@@ -92,7 +92,7 @@ class MeteredProcess:
 
     @contextlib.contextmanager
     def _failures(self, stage: Stage) -> Iterator[None]:
-        error_no = MeasureErrorNo.RUNTIME_DEVICE
+        error_no, ended_by = MeasureErrorNo.RUNTIME_DEVICE, None
         try:
             yield
             return
@@ -109,9 +109,12 @@ class MeteredProcess:
                 Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL if error.signal else Cause.EXIT
             )
             message, output = str(error).partition(" All that the worker held")[0], error.output
-        raise CandidateFailure(
+            ended_by = error.signal
+        failure = CandidateFailure(
             error_no, stage, cause, message[:OUTPUT_CHARACTERS], output[-OUTPUT_CHARACTERS:]
         )
+        failure.signal = ended_by
+        raise failure
 
     def _place(self, error: RemoteError) -> str:
         """The innermost line of the user's own in the traceback."""

@@ -14,7 +14,7 @@ from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.handler import RequestHandler
 from tunefarm.device.timer import LINE_FLUSHES
-from tunefarm.pool import EnvironmentInfo
+from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.requests import (
     Description,
     Measure,
