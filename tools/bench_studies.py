@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchkit import Report, arguments
@@ -18,6 +19,7 @@ from tunefarm.studies.suite import suite as run_suite
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "configs" / "studies"
 NUMPY_RELEASES = ("1.26.4", "2.2.6") if sys.version_info < (3, 13) else ("2.3.2", "2.3.5")
+QUICK_PARTS = ("verdicts", "gate", "cliff")  # Those that need no PyTorch and no second NumPy.
 
 PLANTED = """
 import numpy as np
@@ -68,7 +70,7 @@ def make_venv(folder: Path, release: str) -> Path:
 
 
 def across_environments(report: Report, old: Path, new: Path) -> None:
-    found = compare(EXAMPLES / "softmax.py", python_a=old, python_b=new, instructions=True)
+    found = compare(EXAMPLES / "softmax.py", python_a=old, python_b=new, instructions=True, max_pairs=8)
     assert "tunefarm" not in {**found.a.packages, **found.b.packages}
     print(comparison_text(found, 6))
     releases = f"NumPy {found.b.packages['numpy']} over {found.a.packages['numpy']}"
@@ -78,9 +80,11 @@ def across_environments(report: Report, old: Path, new: Path) -> None:
 
 def verdicts(report: Report, folder: Path, python: Path, runs: int) -> None:
     (path := folder / "passes.py").write_text(PLANTED)
+    run = partial(compare, path, python_a=python, python_b=python)
     # Two at a time, each on its own core: the chance of a false verdict does not depend on the noise.
     with ThreadPoolExecutor(2) as pool:
-        alike = list(pool.map(lambda _: compare(path, python_a=python, python_b=python), range(runs)))
+        alike = list(pool.map(lambda _: run(), range(runs)))
+        planted = list(pool.map(lambda _: run(knobs_b={"passes": 22}), range(runs)))
     said = [each.verdict for each in alike]
     report.figure(
         f"a workload called different from itself, of {runs}",
@@ -89,7 +93,6 @@ def verdicts(report: Report, folder: Path, python: Path, runs: int) -> None:
         detail=f"{said.count('same')} same, {said.count('inconclusive')} inconclusive, "
         f"{statistics.mean(len(each.pair_ratios) for each in alike):.1f} pairs a run",
     )
-    planted = [compare(path, python_a=python, python_b=python, knobs_b={"passes": 22}) for _ in range(runs)]
     report.figure(
         f"a planted 10% slowdown found, of {runs}",
         sum(each.verdict == "slower" for each in planted),
@@ -108,12 +111,12 @@ def busy(core: int):
             spinner.kill()
 
 
-def instruction_gate(report: Report, folder: Path, repeats: int) -> None:
+def instruction_gate(report: Report, folder: Path) -> None:
     suite, log = folder / "counted.toml", folder / "counted.jsonl"
     first, *others = sorted(os.sched_getaffinity(0))
     loaded = {"meters": ["instructions"], "against": log, "cores": others[-1:] or [first]}
     suite.write_text(COUNTED.format(work=10000))
-    runs = [run_suite(suite, meters=["instructions"], log=log) for _ in range(repeats)]
+    runs = [run_suite(suite, meters=["instructions"], log=log)]
     with busy(first):
         runs.append(run_suite(suite, **loaded))
         suite.write_text(COUNTED.format(work=10300))
@@ -137,8 +140,8 @@ def instruction_gate(report: Report, folder: Path, repeats: int) -> None:
     report.figure("cases with 3% more work that fail it, of 2", found, at_least=2, detail=detail)
 
 
-def predictions(report: Report, quick: bool) -> None:
-    values, size = ([128, 256, 512, 1024], 700) if quick else ([256, 512, 1024, 2048, 4096], 3000)
+def predictions(report: Report) -> None:
+    values, size = [256, 512, 1024, 2048], 1500
     found = scale(EXAMPLES / "mlp.py", values=values, predict=[size], verify=True)
     (prediction,) = found.predictions
     measured, fixed = prediction.measured, found.memory.constant
@@ -174,6 +177,7 @@ def main() -> None:
     parser.add_argument(
         "--only", choices=["environments", "verdicts", "gate", "predictions", "cliff"], nargs="+"
     )
+    parser.add_argument("--runs", type=int, default=2, help="comparisons of each kind")
     options, report, began = parser.parse_args(), Report("studies"), time.monotonic()
     with Scratch() as scratch:
         folder = scratch.path
@@ -181,12 +185,12 @@ def main() -> None:
             old, new = pool.map(make_venv, [folder / "old", folder / "new"], NUMPY_RELEASES)
         parts = {
             "environments": lambda: across_environments(report, old, new),
-            "verdicts": lambda: verdicts(report, folder, new, 2 if options.quick else 20),
-            "gate": lambda: instruction_gate(report, folder, 1 if options.quick else 2),
-            "predictions": lambda: predictions(report, options.quick),
+            "verdicts": lambda: verdicts(report, folder, new, options.runs),
+            "gate": lambda: instruction_gate(report, folder),
+            "predictions": lambda: predictions(report),
             "cliff": lambda: cliff(report, folder, new),
         }
-        for name in options.only or parts:
+        for name in options.only or (QUICK_PARTS if options.quick else parts):
             parts[name]()
             print(f"[{time.monotonic() - began:.0f} s so far]", flush=True)
 

@@ -2,11 +2,8 @@
 
 import gc
 import itertools
-import linecache
 import os
-import sys
 import time
-import types
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
+from tunefarm.device.meters.guest.code import run_file, wait_for_gpu
 from tunefarm.device.timer import CallPreparation, native_timer
 from tunefarm.protocol.requests import Program
 from tunefarm.tvm_api import runtime
@@ -135,7 +133,7 @@ class PythonCaller:
     def first_call(self) -> float:
         began = time.perf_counter()
         returned = self._function(*self._arguments)
-        _wait_for_gpu()
+        wait_for_gpu()
         seconds = time.perf_counter() - began
         if self._returned:
             self._keep(list(returned) if isinstance(returned, list | tuple) else [returned])
@@ -151,7 +149,7 @@ class PythonCaller:
             began = time.perf_counter()
             for _ in itertools.repeat(None, batch):
                 function(*arguments)
-            _wait_for_gpu()
+            wait_for_gpu()
             total += time.perf_counter() - began
             gc.enable()
         return total
@@ -172,17 +170,7 @@ class PythonCaller:
 def _maker(path: Path, program: Program) -> Any:
     if program.format == "pickle":
         return cloudpickle.loads(path.read_bytes())
-    module = sys.modules["tunefarm_workload"] = types.ModuleType("tunefarm_workload")
-    name = module.__file__ = program.origin if os.path.isfile(program.origin) else str(path)
-    sys.path.insert(0, str(Path(name).parent))
     text = path.read_text(encoding="utf-8")  # Whatever encoding its first line may still declare.
-    # Tools such as Triton read a function's source back, and must find the snapshot's.
-    linecache.cache[name] = (len(text), None, text.splitlines(True), name)
-    exec(compile(text, name, "exec"), module.__dict__)
-    return module.workload.kernel.make
-
-
-def _wait_for_gpu() -> None:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    return run_file(
+        text, program.origin if os.path.isfile(program.origin) else str(path)
+    ).workload.kernel.make

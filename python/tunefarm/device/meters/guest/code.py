@@ -22,7 +22,7 @@ def mistake(function: Any, message: str) -> UsersMistake:
 
 
 def new_module(text: str, path: str, folder: str) -> types.ModuleType:
-    """An empty module whose source, for tracebacks and TorchScript, is `text` whatever the file now holds."""
+    """An empty module whose source, for tracebacks, TorchScript and Triton, is `text` and not the file's."""
     module = sys.modules["tunefarm_workload"] = types.ModuleType("tunefarm_workload")
     module.__file__ = path
     sys.path.insert(0, folder)
