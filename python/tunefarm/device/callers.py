@@ -2,11 +2,8 @@
 
 import gc
 import itertools
-import linecache
 import os
-import sys
 import time
-import types
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +12,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
+from tunefarm.device.meters.guest.code import run_file, wait_for_gpu
 from tunefarm.device.timer import CallPreparation, native_timer
 from tunefarm.protocol.requests import Program
 from tunefarm.tvm_api import runtime
@@ -78,7 +76,12 @@ class EvaluatorCaller:
         self._library, self._entry, self._arena, self._device = library, entry, arena, device
         # The guard bands travel too, so that stray writes on the device show up in the arena.
         self._host = {index: runtime.as_tensor(buffer.guarded) for index, buffer in arena.buffers.items()}
-        self._mirrors = {index: runtime.allocate(host.shape[0], device) for index, host in self._host.items()}
+        try:
+            self._mirrors = {
+                index: runtime.allocate(host.shape[0], device) for index, host in self._host.items()
+            }
+        except RuntimeError as error:  # TVM has no class for a device that is full.
+            raise MemoryError(f"The device cannot hold the arguments: {error}") from None
         views = {
             index: _view(buffer, self._mirrors[index].data_ptr() + GUARD_BYTES, device)
             for index, buffer in arena.buffers.items()
@@ -130,7 +133,7 @@ class PythonCaller:
     def first_call(self) -> float:
         began = time.perf_counter()
         returned = self._function(*self._arguments)
-        _wait_for_gpu()
+        wait_for_gpu()
         seconds = time.perf_counter() - began
         if self._returned:
             self._keep(list(returned) if isinstance(returned, list | tuple) else [returned])
@@ -146,7 +149,7 @@ class PythonCaller:
             began = time.perf_counter()
             for _ in itertools.repeat(None, batch):
                 function(*arguments)
-            _wait_for_gpu()
+            wait_for_gpu()
             total += time.perf_counter() - began
             gc.enable()
         return total
@@ -167,17 +170,7 @@ class PythonCaller:
 def _maker(path: Path, program: Program) -> Any:
     if program.format == "pickle":
         return cloudpickle.loads(path.read_bytes())
-    module = sys.modules["tunefarm_workload"] = types.ModuleType("tunefarm_workload")
-    name = module.__file__ = program.origin if os.path.isfile(program.origin) else str(path)
-    sys.path.insert(0, str(Path(name).parent))
     text = path.read_text(encoding="utf-8")  # Whatever encoding its first line may still declare.
-    # Tools such as Triton read a function's source back, and must find the snapshot's.
-    linecache.cache[name] = (len(text), None, text.splitlines(True), name)
-    exec(compile(text, name, "exec"), module.__dict__)
-    return module.workload.kernel.make
-
-
-def _wait_for_gpu() -> None:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    return run_file(
+        text, program.origin if os.path.isfile(program.origin) else str(path)
+    ).workload.kernel.make

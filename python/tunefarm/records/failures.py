@@ -1,6 +1,6 @@
 """Failures, typed where they happen: the candidate's own, or its surroundings'."""
 
-from tunefarm.records.results import MeasureResult
+from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 
 
@@ -13,6 +13,13 @@ class CandidateFailure(Exception):
         super().__init__(message)
         self.signal: int | None = None
         self.error_no, self.stage, self.cause, self.output = error_no, stage, cause, output
+
+    @classmethod
+    def of(cls, result: MeasureResult | BuildResult) -> "CandidateFailure":
+        stage, cause = Stage(result.stage or Stage.RUN), Cause(result.cause or Cause.EXCEPTION)
+        failure = cls(result.error_no, stage, cause, result.error_msg, result.output)
+        failure.signal = result.signal if isinstance(result, MeasureResult) else None
+        return failure
 
     def result(self) -> MeasureResult:
         return MeasureResult(

@@ -6,7 +6,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,10 +20,15 @@ from tunefarm.protocol.requests import (
     Incumbent,
     Measure,
     Measured,
+    Meet,
+    Met,
+    Meter,
+    Read,
+    Reading,
     Reply,
     Work,
 )
-from tunefarm.records.failures import artifact_gone
+from tunefarm.records.failures import CandidateFailure, artifact_gone
 from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.log import logged_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
@@ -155,6 +160,28 @@ class Runner(Closable):
         request = Confirm(problem=jobs[0].problem, programs=programs, timing=self.timing)
         reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
         return reply if isinstance(reply, Confirmed) else Confirmed(standings=())
+
+    def meet(self, jobs: Sequence[Job], timing: Timing, seconds: float, keep_first: bool = False) -> Met:
+        """Times jobs of any workloads in paired rounds on one device, for at least `seconds`."""
+        problems, programs = tuple(job.problem for job in jobs), tuple(job.program for job in jobs)
+        request = Meet(
+            problems=problems, programs=programs, timing=timing, seconds=seconds, keep_first=keep_first
+        )
+        reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
+        if isinstance(reply, Measured):  # The device was lost, and cannot say under which job.
+            return Met(results={len(jobs) - 1: reply.result})
+        assert isinstance(reply, Met)
+        return reply
+
+    def read(self, job: Job, meter: Meter, timing: Timing) -> Any:
+        """One meter's reading of a job. Raises CandidateFailure if there is none."""
+        reply = self._deliver(
+            Read(problem=job.problem, program=job.program, timing=timing, meter=meter), job.blobs
+        )
+        if isinstance(reply, Measured):
+            raise CandidateFailure.of(reply.result)
+        assert isinstance(reply, Reading)
+        return reply.value
 
     def set_incumbent(self, job: Job, seconds: float) -> None:
         """Makes `job` the rival of its workload's next candidates, and `seconds` the scale of their times."""
