@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tunefarm.apply.by_shape import KernelsByShape, are_sizes_of_one
 from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder.local import LocalBuilder
@@ -112,8 +113,18 @@ def load_best(
     *,
     workload_file: WorkloadLike | None = None,
 ) -> Callable[..., Any]:
-    """The winner, loaded into this process. It takes all its arguments, and writes outputs in place."""
-    best = _winner(as_log(log), workload, target)
+    """The winner, loaded into this process. It takes all its arguments, and writes outputs in place.
+
+    If the log holds the workload at several sizes, each call picks the winner for its arguments' shapes.
+    """
+    log = as_log(log)
+    winners = log.winners(workload, target)
+    if are_sizes_of_one(winners):
+        return KernelsByShape(winners, lambda best: _loaded(best, workload_file))
+    return _loaded(_winner(log, workload, target), workload_file)
+
+
+def _loaded(best: Best, workload_file: WorkloadLike | None) -> Callable[..., Any]:
     info = best.workload
     if info.kind == "python":
         kernel: Any = Rebuilder(info, workload_file).task.spec.source.load().kernel

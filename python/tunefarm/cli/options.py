@@ -34,18 +34,31 @@ SizeOption = Annotated[
 ]
 
 
-def parse_sizes(settings: list[str] | None, option: str = "--size") -> dict[str, Any]:
-    """`["n=512", "m=64,dtype=float32"]` as a dict, with numbers as numbers."""
-    sizes: dict[str, Any] = {}
-    for setting in (part for text in settings or () for part in text.split(",")):
-        name, equals, value = (part.strip() for part in setting.partition("="))
-        if not (name and equals and value):
-            raise InputError(f"{option} takes NAME=VALUE, such as n=512, not {setting!r}.")
-        try:
-            sizes[name] = msgspec.json.decode(value)
-        except msgspec.DecodeError:
-            sizes[name] = value
+def parse_size_lists(settings: list[str] | None, option: str = "--size") -> dict[str, list[Any]]:
+    """`["n=33,70", "m=64,dtype=float32"]` as each name's values, with numbers as numbers."""
+    sizes: dict[str, list[Any]] = {}
+    for text in settings or ():
+        name = ""
+        for setting in text.split(","):
+            value, equals, after = (part.strip() for part in setting.partition("="))
+            if equals:
+                name, value = value, after
+                sizes[name] = []
+            if not (name and value):
+                raise InputError(f"{option} takes NAME=VALUE, such as n=512, not {setting!r}.")
+            try:
+                sizes[name].append(msgspec.json.decode(value))
+            except msgspec.DecodeError:
+                sizes[name].append(value)
     return sizes
+
+
+def parse_sizes(settings: list[str] | None, option: str = "--size") -> dict[str, Any]:
+    sizes = parse_size_lists(settings, option)
+    for name, values in sizes.items():
+        if len(values) > 1:
+            raise InputError(f"Here {option} takes NAME=VALUE with one value, and {name} has {len(values)}.")
+    return {name: values[0] for name, values in sizes.items()}
 
 
 def emit_json(value: object) -> None:

@@ -45,6 +45,7 @@ class _Sampler:
         self.cold = timing.cold
         self.calls = 1
         self.first_seconds = 0.0
+        self.settled = True
         self.recent: list[float] = []
         self.sampled_at = float("-inf")
 
@@ -77,6 +78,17 @@ class _Sampler:
             if self.cold and self.calls == MAX_COLD_CALLS:
                 return seconds
 
+    def warm_up(self, least_seconds: float = rules.WARM_UP_SECONDS) -> None:
+        """Runs it for `least_seconds`, and on until its time stops falling. Cold timing has no warm-up."""
+        samples: list[float] = []
+        spent = self.calls * self.recent[-1] if not self.cold else least_seconds
+        while spent < least_seconds or (
+            not rules.has_settled(samples) and spent < rules.LONGEST_WARM_UP_SECONDS
+        ):
+            samples.append(self.sample())
+            spent += max(self.calls * samples[-1], rules.SAMPLE_SECONDS)
+        self.settled = rules.has_settled(samples)
+
     def sample(self) -> float:
         # A rival has just had the core; only a long call makes the cost of taking it back negligible.
         seconds = max(self.subject.sample(self.calls, warm_up=self.calls > 1), 1e-12)
@@ -94,10 +106,14 @@ class _Field(dict[int, _Sampler]):
         super().__init__()
         self.failures: Failures = {}
 
-    def enter(self, index: int, sampler: _Sampler) -> None:
+    def enter(self, index: int, sampler: _Sampler, rivals: int = 1) -> None:
         try:
             sampler.start()
             sampler.calibrate()
+            if not (
+                sampler.predictable and self
+            ):  # Generated code has no state, so one warms the core for all.
+                sampler.warm_up(max(rules.CONFIRM_WARM_UP_SECONDS / rivals, rules.WARM_UP_SECONDS))
             self[index] = sampler
         except CandidateFailure as failure:
             self.failures[index] = failure.result()
@@ -167,7 +183,7 @@ class Routine(Generic[Key]):
         with ExitStack() as stack:
             field = _Field()
             for index, key in enumerate(keys):
-                field.enter(index, stack.enter_context(closing(_Sampler(self._open, key, timing))))
+                field.enter(index, stack.enter_context(closing(_Sampler(self._open, key, timing))), len(keys))
             while True:
                 entered = len(field)
                 standings = self._standings(field, timing.timeout)
@@ -190,6 +206,8 @@ class Routine(Generic[Key]):
             if not sampler.recent:
                 sampler.start()
                 sampler.calibrate()
+                if not sampler.predictable:
+                    sampler.warm_up()
             if self._clock() - sampler.sampled_at > INCUMBENT_FRESH_SECONDS:
                 sampler.recent = [sampler.sample() for _ in range(3 if sampler.calls > 1 else 1)]
                 sampler.sampled_at = self._clock()
@@ -214,12 +232,19 @@ class Routine(Generic[Key]):
             return self._solo(candidate)
 
     def _solo(self, candidate: _Sampler) -> MeasureResult:
+        first = candidate.calibrate()
+        candidate.warm_up()
         began = self._clock()
-        samples = [candidate.calibrate()]
+        samples = [first if first >= rules.WARM_UP_SECONDS else candidate.sample()]
         while not rules.solo_is_over(samples, self._clock() - began):
             samples.append(candidate.sample())
         candidate.sampled_at = self._clock()
-        return _timed(Depth.FULL, samples, median_estimate(samples), noisy=rules.is_noisy(samples))
+        return _timed(
+            Depth.FULL,
+            samples,
+            median_estimate(samples),
+            noisy=rules.is_noisy(samples) or not candidate.settled,
+        )
 
     def _fixed(self, candidate: _Sampler, timing: Timing) -> MeasureResult:
         began = self._clock()
@@ -268,6 +293,8 @@ class Routine(Generic[Key]):
             or rules.is_clear_loser(seen, _rival_sample(incumbent))
         ):
             return screened(samples)
+        if not candidate.predictable:
+            candidate.warm_up()
         return self._race(candidate, incumbent, recorded_seconds, timing.timeout)
 
     def _race(
@@ -286,7 +313,9 @@ class Routine(Generic[Key]):
             if not candidate_first:
                 own.append(candidate.sample())
         candidate.sampled_at = incumbent.sampled_at = self._clock()
-        noisy = rules.is_noisy([mine / theirs for mine, theirs in zip(own, rival, strict=True)])
+        noisy = not candidate.settled or rules.is_noisy(
+            [mine / theirs for mine, theirs in zip(own, rival, strict=True)]
+        )
         return _timed(Depth.RACED, own, paired_ratio(own, rival).scaled(recorded_seconds), rival, noisy)
 
     def _standings(self, field: _Field, limit_seconds: float) -> tuple[Standing, ...]:

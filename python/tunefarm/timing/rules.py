@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tunefarm.records.leaderboard import FINALIST_RATIO
+from tunefarm.records.leaderboard import FINALIST_RATIO, PROMOTION_RATIO
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio, relative_spread
 
 SAMPLE_SECONDS = 1e-3  # Far above the clock's resolution, and short enough to fit between interruptions.
@@ -11,6 +11,12 @@ MAX_CALLS_PER_SAMPLE = 1_000_000
 WARMING_CALL_SECONDS = 0.002  # A second call this short may still take twice the kernel's settled time.
 RESOLUTION = 0.01  # Two processes that run the same code can differ by nearly this much.
 NOISY_SPREAD = 0.10
+
+# A kernel may run slowly at first for many calls, while a core speeds up or a library tunes itself.
+WARM_UP_SECONDS = 0.06
+CONFIRM_WARM_UP_SECONDS = 0.3  # Shared among the finalists.
+LONGEST_WARM_UP_SECONDS = 0.6
+STILL_WARMING_RATIO = 0.97
 
 CUTOFF_FACTOR = 10.0
 CUTOFF_GRACE_SECONDS = 0.02  # A first call also pays for page faults and for starting threads.
@@ -68,6 +74,12 @@ def is_beyond_drift(samples: Sequence[float], incumbent_seconds: float) -> bool:
     return min(samples) > incumbent_seconds * LARGEST_SUDDEN_DRIFT
 
 
+def has_settled(samples: Sequence[float]) -> bool:
+    """Whether the last third is no faster than the third before it. Noise only adds, so minima tell."""
+    third = len(samples) // 3
+    return not third or min(samples[-third:]) > min(samples[-2 * third : -third]) * STILL_WARMING_RATIO
+
+
 def solo_is_over(samples: Sequence[float], spent_seconds: float) -> bool:
     if len(samples) < SOLO_MIN_SAMPLES:
         return spent_seconds > 20 * SOLO_SECONDS
@@ -85,6 +97,9 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
         return True
     # A winner may become a finalist or the incumbent, so it gets more rounds.
     if ratio.value < 1 and rounds < RACE_MIN_ROUNDS + 2:
+        return False
+    # A noisy win that would change the incumbent gets them all, since later records inherit its error.
+    if ratio.high < PROMOTION_RATIO and ratio.high + 2 * (ratio.high - ratio.low) > 1:
         return False
     return ratio.relative_width < 2 * RESOLUTION or spent_seconds > RACE_SECONDS
 

@@ -267,3 +267,17 @@ def test_a_finalist_that_dies_leaves_the_others_ranked(machine, lives):
     machine.lives["1"] = lives
     standings = machine.confirm("3", "1", "2")
     assert [(each.index, each.seconds) for each in standings] == [(2, 0.002), (0, pytest.approx(0.003))]
+
+
+def test_a_kernel_is_timed_after_its_slow_start(machine):
+    machine.slowdown = lambda now: 1.3 if now < 0.025 else 1.0
+    result = machine.measure("0.2")
+    assert (result.seconds, result.noisy) == (pytest.approx(2e-4), False)
+    began = machine.now
+    machine.slowdown = lambda now: 1 + max(0.4 - (now - began), 0)
+    assert machine.confirm("0.2")[0].seconds == pytest.approx(2e-4)
+
+
+def test_a_time_that_never_settles_is_noisy(machine):
+    machine.slowdown = lambda now: 0.1**now
+    assert machine.measure("1").noisy

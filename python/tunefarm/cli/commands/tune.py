@@ -1,5 +1,6 @@
 """`tunefarm tune`"""
 
+import itertools
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -7,7 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, emit_json, parse_sizes, say, warn
+from tunefarm.cli.options import (
+    ConfigOption,
+    JsonOption,
+    emit_json,
+    parse_size_lists,
+    parse_sizes,
+    say,
+    warn,
+)
 from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_builder, open_runner
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 
@@ -23,7 +32,9 @@ def tune(
     trials: Annotated[int | None, _option("Stop at this many, counting the log's. Default: 128.")] = None,
     time: Annotated[float | None, _option("Stop after searching for this long.", "S")] = None,
     plateau: Annotated[int | None, _option("Stop after this many trials with no gain.")] = None,
-    size: SizeOption = None,
+    size: Annotated[
+        list[str] | None, _option("Set a size; may be repeated. n=33,70 tunes both.", "NAME=VALUE")
+    ] = None,
     target: Annotated[
         str | None, _option('Such as "llvm -mcpu=skylake", or JSON. Default: this CPU.')
     ] = None,
@@ -94,14 +105,16 @@ def tune(
                 "strategy": strategy,
                 "seed": seed,
             }
-            options |= {"sizes": parse_sizes(size), "target": target, "threads": threads}
+            options |= {"target": target, "threads": threads}
             options |= {
                 "log": log,
                 "warm_start": warm_start or [],
                 "progress": stack.enter_context(ProgressDisplay()),
             }
             summary, text, failure = (
-                _model(workload, output, options) if is_model else _kernel(workload, options)
+                _model(workload, output, options | {"sizes": parse_sizes(size)})
+                if is_model
+                else _kernel(workload, parse_size_lists(size), options)
             )
     except KeyboardInterrupt:
         warn(f"Interrupted. Every finished trial is in {log}; the same command resumes.")
@@ -114,13 +127,22 @@ def tune(
         raise TunefarmError(failure)
 
 
-def _kernel(workload: str, options: dict[str, Any]) -> tuple[dict[str, Any], str, str]:
+def _kernel(
+    workload: str, sizes: dict[str, list[Any]], options: dict[str, Any]
+) -> tuple[dict[str, Any], str, str]:
     from tunefarm.report.tuning import tuning_json, tuning_text
     from tunefarm.search import tuning
 
-    result = tuning.tune(workload, **options)
-    nothing = f"No candidate succeeded. See why with: tunefarm log failures {result.log}"
-    return tuning_json(result), tuning_text(result), result.diagnosis or ("" if result.best else nothing)
+    results = []
+    for values in itertools.product(*sizes.values()):
+        results.append(tuning.tune(workload, sizes=dict(zip(sizes, values, strict=True)), **options))
+        if results[-1].best and options["log"] not in options["warm_start"]:
+            options = options | {"warm_start": [*options["warm_start"], options["log"]]}
+    nothing = f"No candidate succeeded. See why with: tunefarm log failures {options['log']}"
+    failures = [each.diagnosis or ("" if each.best else nothing) for each in results]
+    summaries = list(map(tuning_json, results))
+    summary = summaries[0] if len(results) == 1 else {"results": summaries}
+    return summary, "\n\n".join(map(tuning_text, results)), next(filter(None, failures), "")
 
 
 def _model(workload: str, output: Path | None, options: dict[str, Any]) -> tuple[dict[str, Any], str, str]:
