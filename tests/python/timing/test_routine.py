@@ -292,3 +292,17 @@ def test_a_meetings_first_stays_loaded_and_outlives_a_rivals_failure():
         ("4", True),
         ("5", True),
     ]
+
+
+def test_a_kernel_is_timed_after_its_slow_start(machine):
+    machine.slowdown = lambda now: 1.3 if now < 0.025 else 1.0
+    result = machine.measure("0.2")
+    assert (result.seconds, result.noisy) == (pytest.approx(2e-4), False)
+    began = machine.now
+    machine.slowdown = lambda now: 1 + max(0.4 - (now - began), 0)
+    assert machine.confirm("0.2")[0].seconds == pytest.approx(2e-4)
+
+
+def test_a_time_that_never_settles_is_noisy(machine):
+    machine.slowdown = lambda now: 0.1**now
+    assert machine.measure("1").noisy
