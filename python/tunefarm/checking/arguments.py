@@ -25,3 +25,21 @@ class Argument(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     expected: str | None = None  # Blob with the contents after it.
     rtol: float = 0.0
     atol: float = 0.0
+    # These two replace rtol and atol, which then only enclose them for a device of release 0.1.
+    allowed: str | None = None  # Blob with each element's allowed error.
+    other: str | None = None  # Blob with a second right answer, for elements at the edge between two.
+    terms: int = 0  # How many numbers an element is taken to be summed from.
+    doubt: str = ""  # Why a wrong answer could pass. With a doubt, no result is called checked.
+
+    @property
+    def blobs(self) -> set[str]:
+        return {name for name in (self.initial, self.expected, self.allowed, self.other) if name}
+
+
+class InputSet(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Other values for a problem's arguments, with their answers."""
+
+    name: str  # Completes "It fails on ...".
+    arguments: tuple[Argument, ...]
+    stress: bool = False  # Not from the user's distribution, so failing on it is a caveat.
+    near_copy: bool = False  # Meant to follow the problem's own values, from which it hardly differs.

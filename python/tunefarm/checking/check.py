@@ -1,15 +1,21 @@
 """Comparing what a kernel wrote with what it should have written."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefarm.checking.arguments import Argument
+from tunefarm.checking.arguments import Argument, Blobs
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 
 Array = NDArray[Any]
+
+# An allowance fits the unluckiest of many roundings, so honest errors are mostly far below it.
+TYPICAL_SHARE = 1 / 3
+_MANY_ELEMENTS = 64
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -38,20 +44,89 @@ def wrong_answer(cause: Cause, message: str) -> CandidateFailure:
     return CandidateFailure(MeasureErrorNo.WRONG_ANSWER, Stage.CHECK, cause, message)
 
 
-def check_output(index: int, argument: Argument, got: Array, expected: Array) -> None:
+def allowance_dtype(dtype: str) -> str:
+    return "float64" if dtype in ("float64", "complex128") else "float32"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What one output must hold. Without `allowed` and `other`, the argument's rtol and atol decide."""
+
+    argument: Argument
+    expected: Array
+    allowed: Array | None = None
+    other: Array | None = None
+
+    @classmethod
+    def of(cls, argument: Argument, blobs: Blobs) -> "Answer":
+        assert argument.expected is not None
+        allowed = other = None
+        if argument.allowed:
+            allowed = np.frombuffer(blobs[argument.allowed], allowance_dtype(argument.dtype))
+            allowed = allowed.reshape(argument.shape)
+        if argument.other:
+            other = as_array(blobs[argument.other], argument)
+        return cls(argument, as_array(blobs[argument.expected], argument), allowed, other)
+
+    def accepts(self, got: Array) -> bool:
+        good, share = self.compare(got)
+        return bool(good.all()) and share <= TYPICAL_SHARE
+
+    def compare(self, got: Array) -> tuple[NDArray[np.bool_], float]:
+        """Which elements are right, and the root mean square of the errors as shares of those allowed."""
+        argument, expected, other = self.argument, self.expected, self.other
+        inexact = is_inexact(argument.dtype)
+        if not inexact and self.allowed is None and (other is not None or not (argument.rtol or argument.atol)):
+            good = got == expected if other is None else (got == expected) | (got == other)
+            if argument.dtype == "bool":  # NumPy would take the poison for True.
+                good = good & (got.view(np.uint8) != poison_byte("bool"))
+            return np.asarray(good), 0.0
+        if got.dtype.kind not in "fc" or got.itemsize < 4:
+            kind = np.float32 if inexact else np.float64
+            got, expected = got.astype(kind), expected.astype(kind)
+            other = None if other is None else other.astype(kind)
+        with np.errstate(all="ignore"):
+            error = np.abs(got - expected)
+            if other is not None and inexact and got.dtype.kind != "c":
+                error = np.abs(got - np.clip(got, np.fmin(expected, other), np.fmax(expected, other)))
+            elif other is not None:
+                error = np.fmin(error, np.abs(got - other))
+            allowed = argument.atol + argument.rtol * np.abs(expected) if self.allowed is None else self.allowed
+            good = np.asarray(error <= allowed)
+            if self.allowed is None or not good.all():
+                good = (good & np.isfinite(expected)) | (got == expected) | (np.isnan(got) & np.isnan(expected))
+                error = np.where(np.isfinite(error), error, 0)
+            if self.allowed is None or not inexact or got.size < _MANY_ELEMENTS:
+                return np.asarray(good), 0.0
+            shares = (error / allowed).reshape(-1)
+            return np.asarray(good), math.sqrt(np.einsum("i,i", shares, shares) / shares.size)
+
+
+def check_output(index: int, got: Array, answer: Answer) -> None:
     """Raises CandidateFailure with the first element that is out of tolerance."""
-    good = _agreement(argument, got, expected)
+    argument, expected = answer.argument, answer.expected
+    subject = "The returned value" if argument.role == "returned" else f"Argument {index}"
+    good, share = answer.compare(got)
     if good.all():
+        if share > TYPICAL_SHARE:
+            raise wrong_answer(
+                Cause.MISMATCH,
+                f"{subject} is slightly wrong throughout: a typical element uses {share:.0%} of its allowed "
+                f"error, and rounding explains at most {TYPICAL_SHARE:.0%}.",
+            )
         return
     where = _first(~good)
     raw = got.reshape(-1)[[int(np.argmax(~good))]].tobytes()  # A NumPy bool would not keep the poison.
     cause, remark = Cause.MISMATCH, f"rtol {argument.rtol:.2g}, atol {argument.atol:.2g}"
+    if answer.allowed is not None:
+        remark = f"allowed error {answer.allowed[where]:.2g}"
+    elif answer.other is not None:
+        remark = "allowed error 0"
     if argument.role != "inout" and set(raw) == {poison_byte(argument.dtype)}:
         cause = Cause.UNWRITTEN_OUTPUT
         remark = "never written, or read before being written; a kernel that updates it needs inplace="
     elif got[where] != got[where]:
         cause, remark = Cause.NOT_A_NUMBER, "not a number"
-    subject = "The returned value" if argument.role == "returned" else f"Argument {index}"
     raise wrong_answer(
         cause,
         f"{subject} is wrong at {list(where)}: got {got[where]!s}, expected {expected[where]!s} ({remark}). "
@@ -69,22 +144,6 @@ def check_input(index: int, got: Array, initial: Array) -> None:
             f"Argument {index} is an input, but changed at {list(where)} from {initial[where]!s} to "
             f"{got[where]!s}. If the kernel is meant to write it, list it in outputs=.",
         )
-
-
-def _agreement(argument: Argument, got: Array, expected: Array) -> NDArray[np.bool_]:
-    if argument.dtype == "bool":  # NumPy would take the poison for True.
-        return np.asarray((got == expected) & (got.view(np.uint8) != poison_byte("bool")))
-    if not (is_inexact(argument.dtype) or argument.rtol or argument.atol):
-        return np.asarray(got == expected)
-    if got.dtype.kind not in "fc" or got.itemsize < 4:
-        got, expected = got.astype(np.float64), expected.astype(np.float64)
-    with np.errstate(all="ignore"):
-        error = np.abs(got - expected)
-        good = np.asarray(error <= argument.atol)
-        if good.all():  # The usual case, in a third of the passes.
-            return good
-        good = (error <= argument.atol + argument.rtol * np.abs(expected)) & np.isfinite(expected)
-        return np.asarray(good | (got == expected) | (np.isnan(got) & np.isnan(expected)))
 
 
 def _first(mask: NDArray[np.bool_]) -> tuple[int, ...]:

@@ -5,18 +5,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from tunefarm.checking import decoys, tolerance
 from tunefarm.checking.arguments import Argument, Role, blob_name
-from tunefarm.checking.check import Array, is_inexact, poison_byte
-from tunefarm.support.mistakes import mistake, place_of, users_code
+from tunefarm.checking.check import Answer, Array, allowance_dtype, is_inexact, poison_byte
+from tunefarm.checking.precision import is_float, sample, widened
+from tunefarm.checking.reference import Answers, Reference
+from tunefarm.checking.sensitivity import Experiments
+from tunefarm.checking.tolerance import Bounds
+from tunefarm.support.mistakes import mistake, place_of
 
-_EPSILONS = {"float64": 2.0**-52, "complex128": 2.0**-52, "float32": 2.0**-23, "complex64": 2.0**-23}
-_EPSILONS |= {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-_FLOAT8_EPSILON = 2.0**-2
-_APPROXIMATION_ULPS = 64  # What a vectorised exp or a reciprocal in place of a division may cost.
-_MAX_RTOL = 0.25
-_FEW_ELEMENTS = 64
+INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
+_EXPERIMENT_SECONDS = 1.0  # Of the reference's time as a workload loads, beyond one nudge.
+_TIGHTENINGS = 8  # Halvings of a tolerance that lets a decoy pass.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,12 @@ class Checking:
     atol: float | None = None
     reduction_length: int | None = None
     may_return: bool = False  # A Python kernel may return its results instead of writing them.
+    overwrites: bool = False  # The reference is known not to read its outputs.
+    structural: Sequence[int] = ()  # Inputs that stress must leave alone: indices, divisors and their like.
+
+    @property
+    def is_given(self) -> bool:
+        return self.rtol is not None or self.atol is not None
 
 
 def random_tensor(
@@ -74,40 +83,6 @@ def describe_arguments(
 ) -> tuple[tuple[Argument, ...], dict[str, bytes]]:
     """The arguments with their roles and expected contents, and the blobs that they name."""
     tensors = [index for index, value in enumerate(values) if isinstance(value, np.ndarray)]
-    roles, expected = _roles_and_answers(values, tensors, checking)
-    blobs: dict[str, bytes] = {}
-
-    def stored(array: Array) -> str:
-        data = array.tobytes()
-        blobs[name := blob_name(data)] = data
-        return name
-
-    inputs = [values[index] for index in tensors if roles[index] != "output"]
-    arguments = []
-    for index, role in sorted(roles.items()):
-        value = values[index] if index < len(values) else expected[index]
-        if role == "scalar":
-            arguments.append(Argument(role=role, dtype=value.dtype.name, value=value.item()))
-            continue
-        answer = expected.get(index)
-        rtol, atol = _tolerances(answer, inputs, checking) if answer is not None else (0.0, 0.0)
-        arguments.append(
-            Argument(
-                role=role,
-                dtype=value.dtype.name,
-                shape=value.shape,
-                initial=None if role in ("output", "returned") else stored(value),
-                expected=None if answer is None else stored(answer),
-                rtol=rtol,
-                atol=atol,
-            )
-        )
-    return tuple(arguments), blobs
-
-
-def _roles_and_answers(
-    values: list[Any], tensors: list[int], checking: Checking
-) -> tuple[dict[int, Role], dict[int, Array]]:
     known = checking.outputs is not None or checking.reference is not None
     roles: dict[int, Role] = dict.fromkeys(range(len(values)), "scalar")
     roles.update(dict.fromkeys(tensors, "input" if known else "free"))
@@ -117,27 +92,141 @@ def _roles_and_answers(
         # With no reference to probe, an output may well be read first, so it is not poisoned.
         roles.update(dict.fromkeys(outputs or (), "free"))
         roles.update(dict.fromkeys(inplace or (), "inout"))
-        return roles, {}
+        describer = Describer(values, roles, checking)
+        return describer.arguments({}), describer.blobs
+    reference = Reference(checking.reference, outputs if outputs is not None else inplace or None)
+    if reference.outputs is None and not checking.may_return:
+        reference.outputs = tensors[-len(reference.results(values)) :]
+    answers, inplace = _answers_and_inplace(reference, values, inplace, checking.overwrites)
+    for index in answers:
+        roles[index] = "returned" if index >= len(values) else "inout" if index in inplace else "output"
+    describer = Describer(values, roles, checking)
+    with np.errstate(all="ignore"):
+        return describer.with_answers(reference, answers, _EXPERIMENT_SECONDS), describer.blobs
 
-    outputs = outputs if outputs is not None else inplace or None
-    if outputs is None:
-        answers = _call_reference(checking.reference, values)
-        if checking.may_return:
-            returned = {len(values) + position: answer for position, answer in enumerate(answers)}
-            return roles | dict.fromkeys(returned, "returned"), returned
-        outputs = tensors[-len(answers) :]
+
+class Describer:
+    """Turns one set of values into arguments, and gathers the blobs that those name."""
+
+    def __init__(self, values: list[Any], roles: dict[int, Role], checking: Checking) -> None:
+        self.blobs: dict[str, bytes] = {}
+        self._values, self._roles, self._checking = values, roles, checking
+        self._read = [index for index in range(len(values)) if roles[index] != "output"]
+        self._inputs = [values[index] for index in self._read if roles[index] != "scalar"]
+
+    def with_answers(
+        self, reference: Reference, answers: Answers, seconds: float, slack: float = 1.0
+    ) -> tuple[Argument, ...]:
+        """Spends about `seconds` more of the reference's time on the tolerances."""
+        checking, elements = self._checking, sum(each.size for each in answers.values())
+        terms = checking.reduction_length or _likely_reduction(elements, self._inputs)
+        if checking.is_given:
+            return self.arguments({index: self._given(index, each, terms, slack) for index, each in answers.items()})
+        affordable = int(seconds / max(reference.seconds, 1e-6))
+        halves = any(is_float(each) and each.itemsize < 4 for each in (*self._inputs, *answers.values()))
+        experiments = Experiments(reference, self._values, self._read, answers, halves or affordable >= 3)
+        if not checking.reduction_length and affordable >= 3 and (found := experiments.terms()):
+            terms = max(found, max(each.size for each in self._inputs) // max(elements, 1))
+        # Many elements tell of one another. A few need more nudges, and so do integers, which have edges.
+        floats = all(map(is_float, answers.values()))
+        wanted = 8 if elements < 1 << 10 else 2 if elements > 1 << 16 and floats else 4
+        runs = max(min(wanted, affordable - 1), 1 if floats else 2)
+        bounds = tolerance.derived_bounds(experiments, answers, terms, runs, slack)
+        return self.arguments({index: self._derived(index, each, terms) for index, each in bounds.items()})
+
+    def against_exact_answer(self, reference: Reference, answers: Answers) -> tuple[Argument, ...]:
+        terms = self._checking.reduction_length or 1
+        experiments = Experiments(reference, self._values, self._read, answers, widen=True)
+        bounds = tolerance.exact_bounds(experiments, answers, terms)
+        return self.arguments({index: self._derived(index, each, terms) for index, each in bounds.items()})
+
+    def arguments(self, outputs: dict[int, Argument]) -> tuple[Argument, ...]:
+        return tuple(outputs.get(index) or self._plain(index, self._values[index]) for index in sorted(self._roles))
+
+    def _plain(self, index: int, value: Any) -> Argument:
+        role = self._roles[index]
+        if role == "scalar":
+            return Argument(role=role, dtype=value.dtype.name, value=value.item())
+        initial = None if role in ("output", "returned") else self._stored(self._values[index])
+        return Argument(role=role, dtype=value.dtype.name, shape=value.shape, initial=initial)
+
+    def _given(self, index: int, expected: Array, terms: int, slack: float) -> Argument:
+        rtol, atol = tolerance.given_tolerances(expected, terms, self._checking.rtol, self._checking.atol)
+        if slack > 1 and is_float(expected):  # The user's atol was chosen for answers of the usual size.
+            atol = max(atol, tolerance.given_tolerances(expected, terms, None, None)[1] * slack)
+        argument = msgspec.structs.replace(
+            self._plain(index, expected), expected=self._stored(expected), rtol=rtol, atol=atol, terms=terms
+        )
+        decoy = decoys.passing_decoy(expected, self._inputs, Answer(argument, expected).accepts)
+        doubt = decoy and f"{decoy} would pass with rtol {rtol:.2g} and atol {atol:.2g}"
+        return msgspec.structs.replace(argument, doubt=decoys.blindness(expected, self._inputs) or doubt)
+
+    def _derived(self, index: int, bounds: Bounds, terms: int) -> Argument:
+        expected, argument = bounds.expected, self._plain(index, bounds.expected)
+
+        def decoy_within(tried: Bounds) -> str:
+            answer = Answer(argument, expected, tried.allowed, tried.other)
+            return decoys.passing_decoy(expected, self._inputs, answer.accepts)
+
+        if (decoy := decoy_within(bounds)) and bounds.allowed is not None:
+            tighter = (bounds.scaled(0.5**halvings) for halvings in range(1, _TIGHTENINGS + 1))
+            if found := next((each for each in tighter if not decoy_within(each)), None):
+                bounds, decoy = found, ""
+        rtol, atol = _enclosing(bounds)
+        kind = allowance_dtype(argument.dtype)
+        return msgspec.structs.replace(
+            argument,
+            expected=self._stored(expected),
+            allowed=None if bounds.allowed is None else self._stored(np.asarray(bounds.allowed, kind)),
+            other=None if bounds.other is None else self._stored(bounds.other),
+            rtol=rtol,
+            atol=atol,
+            terms=terms,
+            doubt=decoys.blindness(expected, self._inputs) or (decoy and f"{decoy} is within rounding of it"),
+        )
+
+    def _stored(self, array: Array) -> str:
+        data = array.tobytes()
+        self.blobs[name := blob_name(data)] = data
+        return name
+
+
+def _enclosing(bounds: Bounds) -> tuple[float, float]:
+    """An rtol and an atol that accept all that `bounds` does."""
+    if bounds.allowed is None and bounds.other is None:
+        return 0.0, 0.0
+    expected = widened(bounds.expected)
+    reach = np.zeros(expected.shape) if bounds.allowed is None else bounds.allowed
+    if bounds.other is not None:
+        reach = reach + np.abs(widened(bounds.other) - expected)
+    shares = sample(reach) / np.abs(sample(expected))
+    shares = shares[np.isfinite(shares)]
+    rtol = float(np.median(shares)) if shares.size and is_float(bounds.expected) else 0.0
+    rest = reach - rtol * np.abs(expected)
+    return rtol, float(np.max(rest, where=np.isfinite(rest), initial=0))
+
+
+def _answers_and_inplace(
+    reference: Reference, values: list[Any], inplace: list[int] | None, overwrites: bool
+) -> tuple[Answers, Sequence[int]]:
+    outputs = reference.outputs or ()
     probe = [
         poisoned(value) if index in outputs and index not in (inplace or ()) else value
         for index, value in enumerate(values)
     ]
-    expected = _answers(checking.reference, probe, outputs)
-    if inplace is None:
-        # If the poison changed the answer, the kernel works in place. A comparison leaves no NaN to show it.
-        unpoisoned = _answers(checking.reference, values, outputs)
-        if any(unpoisoned[index].tobytes() != expected[index].tobytes() for index in outputs):
-            inplace, expected = outputs, unpoisoned
-    roles.update({index: "inout" if index in (inplace or ()) else "output" for index in outputs})
-    return roles, expected
+    answers = reference.answers(probe)
+    if inplace is not None or not outputs:
+        return answers, inplace or ()
+    if overwrites and not any(_has_poison(answers[index]) for index in outputs):
+        return answers, ()
+    # If the poison changed the answer, the kernel works in place. A comparison leaves no NaN to show it.
+    unpoisoned = reference.answers(values)
+    differs = any(unpoisoned[index].tobytes() != answers[index].tobytes() for index in outputs)
+    return unpoisoned, outputs if differs else ()
+
+
+def _has_poison(array: Array) -> bool:
+    return bytes([poison_byte(array.dtype.name)]) * array.itemsize in array.tobytes()
 
 
 def _positions(
@@ -159,64 +248,8 @@ def poisoned(array: Array) -> Array:
     )
 
 
-def _call_reference(reference: Callable[..., Any], values: list[Any]) -> list[Array]:
-    with users_code("The reference failed", reference), np.errstate(all="ignore"):
-        result = reference(
-            *(value.copy() if isinstance(value, np.ndarray) else value.item() for value in values)
-        )
-        results = list(result) if isinstance(result, list | tuple) else [result]
-        answers = [np.asarray(each.detach().cpu() if hasattr(each, "detach") else each) for each in results]
-    if not answers or any(answer.dtype.kind in "OSU" for answer in answers):
-        raise mistake(place_of(reference), "The reference must return a list with an array for each output.")
-    return answers
-
-
-def _answers(reference: Callable[..., Any], values: list[Any], outputs: list[int]) -> dict[int, Array]:
-    answers = _call_reference(reference, values)
-    if len(answers) != len(outputs):
-        raise mistake(
-            place_of(reference),
-            f"The reference gave {len(answers)} array(s) for {len(outputs)} output(s). Return one for each.",
-        )
-    expected = {}
-    for index, answer in zip(outputs, answers, strict=True):
-        wanted = values[index]
-        if answer.squeeze().shape != wanted.squeeze().shape:
-            raise mistake(
-                place_of(reference),
-                f"The reference gave shape {answer.shape} for argument {index}, "
-                f"whose shape is {wanted.shape}. "
-                "Check outputs= and the order of the results.",
-            )
-        with np.errstate(all="ignore"):
-            expected[index] = answer.reshape(wanted.shape).astype(wanted.dtype)
-    return expected
-
-
-def _tolerances(expected: Array, inputs: list[Array], checking: Checking) -> tuple[float, float]:
-    """Rounding errors add like a random walk, so the allowance grows as a reduction length's root."""
-    if not is_inexact(expected.dtype.name):
-        return float(checking.rtol or 0), float(checking.atol or 0)
-    floats = [array for array in (expected, *inputs) if is_inexact(array.dtype.name)]
-    epsilon = max(_EPSILONS.get(array.dtype.name, _FLOAT8_EPSILON) for array in floats)
-    length = checking.reduction_length or _likely_reduction(expected, inputs)
-    floor = _APPROXIMATION_ULPS if epsilon <= _EPSILONS["float32"] else 4
-    rtol = (
-        min(epsilon * (floor + 4 * math.sqrt(length)), _MAX_RTOL) if checking.rtol is None else checking.rtol
-    )
-    # An element near zero is the difference of large terms, and carries their error.
-    scale = _root_mean_square(expected)
-    if expected.size < _FEW_ELEMENTS and len(floats) > 1:
-        scale = max(scale, min(map(_root_mean_square, floats[1:])))
-    return float(rtol), float(rtol * scale if checking.atol is None else checking.atol)
-
-
-def _likely_reduction(output: Array, inputs: list[Array]) -> int:
-    """For a kernel that we cannot look into. A matmul's inputs, flat or not, give at least its root."""
+def _likely_reduction(elements: int, inputs: list[Array]) -> int:
+    """From the shapes alone. A matmul's inputs, flat or not, give at least its root."""
     largest = max((array.size for array in inputs), default=1)
-    return max(largest // max(output.size, 1), math.isqrt(largest), 1)
-
-
-def _root_mean_square(array: Array) -> float:
-    magnitudes = np.abs(array[np.isfinite(array)]).astype(np.float64)
-    return float(np.sqrt(np.mean(magnitudes**2))) if magnitudes.size else 0.0
+    longest = max((max(array.shape) for array in inputs if array.ndim > 1), default=1)
+    return max(largest // max(elements, 1), math.isqrt(largest), longest)

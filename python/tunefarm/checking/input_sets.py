@@ -1,0 +1,124 @@
+"""The further inputs of the deep check, with their answers: more draws, and stress inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tunefarm.checking.arguments import Argument, InputSet
+from tunefarm.checking.precision import is_float, widened
+from tunefarm.checking.problem import INPUT_SEED, Checking, Describer, as_arguments
+from tunefarm.checking.reference import Answers, Reference
+from tunefarm.checking.stress import NEAR_COPIES, STRESSES, Stress
+
+Draw = Callable[[np.random.Generator], Sequence[Any]]
+Made = tuple[InputSet, dict[str, bytes]]
+
+EXACT = "the same inputs, against their answer in double precision"
+# In the order in which they are made. A number is a further draw.
+PLAN: tuple[int | str | Stress, ...] = (1, EXACT, *STRESSES[:3], 2, *STRESSES[3:], *NEAR_COPIES, *range(3, 9))
+_SET_SECONDS = 0.4  # Of the reference's time, beyond the two calls that every set needs.
+_STRESS_SLACK = 8.0  # Stress looks for gross failures, and honest code may be less accurate there.
+_FEW_ELEMENTS = 1 << 12  # Outputs this small show a rare fault rarely, and get the last six draws.
+_POOR_ACCURACY = 0.25
+
+
+class InputSets:
+    """`arguments` describe the first draw, and every set has their roles and shapes."""
+
+    def __init__(self, draw: Draw, checking: Checking, arguments: Sequence[Argument]) -> None:
+        assert checking.reference is not None
+        self._draw, self._arguments = draw, arguments
+        self._checking = replace(checking, reduction_length=max(each.terms for each in arguments))
+        self._roles = {index: each.role for index, each in enumerate(arguments)}
+        written = [index for index, role in self._roles.items() if role in ("output", "inout")]
+        given = checking.outputs if checking.outputs is not None else checking.inplace
+        self._first = self._drawn(0)
+        order = [index % len(self._first) for index in given or written]
+        self._reference = Reference(checking.reference, order if written else None)
+        self._answers = self._reference.answers(self._first)
+
+    def make(self, position: int) -> Made | None:
+        """The set at this place in PLAN, or None if it does not apply."""
+        step = PLAN[position]
+        with np.errstate(all="ignore"):
+            if isinstance(step, Stress):
+                return self._stressed(step, np.random.default_rng(position))
+            return self._another_draw(step) if isinstance(step, int) else self._exact()
+
+    def _drawn(self, number: int) -> list[Any]:
+        return as_arguments(self._draw(np.random.default_rng(INPUT_SEED + number)), self._draw)
+
+    def _another_draw(self, number: int) -> Made | None:
+        if number > 2 and sum(each.size for each in self._answers.values()) > _FEW_ELEMENTS:
+            return None
+        values = self._drawn(number)
+        if list(map(_outline, values)) != list(map(_outline, self._first)):
+            return None
+        values = [new if isinstance(new, np.ndarray) else self._first[at] for at, new in enumerate(values)]
+        if self._is_first(values) or not (answers := self._reference.attempt(values, self._answers)):
+            return None
+        return self._described(f"draw {number + 1} of the inputs (seed {INPUT_SEED + number})", values, answers)
+
+    def _stressed(self, stress: Stress, rng: np.random.Generator) -> Made | None:
+        places = [
+            index
+            for index, value in enumerate(self._first)
+            if self._roles[index] in ("input", "inout") and index not in self._checking.structural
+            if stress.takes(value)
+        ]
+        if stress.only is not None:
+            places = [places[stress.only]] if len(places) > (stress.only == 0) else []
+        for attempt in range(len(stress.floats) if places else 0):
+            values = list(self._first)
+            for index in places:
+                values[index] = stress.applied(values[index], attempt, rng)
+            if self._is_first(values) or not all(_as_finite(values[at], self._first[at]) for at in places):
+                continue
+            answers = self._reference.attempt(values, self._answers)
+            if answers and all(_as_finite(answers[index], each) for index, each in self._answers.items()):
+                terms = self._checking.reduction_length or 1
+                slack = max(_STRESS_SLACK, terms**0.5 / 4 if stress.correlated else 0)
+                return self._described(stress.name, values, answers, slack, near=stress.only is not None)
+        return None
+
+    def _exact(self) -> Made | None:
+        """For a function whose own rounding ruins its answer, so that a kernel that does better is known."""
+        if self._checking.is_given or not any(is_float(each) and each.itemsize < 4 for each in self._first):
+            return None
+        wide = [widened(each) if is_float(each) else each for each in self._first]
+        exact = self._reference.attempt(wide, self._answers) or {}
+        if not any(
+            np.linalg.norm(widened(self._answers[index]) - each) > _POOR_ACCURACY * np.linalg.norm(each)
+            for index, each in exact.items()
+            if is_float(each)
+        ):
+            return None
+        describer = Describer(self._first, self._roles, self._checking)
+        arguments = describer.against_exact_answer(self._reference, self._answers)
+        return InputSet(name=EXACT, arguments=arguments, stress=True), describer.blobs
+
+    def _described(
+        self, name: str, values: list[Any], answers: Answers, slack: float = 1.0, near: bool = False
+    ) -> Made:
+        describer = Describer(values, self._roles, self._checking)
+        arguments = describer.with_answers(self._reference, answers, _SET_SECONDS, slack)
+        return InputSet(name=name, arguments=arguments, stress=slack > 1, near_copy=near), describer.blobs
+
+    def _is_first(self, values: list[Any]) -> bool:
+        return all(
+            new.tobytes() == old.tobytes()
+            for index, (new, old) in enumerate(zip(values, self._first, strict=True))
+            if self._roles[index] != "output"
+        )
+
+
+def _outline(value: Any) -> object:
+    """What a kernel was built for. A whole number may be a length, and the arrays may depend on it."""
+    counts = not isinstance(value, np.ndarray) and not is_float(value)
+    return value.dtype, value.shape, value.item() if counts else None
+
+
+def _as_finite(new: Any, old: Any) -> bool:
+    return not is_float(new) or bool((np.isfinite(new) | ~np.isfinite(old)).all())

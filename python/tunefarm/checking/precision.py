@@ -1,0 +1,48 @@
+"""What each element type can hold, and which of an array's values are marks and not measurements."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tunefarm.checking.check import Array, is_inexact
+
+SINGLE_ROUNDOFF = 2.0**-24
+_SMALLEST_MASK = 1e4
+
+
+def roundoff(dtype: np.dtype[Any]) -> float:
+    """The largest relative error of one rounding to a floating-point type."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+def underflow(dtype: np.dtype[Any]) -> float:
+    """What a result near zero may lose. Vector code flushes subnormal numbers, except float16's."""
+    limits = ml_dtypes.finfo(dtype)
+    return float(limits.smallest_subnormal if limits.minexp > -100 else 4 * limits.smallest_normal)
+
+
+def is_float(value: Any) -> bool:
+    return is_inexact(value.dtype.name)
+
+
+def widened(value: Any) -> Any:
+    """A copy in double precision."""
+    return value.astype(np.complex128 if value.dtype.kind == "c" else np.float64)
+
+
+def masks(values: Array) -> Array:
+    """Where `values` holds an infinity, a NaN or one huge repeated number, such as -1e9 for "left out"."""
+    sizes = np.abs(values)
+    found = np.asarray(~np.isfinite(sizes))
+    largest = np.max(sizes, where=~found, initial=0)
+    if largest >= _SMALLEST_MASK * 0.99:  # bfloat16 rounds 1e4 down.
+        peaks = sizes == largest
+        if np.count_nonzero(peaks) > 1 and np.max(sizes, where=~(found | peaks), initial=0) < largest / 64:
+            found |= peaks
+    return found
+
+
+def sample(values: Array, most: int = 1 << 13) -> Array:
+    """Enough of the elements for a median. The step is odd, so that it does not follow one column."""
+    return values.reshape(-1)[:: values.size // most | 1]

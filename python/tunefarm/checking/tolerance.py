@@ -1,0 +1,182 @@
+"""Each output element's allowed error: how far honest rounding and reordering can move it.
+
+An element y has a sensitivity S: its change, per unit, when every input moves by a small random share of
+itself. For a sum, S is the root of the sum of the terms' squares. Adding n terms in any order with unit
+roundoff u errs by about 0.3 u sqrt(n) times the greater of S and |y|, and the factors below are ten times that.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tunefarm.checking.check import Array
+from tunefarm.checking.precision import (
+    SINGLE_ROUNDOFF,
+    is_float,
+    masks,
+    roundoff,
+    sample,
+    underflow,
+    widened,
+)
+from tunefarm.checking.reference import Answers
+from tunefarm.checking.sensitivity import Experiments, Nudge
+
+_APPROXIMATION = 64  # Roundoffs that a polynomial exp, or a reciprocal in place of a division, may cost.
+_SUM_OF_ANSWER, _SUM_OF_SENSITIVITY = 2, 4  # Times u sqrt(n).
+_NARROW_OF_ANSWER, _NARROW_OF_SENSITIVITY = 3, 5  # Roundoffs of a 16-bit or 8-bit output type.
+_WRITTEN_ERRORS = 8  # Times the typical error of the reference in its own precision.
+_NUDGE, _INTEGER_NUDGE = 2.0**-10, 2.0**-12
+_LIFT = 16  # How far the other elements may raise one's sensitivity, which a few nudges can underrate.
+_JUMP = 16  # A nudge that moves an element this much more one way than the other has crossed a step.
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """An element is right within `allowed` of `expected` or `other`; a float, also between the two."""
+
+    expected: Array
+    allowed: Array | None = None
+    other: Array | None = None
+
+    def scaled(self, factor: float) -> "Bounds":
+        """A float keeps the room of one rounding."""
+        assert self.allowed is not None
+        least = 2 * roundoff(self.expected.dtype) * _sizes(self.expected) if is_float(self.expected) else 0
+        return replace(self, allowed=np.maximum(self.allowed * factor, np.minimum(self.allowed, least)))
+
+
+def derived_bounds(
+    experiments: Experiments, written: Answers, terms: int, runs: int, slack: float
+) -> dict[int, Bounds]:
+    """Calls the reference about `runs` times. `slack` widens the part that long sums and polynomials need."""
+    floats = [each for each in written.values() if is_float(each)]
+    size = max([_NUDGE, *(2 * roundoff(each.dtype) for each in floats)]) if floats else _INTEGER_NUDGE
+    tried = [experiments.nudge(size, runs > 1) for _ in range(max(runs // 2, 1)) if experiments.can_nudge]
+    nudges = [each for each in tried if each]
+    return {
+        index: _float_bounds(experiments, index, answer, nudges, terms, slack)
+        if is_float(answer)
+        else _integer_bounds(experiments, index, answer, nudges, terms)
+        for index, answer in written.items()
+    }
+
+
+def exact_bounds(experiments: Experiments, written: Answers, terms: int) -> dict[int, Bounds]:
+    """Around the double-precision answer alone, with no allowance for the reference's own rounding."""
+    exact = {index: experiments.centre[index].astype(each.dtype) for index, each in written.items()}
+    bounds = derived_bounds(experiments, exact, terms, 2, 1)
+    return {
+        index: replace(each, allowed=each.allowed + _sizes(each.expected) / 8)
+        if each.allowed is not None and is_float(each.expected)
+        else each
+        for index, each in bounds.items()
+    }
+
+
+def given_tolerances(
+    expected: Array, terms: int, rtol: float | None, atol: float | None
+) -> tuple[float, float]:
+    """The user's `rtol` and `atol`, with a value for the one that is left out."""
+    if not is_float(expected):
+        return float(rtol or 0), float(atol or 0)
+    if rtol is None:
+        of_answer, of_sensitivity = _factors(expected.dtype, terms, 1)
+        rtol = of_answer + of_sensitivity
+    if atol is None:  # An element near zero is the difference of large terms, and carries their error.
+        sizes = _sizes(expected)[~masks(widened(expected))]
+        atol = rtol * math.sqrt(np.mean(sizes**2)) if sizes.size else 0
+    return float(rtol), float(atol)
+
+
+def _factors(dtype: np.dtype[Any], terms: int, slack: float) -> tuple[float, float]:
+    """Of |y| and of S. Types narrower than float32 are taken to be summed in float32."""
+    own = roundoff(dtype)
+    unit, root = min(own, SINGLE_ROUNDOFF), math.sqrt(terms)
+    # A very long sum of one sign rounds its smallest terms away, and those errors do not cancel.
+    absorbed = min((terms * unit) ** 1.5, 1) / 4
+    of_answer = slack * (unit * (_APPROXIMATION + _SUM_OF_ANSWER * root) + absorbed)
+    of_sensitivity = slack * unit * (_APPROXIMATION + _SUM_OF_SENSITIVITY * root)
+    narrow = own if own > unit else 0
+    return of_answer + _NARROW_OF_ANSWER * narrow, of_sensitivity + _NARROW_OF_SENSITIVITY * narrow
+
+
+def _float_bounds(
+    experiments: Experiments, index: int, written: Array, nudges: Sequence[Nudge], terms: int, slack: float
+) -> Bounds:
+    centre = widened(experiments.centre[index])
+    expected = centre.astype(written.dtype)
+    # A reference may name its type's largest number, or overflow on purpose.
+    expected = np.where(np.isfinite(expected) & np.isfinite(written), expected, written)
+    sizes, other = _sizes(expected), written
+    squares = np.zeros(written.shape)
+    for nudge in nudges:
+        moved = _sizes(nudge.forth[index] - centre)
+        if nudge.back is not None:
+            back = _sizes(nudge.back[index] - centre)
+            less, more = np.minimum(moved, back), np.maximum(moved, back)
+            if (jumped := more > _JUMP * less).any():
+                beyond = np.where(moved > back, nudge.forth[index], nudge.back[index]).astype(written.dtype)
+                other = np.where(jumped & (more > _sizes(widened(other) - centre)), beyond, other)
+            moved = np.where(jumped, less, more)
+        squares += (moved / nudge.size) ** 2
+    own = np.sqrt(squares / len(nudges)) if nudges else np.where(masks(widened(expected)), 0, sizes)
+    # Without a wider answer, the reference's rounding adds to the kernel's.
+    of_answer, of_sensitivity = _factors(written.dtype, terms, slack * (1 if experiments.is_wide else 2))
+    allowed = of_answer * sizes + of_sensitivity * _pooled(own, sizes, experiments.input_size)
+    if experiments.is_wide:
+        # The function as it was written is right by definition, and so is its like in another order.
+        errors = _sizes(widened(written) - widened(expected))
+        shares = sample(errors) / np.maximum(sample(allowed), np.finfo(np.float64).tiny)
+        excess = _WRITTEN_ERRORS * math.sqrt(np.mean(np.minimum(shares, 1e6) ** 2)) if shares.size else 0
+        allowed = allowed * max(excess, 1)
+    allowed = allowed + underflow(written.dtype)
+    other = np.where(_sizes(widened(other) - widened(expected)) > allowed / 4, other, expected)
+    return Bounds(expected, allowed, None if other.tobytes() == expected.tobytes() else other)
+
+
+def _pooled(own: Array, sizes: Array, input_size: float) -> Array:
+    """Sensitivities with what the other elements tell of them."""
+    seen = sample(own)
+    seen = seen[seen > 0] if seen.any() else own[own > 0]
+    if not seen.size:
+        return own
+    median, high = np.quantile(seen, [0.5, 0.9])
+    # No nudge shows a cancellation inside the function, such as that of 1 + erf(x) far below zero.
+    floor = max(median, min(seen.mean(), input_size))
+    return np.asarray(np.maximum(np.maximum(own, floor), np.minimum(_LIFT * (own + sizes), high)))
+
+
+def _integer_bounds(
+    experiments: Experiments, index: int, written: Array, nudges: Sequence[Nudge], terms: int
+) -> Bounds:
+    """Exact, but for elements that lie at the edge between two answers."""
+    if not nudges:
+        return Bounds(written)
+    numbers, other, allowed = widened(written), written, np.zeros(written.shape)
+    honest = sum(_factors(np.dtype(np.float32), terms, 1))
+    leaps = False
+    for nudge in nudges:
+        sides = [side[index] for side in (nudge.forth, nudge.back) if side]
+        moves = [widened(side) - numbers for side in sides]
+        for side, move in zip(sides, moves, strict=True):
+            other = np.where(np.abs(move) == 1, side, other)
+        # Where units are finer than the nudge, the integer behaves like the float that it was rounded from.
+        smooth = (np.abs(moves[0]) > 1) & (np.abs(moves[0] + moves[-1]) <= 2)
+        allowed = np.maximum(allowed, smooth * np.ceil(honest * np.abs(moves[0]) / nudge.size))
+        leaps = leaps or any(((np.abs(move) > 1) & ~smooth).any() for move in moves)
+    # An index may leap to a rival that is better by no more than rounding.
+    if leaps and (slight := experiments.nudge(honest / 4, both_ways=True)):
+        for answers in filter(None, (slight.forth, slight.back, experiments.centre)):
+            other = np.where(answers[index] != written, answers[index], other)
+    other = other.astype(written.dtype)
+    return Bounds(written, allowed if allowed.any() else None, other if (other != written).any() else None)
+
+
+def _sizes(values: Array) -> Array:
+    """Magnitudes in double precision, with zero for what is not finite."""
+    sizes = np.abs(values if values.dtype in (np.float64, np.complex128) else widened(values))
+    return np.asarray(np.where(np.isfinite(sizes), sizes, 0))
