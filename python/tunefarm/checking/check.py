@@ -136,9 +136,10 @@ def check_output(index: int, got: Array, answer: Answer) -> None:
 
 def check_input(index: int, got: Array, initial: Array) -> None:
     """Raises CandidateFailure if an input has changed by so much as a bit."""
-    changed = got.reshape(-1).view(np.uint8) != initial.reshape(-1).view(np.uint8)
+    word = f"u{min(got.itemsize, 8)}"
+    changed = got.reshape(-1).view(word) != initial.reshape(-1).view(word)
     if changed.any():
-        where = _first(changed.reshape(*got.shape, got.itemsize).any(axis=-1))
+        where = _first(changed.reshape(*got.shape, -1).any(axis=-1))
         raise wrong_answer(
             Cause.ALTERED_INPUT,
             f"Argument {index} is an input, but changed at {list(where)} from {initial[where]!s} to "

@@ -7,8 +7,8 @@ The pristine contents stay in the supervisor's private memory, out of any candid
 import contextlib
 import math
 import mmap
+from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
 from tunefarm.checking import check
@@ -18,7 +18,7 @@ from tunefarm.records.status import Cause
 
 GUARD_BYTES = mmap.PAGESIZE
 # No two neighbours alike, so that a stray copy or a constant is unlikely to match it.
-_GUARD = (np.arange(GUARD_BYTES) * 37 % 251 + 1).astype(np.uint8)
+_GUARD = (np.arange(2 * GUARD_BYTES) * 37 % 251 + 1).astype(np.uint8)
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later.
 
 
@@ -27,19 +27,37 @@ class Buffer:
 
     def __init__(self, index: int, argument: Argument, blobs: Blobs) -> None:
         self.index = index
+        self.size = math.prod(argument.shape) * check.numpy_dtype(argument.dtype).itemsize
+        self.hold(argument, blobs)
+        self._allocate()
+
+    def hold(self, argument: Argument, blobs: Blobs) -> None:
+        """Takes other contents of the same shape, for `reset` to put in."""
         self.argument = argument
         self.initial = blobs[argument.initial] if argument.initial else None
-        self._expected = blobs[argument.expected] if argument.expected else None
-        self.size = math.prod(argument.shape) * check.numpy_dtype(argument.dtype).itemsize
+        self._answer = check.Answer.of(argument, blobs) if argument.expected else None
+
+    def _allocate(self) -> None:
         self._memory = mmap.mmap(-1, self.size + 2 * GUARD_BYTES, mmap.MAP_SHARED)
         self.guarded = np.frombuffer(self._memory, np.uint8)
-        self.data = self.guarded[GUARD_BYTES : GUARD_BYTES + self.size]
-        self.array = check.as_array(self.data, argument)
-        self.address = int(self.guarded.ctypes.data) + GUARD_BYTES
+        self._view(GUARD_BYTES)
 
-    def reset(self) -> None:
-        self.guarded[:GUARD_BYTES] = self.guarded[-GUARD_BYTES:] = _GUARD
-        self.restore()
+    def _view(self, offset: int) -> None:
+        self.offset = offset
+        self.data = self.guarded[offset : offset + self.size]
+        self.array = check.as_array(self.data, self.argument)
+        self.address = int(self.guarded.ctypes.data) + offset
+        self._bands = {
+            "past the end": self.guarded[offset + self.size :],
+            "before the start": self.guarded[:offset][::-1],
+        }
+
+    def reset(self, keep: bool = False) -> None:
+        """With `keep`, only the guard bands."""
+        for band in self._bands.values():
+            band[:] = _GUARD[: len(band)]
+        if not keep:
+            self.restore()
 
     def restore(self) -> None:
         if self.initial is None:
@@ -53,9 +71,8 @@ class Buffer:
             self._memory.madvise(_MADV_POPULATE_WRITE)
 
     def check_guards(self) -> None:
-        after, before = self.guarded[-GUARD_BYTES:] != _GUARD, self.guarded[:GUARD_BYTES] != _GUARD
-        for side, changed in (("past the end", after), ("before the start", before[::-1])):
-            if changed.any():
+        for side, band in self._bands.items():
+            if (changed := band != _GUARD[: len(band)]).any():
                 distance = int(np.argmax(changed)) // self.array.itemsize + 1
                 raise check.wrong_answer(
                     Cause.OUT_OF_BOUNDS,
@@ -66,9 +83,8 @@ class Buffer:
     def check_contents(self) -> None:
         if self.argument.role == "input" and self.initial is not None:
             check.check_input(self.index, self.array, check.as_array(self.initial, self.argument))
-        elif self._expected is not None:
-            expected = check.as_array(self._expected, self.argument)
-            check.check_output(self.index, self.argument, self.array, expected)
+        elif self._answer is not None:
+            check.check_output(self.index, self.array, self._answer)
 
 
 class Arena:
@@ -78,16 +94,20 @@ class Arena:
 
     @classmethod
     def allocate(cls, problem: Problem, blobs: Blobs) -> "Arena":
-        tensors = ((index, each) for index, each in enumerate(problem.arguments) if each.role != "scalar")
-        return cls(problem, {index: Buffer(index, argument, blobs) for index, argument in tensors})
+        return cls.holding(problem, problem.arguments, blobs)
+
+    @classmethod
+    def holding(
+        cls, problem: Problem, arguments: Sequence[Argument], blobs: Blobs, kind: type[Buffer] | None = None
+    ) -> "Arena":
+        tensors = ((index, each) for index, each in enumerate(arguments) if each.role != "scalar")
+        return cls(problem, {index: (kind or Buffer)(index, argument, blobs) for index, argument in tensors})
 
     def for_program(self, program: Program, blobs: Blobs) -> "Arena":
         """The same buffers, but for the inputs that `program` wants in a layout of its own."""
-        buffers = dict(self.buffers)
-        for repacking in program.repackings:
-            original = self.problem.arguments[repacking.index]
-            argument = msgspec.structs.replace(original, shape=repacking.shape, initial=repacking.blob)
-            buffers[repacking.index] = Buffer(repacking.index, argument, blobs)
+        buffers, arguments = dict(self.buffers), program.repacked(self.problem.arguments)
+        for each in program.repackings:
+            buffers[each.index] = Buffer(each.index, arguments[each.index], blobs)
         return Arena(self.problem, buffers)
 
     @property

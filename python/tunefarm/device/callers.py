@@ -8,7 +8,7 @@ import sys
 import time
 import types
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import cloudpickle
 import numpy as np
@@ -30,6 +30,12 @@ class Caller(Protocol):
         """Total seconds inside `calls` calls."""
 
 
+@runtime_checkable
+class MovableCaller(Caller, Protocol):
+    def bind(self) -> None:
+        """Takes the arena's buffers where they now are."""
+
+
 def _arguments(arena: Arena, tensors: dict[int, Any]) -> list[Any]:
     passed = ((index, each) for index, each in enumerate(arena.problem.arguments) if each.role != "returned")
     return [tensors.get(index, argument.value) for index, argument in passed]
@@ -46,13 +52,18 @@ class NativeCaller:
         timer = native_timer()
         assert timer is not None
         self._time_calls = timer["time_calls"]
-        self._preparation = CallPreparation(arena, cold)
-        tensors = {index: _view(buffer, buffer.address, device) for index, buffer in arena.buffers.items()}
-        self._call = [function, *_arguments(arena, tensors)]
+        self._function, self._arena, self._cold, self._device = function, arena, cold, device
+        self.bind()
+
+    def bind(self) -> None:
+        arena = self._arena
+        self._preparation = CallPreparation(arena, self._cold)
+        tensors = {index: _view(each, each.address, self._device) for index, each in arena.buffers.items()}
+        self._call = [self._function, *_arguments(arena, tensors)]
         self.flush = self._preparation.flush
 
     def first_call(self) -> float:
-        return self.time_calls(1)
+        return float(self._time_calls(0, 0, 1, *self._call))  # The supervisor has filled the arena.
 
     def time_calls(self, calls: int) -> float:
         return float(self._time_calls(*self._preparation.table, calls, *self._call))
@@ -122,7 +133,12 @@ class PythonCaller:
     def __init__(self, path: Path, program: Program, arena: Arena, cold: bool) -> None:
         threadpool_limits(arena.problem.threads)  # NumPy's BLAS was loaded before the count was known.
         self._function = _maker(path, program)(**program.knobs)
-        self._preparation = CallPreparation(arena, cold)
+        self._arena, self._cold = arena, cold
+        self.bind()
+
+    def bind(self) -> None:
+        arena = self._arena
+        self._preparation = CallPreparation(arena, self._cold)
         self._arguments = _arguments(arena, {index: buffer.array for index, buffer in arena.buffers.items()})
         self._returned = arena.with_role("returned")
         self.flush = self._preparation.flush

@@ -51,14 +51,13 @@ class ForkedSubject:
         self._pid: int | None = None
         self._bystanders: set[int] = set()  # The supervisor's children from before this turn.
         self._next_look = 0.0
+        self._frozen = False
         self.flush: str | None = None
 
     def start(self, cutoff_seconds: float | None) -> float:
         self._arena.reset()
-        self._fork()
+        self._launch()
         timeout = self._timing.timeout
-        self.flush = self._answer(max(timeout, LOAD_SECONDS))
-        self._stage = Stage.RUN
         cutting = cutoff_seconds is not None and cutoff_seconds < timeout
         try:
             seconds = self._turn(0, False, cutoff_seconds if cutoff_seconds and cutting else timeout)
@@ -71,6 +70,12 @@ class ForkedSubject:
             raise
         return seconds
 
+    def call(self) -> float:
+        """Calls once on whatever the arena holds, and checks nothing. The first call loads the program."""
+        if self._pid is None:
+            self._launch()
+        return self._turn(0, False, self._timing.timeout)
+
     def sample(self, calls: int, warm_up: bool) -> float:
         return self._turn(calls, warm_up, self._timing.timeout) / calls
 
@@ -78,6 +83,11 @@ class ForkedSubject:
         if self._pid is not None:
             self._bystanders = children(os.getpid())
             self._end()
+
+    def _launch(self) -> None:
+        self._fork()
+        self.flush = self._answer(max(self._timing.timeout, LOAD_SECONDS))
+        self._stage, self._frozen = Stage.RUN, False
 
     def _fork(self) -> None:
         ours, theirs = socket.socketpair()
@@ -100,14 +110,15 @@ class ForkedSubject:
     def _turn(self, calls: int, warm_up: bool, limit_seconds: float) -> float:
         """Lets the child run for one request. Frozen otherwise, it cannot disturb or spin beside a rival."""
         assert self._pid is not None
-        if calls:  # The first call follows loading with no pause.
+        if self._frozen:  # The first call follows loading with no pause.
             self._bystanders = children(os.getpid())
         with contextlib.suppress(OSError):  # A dead child is reported by _answer.
             self._channel.send(msgspec.msgpack.encode((calls, warm_up)))
-        if calls:
+        if self._frozen:
             self._wake()
         seconds = float(self._answer(limit_seconds))
         signal_tree(self._pid, signal.SIGSTOP)
+        self._frozen = True
         if time.monotonic() >= self._next_look:  # A leak may grow over many turns, each too short for a look.
             self._look_at_child()
         return seconds
@@ -171,7 +182,9 @@ class ForkedSubject:
     def _death(self) -> CandidateFailure:
         status = self._abandon()
         if os.WIFSIGNALED(status):
-            return self._failure(Cause.SIGNAL, f"The kernel was {describe_exit(os.WTERMSIG(status), None)}.")
+            failure = self._failure(Cause.SIGNAL, f"The kernel was {describe_exit(os.WTERMSIG(status), None)}.")
+            failure.signal = os.WTERMSIG(status)
+            return failure
         return self._failure(Cause.EXIT, f"The kernel {describe_exit(None, os.WEXITSTATUS(status))}.")
 
     def _failure(self, cause: Cause, message: str) -> CandidateFailure:

@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
+from tunefarm.device.deep_check import DeepCheck
 from tunefarm.protocol.requests import (
     REQUEST_VERSION,
+    Check,
     Confirm,
     Confirmed,
     Describe,
@@ -40,6 +44,7 @@ class RequestHandler(ABC):
         self.blobs: OrderedDict[str, bytes] = OrderedDict()
         self.routine = Routine(self._subject, move_arguments=self._drop_arena if moves_arguments else None)
         self._arena: Arena | None = None
+        self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
 
     def handle(self, message: bytes) -> bytes:
         """An encoded Envelope in, an encoded Reply out."""
@@ -48,7 +53,7 @@ class RequestHandler(ABC):
             if not 1 <= envelope.version <= REQUEST_VERSION:
                 raise SetupError(
                     f"The host sends requests of version {envelope.version}, and {self.name} reads "
-                    f"version {REQUEST_VERSION}. Install the same release of tunefarm on both."
+                    f"up to version {REQUEST_VERSION}. Install the same release of tunefarm on both."
                 )
             self.blobs.update(envelope.blobs)
             reply = self._answer(msgspec.msgpack.decode(envelope.request, type=Request))
@@ -66,6 +71,10 @@ class RequestHandler(ABC):
 
     def perform(self, request: Work) -> Reply:
         problem = request.problem
+        if isinstance(request, Check):
+            with self._allocating():
+                check = DeepCheck(request, self.blobs, self.backend(problem, request.program))
+            return check.run()
         if isinstance(request, Confirm):
             keys = [(problem, program) for program in request.programs]
             standings, failures = self.routine.confirm(keys, request.timing)
@@ -80,20 +89,27 @@ class RequestHandler(ABC):
         needed = blobs_of(request)
         if missing := needed.difference(self.blobs):
             return Missing(blobs=tuple(missing))
-        self._forget_blobs_beyond(needed)
+        if isinstance(request, Check):
+            self._input_sets = request.set_blobs
+        self._forget_blobs_beyond(needed | self._input_sets)
         return self.perform(request)
 
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
         problem, program = key
         if self._arena is None or self._arena.problem != problem:
-            try:
+            with self._allocating():
                 self._arena = Arena.allocate(problem, self.blobs)
-            except (OSError, OverflowError) as error:
-                raise SetupError(
-                    f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
-                ) from None
         arena = self._arena.for_program(program, self.blobs)
         return self.backend(problem, program).subject(arena, program, timing, self.blobs)
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, OverflowError) as error:
+            raise SetupError(
+                f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
+            ) from None
 
     def _drop_arena(self) -> None:
         self._arena = None

@@ -16,6 +16,7 @@ from tunefarm.pool import Scratch
 from tunefarm.protocol.description import describe, mismatch
 from tunefarm.protocol.requests import (
     LEASE_WAIT_SECONDS,
+    Check,
     Description,
     Measured,
     Problem,
@@ -61,7 +62,9 @@ class Supervisor(RequestHandler):
             if lease.cores != self._leased:
                 self.routine.close()  # The incumbent's threads are pinned to the old cores.
                 self._leased = lease.cores
-            os.sched_setaffinity(0, lease.cores)
+            # Threads on one core take turns, and then a race hardly ever shows.
+            may_race = isinstance(request, Check) and not request.program.generated and threads == 1
+            os.sched_setaffinity(0, {*lease.cores, *here.cores[-2:]} if may_race else lease.cores)
             try:
                 reply = super().perform(request)
             finally:

@@ -3,7 +3,7 @@
 import weakref
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,9 +14,12 @@ from tunefarm.kernels.targets import Target, buildable_target
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Problem, Program, Repacking
-from tunefarm.records.lines import WorkloadInfo
+from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError, require_positive
+
+if TYPE_CHECKING:
+    from tunefarm.kernels.tir.interface import Layout
 
 LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop nest.
 
@@ -29,6 +32,13 @@ class Job:
     program: Program
     blobs: Blobs = field(repr=False)
     build_seconds: float = 0.0
+    layouts: tuple["Layout", ...] = ()  # How the program's repackings were made, for other inputs.
+
+    @property
+    def seal(self) -> str:
+        """Names these very bytes, judged on this basis."""
+        grounds = self.problem.basis or self.problem.arguments
+        return fingerprint(grounds, self.program.blob, self.program.knobs)
 
     @classmethod
     def of(

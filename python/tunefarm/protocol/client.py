@@ -6,7 +6,7 @@ import msgspec
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.protocol.requests import (
-    REQUEST_VERSION,
+    Check,
     Envelope,
     Missing,
     Refused,
@@ -26,22 +26,31 @@ class DeviceClient:
     def __init__(self, exchange: Callable[[bytes, float], bytes]) -> None:
         self._exchange = exchange
         self._held: set[str] = set()  # A guess, which the device corrects by answering Missing.
+        self._held_sets: set[str] = set()  # The latest deep check's, which the device keeps for the next.
+        self._no_deep_check: Refused | None = None
 
     def ask(self, request: Request, blobs: Blobs) -> Reply:
-        """The device's answer. Raises SetupError if it refuses."""
+        """The device's answer. Raises SetupError if it refuses anything but the deep check."""
+        if isinstance(request, Check) and self._no_deep_check:
+            return self._no_deep_check
         needed = blobs_of(request)
-        reply = self._send(request, {name: blobs[name] for name in needed - self._held})
+        reply = self._send(request, {name: blobs[name] for name in needed - self._held - self._held_sets})
         if isinstance(reply, Missing):
             reply = self._send(request, {name: blobs[name] for name in needed.intersection(reply.blobs)})
         if isinstance(reply, Missing):  # It was replaced in between.
             reply = self._send(request, {name: blobs[name] for name in needed})
         if isinstance(reply, Refused):
-            raise SetupError(reply.message)
+            if not isinstance(request, Check):
+                raise SetupError(reply.message)
+            self._no_deep_check = reply  # Timing can go on, and the input sets are too large to send in vain.
+            return reply
+        if isinstance(request, Check):
+            self._held_sets = request.set_blobs
         self._held = needed
         return reply
 
     def _send(self, request: Request, blobs: dict[str, bytes]) -> Reply:
         encoded = msgspec.Raw(msgspec.msgpack.encode(request))
-        message = msgspec.msgpack.encode(Envelope(version=REQUEST_VERSION, request=encoded, blobs=blobs))
+        message = msgspec.msgpack.encode(Envelope(version=request.version, request=encoded, blobs=blobs))
         reply: Reply = _decode_reply(self._exchange(message, patience_seconds(request)))
         return reply

@@ -3,16 +3,16 @@
 Arrays and artifacts are blobs, named by the hash of their bytes so that each is sent once.
 """
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
-from tunefarm.checking.arguments import Argument
+from tunefarm.checking.arguments import Argument, InputSet
 from tunefarm.records.results import MeasureResult
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
 
-REQUEST_VERSION = 1
+REQUEST_VERSION = 2  # The latest that a device reads. Each request travels as the lowest that it needs.
 LEASE_WAIT_SECONDS = 30.0
 LOAD_SECONDS = 60.0  # For a Python kernel's imports, or for linking on the device.
 
@@ -30,14 +30,30 @@ class Problem(_Data, frozen=True, kw_only=True):
     threads: int = 1
     machine: str = ""  # The architecture that artifacts are built for, as `uname -m` spells it.
     cpu_features: tuple[str, ...] = ()  # Those that artifacts may use, as /proc/cpuinfo spells them.
+    strict: bool = False  # Failing on a stress input is a wrong answer.
+    basis: str = ""  # Changes with the inputs, the reference and the tolerances.
+    recipe: str | None = None  # A blob that stays on the host, from which it makes further inputs.
 
     @property
-    def checked(self) -> bool:
+    def has_answers(self) -> bool:
         return any(argument.expected for argument in self.arguments)
 
     @property
+    def doubts(self) -> list[str]:
+        """Why a wrong answer could pass."""
+        return [
+            f"Answers are not called checked: for argument {index}, {argument.doubt}."
+            for index, argument in enumerate(self.arguments)
+            if argument.doubt
+        ]
+
+    @property
+    def checked(self) -> bool:
+        return self.has_answers and not self.doubts
+
+    @property
     def blobs(self) -> set[str]:
-        return {name for argument in self.arguments for name in (argument.initial, argument.expected) if name}
+        return {name for argument in self.arguments for name in argument.blobs}
 
 
 class Repacking(_Data, frozen=True, kw_only=True):
@@ -66,6 +82,13 @@ class Program(_Data, frozen=True, kw_only=True):
     def blobs(self) -> set[str]:
         return {self.blob, *(repacking.blob for repacking in self.repackings)}
 
+    def repacked(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+        changed = {
+            each.index: msgspec.structs.replace(arguments[each.index], shape=each.shape, initial=each.blob)
+            for each in self.repackings
+        }
+        return tuple(changed.get(index, argument) for index, argument in enumerate(arguments))
+
 
 class Incumbent(_Data, frozen=True, kw_only=True):
     """The last clear winner. Its `seconds` set the scale on which the next results are given."""
@@ -75,6 +98,7 @@ class Incumbent(_Data, frozen=True, kw_only=True):
 
 
 class Measure(_Data, frozen=True, kw_only=True, tag=True):
+    version: ClassVar[int] = 1
     problem: Problem
     program: Program
     timing: Timing
@@ -86,16 +110,40 @@ class Measure(_Data, frozen=True, kw_only=True, tag=True):
 
 
 class Confirm(_Data, frozen=True, kw_only=True, tag=True):
+    version: ClassVar[int] = 1
     problem: Problem
     programs: tuple[Program, ...]
     timing: Timing
 
 
+class Check(_Data, frozen=True, kw_only=True, tag=True):
+    """The deep check. The answer is Checked, or Measured with the failure."""
+
+    version: ClassVar[int] = 2
+    problem: Problem
+    program: Program
+    timing: Timing
+    input_sets: tuple[InputSet, ...] = ()  # Repacked already, if the program wants that.
+    seconds: float | None = None  # After this long, the steps that are left are skipped.
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.program,)
+
+    @property
+    def first_arguments(self) -> tuple[Argument, ...]:
+        return self.program.repacked(self.problem.arguments)
+
+    @property
+    def set_blobs(self) -> set[str]:
+        return {name for each in self.input_sets for argument in each.arguments for name in argument.blobs}
+
+
 class Describe(_Data, frozen=True, kw_only=True, tag=True):
-    pass
+    version: ClassVar[int] = 1
 
 
-Work = Measure | Confirm
+Work = Measure | Confirm | Check
 Request = Work | Describe
 
 
@@ -112,6 +160,13 @@ class Measured(_Data, frozen=True, kw_only=True, tag=True):
 class Confirmed(_Data, frozen=True, kw_only=True, tag=True):
     standings: tuple[Standing, ...]  # The winner first.
     failures: dict[int, MeasureResult] = {}  # Of the programs that failed this time, by index.
+
+
+class Checked(_Data, frozen=True, kw_only=True, tag=True):
+    """The program passed: every step if `complete`, and else those that there was time for."""
+
+    caveats: tuple[str, ...]
+    complete: bool
 
 
 class Description(_Data, frozen=True, kw_only=True, tag=True):
@@ -136,13 +191,14 @@ class Refused(_Data, frozen=True, kw_only=True, tag=True):
     message: str
 
 
-Reply = Measured | Confirmed | Description | Missing | Refused
+Reply = Measured | Confirmed | Checked | Description | Missing | Refused
 
 
 def blobs_of(request: Request) -> set[str]:
     if isinstance(request, Describe):
         return set()
-    return request.problem.blobs.union(*(program.blobs for program in request.programs))
+    further = request.set_blobs if isinstance(request, Check) else set()
+    return request.problem.blobs.union(further, *(program.blobs for program in request.programs))
 
 
 def patience_seconds(request: Request) -> float:
@@ -151,5 +207,7 @@ def patience_seconds(request: Request) -> float:
         return LEASE_WAIT_SECONDS
     slow_loads = sum(program.format != "so" for program in request.programs)
     steps = 4 * len(request.programs) + 2  # A first call, a calibration, and a round of each of two stages.
+    if isinstance(request, Check):
+        steps += 3 * len(request.input_sets) + 12 if request.seconds is None else 2
     timing = request.timing
     return LEASE_WAIT_SECONDS + slow_loads * LOAD_SECONDS + steps * timing.timeout + timing.cooldown_interval

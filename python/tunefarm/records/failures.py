@@ -12,6 +12,7 @@ class CandidateFailure(Exception):
     ) -> None:
         super().__init__(message)
         self.error_no, self.stage, self.cause, self.output = error_no, stage, cause, output
+        self.signal: int | None = None  # The one that killed it.
 
     def result(self) -> MeasureResult:
         return MeasureResult(

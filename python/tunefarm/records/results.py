@@ -41,7 +41,10 @@ class MeasureResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     interval: tuple[float, float] | None = None
     depth: str | None = None
     lower_bound: bool = False
-    checked: bool = False
+    checked: bool = False  # Its answer matched the reference's, in every call that was looked at.
+    basis: str = ""  # Fingerprint of the inputs, reference and tolerances that it was judged by.
+    seal: str = ""  # Fingerprint of that basis and the program's bytes, once it has passed the whole deep check.
+    caveats: tuple[str, ...] = ()  # What the deep check found that does not make it wrong.
     noisy: bool = False
     calls: int = 1
     incumbent_costs: tuple[float, ...] = ()  # The incumbent's samples from the same moments.

@@ -60,6 +60,8 @@ class Cause(StrEnum):
     UNWRITTEN_OUTPUT = "unwritten_output"
     ALTERED_INPUT = "altered_input"
     OUT_OF_BOUNDS = "out_of_bounds"
+    KEEPS_STATE = "keeps_state"
+    LATE_WRITE = "late_write"
     DEVICE_LOST = "device_lost"
     NO_DEVICE = "no_device"
 

@@ -4,9 +4,10 @@ import contextlib
 import importlib
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 
@@ -15,6 +16,7 @@ from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller, PythonCaller
 from tunefarm.device.forked import ForkedSubject
 from tunefarm.device.linking import link_here
+from tunefarm.device.watching import ForkedProbe, Observations, WatchingCaller, soil_fresh_memory
 from tunefarm.protocol.requests import Program
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.settings import Timing
@@ -26,10 +28,33 @@ PRELOADABLE = ("numpy", "scipy", "torch")  # Known to survive a fork once import
 THREAD_VARIABLES = ("TVM_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
+class Probe(Protocol):
+    """A program in a process of its own, for the deep check. Any method may raise CandidateFailure."""
+
+    @property
+    def uses_threads(self) -> bool:
+        """Whether other threads have been seen at work in its calls."""
+
+    def call(self) -> float:
+        """Calls once on what the arena holds, leaves the results there, and gives the seconds."""
+
+    def repeat(self, calls: int) -> None:
+        """Calls as timing does."""
+
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     @abstractmethod
     def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject:
         """The program on these arguments, isolated so that its failure harms nothing else."""
+
+    def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Probe:
+        raise SetupError(f"{type(self).__name__} has no deep check.")
+
+    def moves_arguments(self, program: Program) -> bool:
+        """Whether a probe's calls work on the arena itself, wherever its buffers are moved to."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -41,6 +66,31 @@ class ForkingBackend(Backend):
     index: int = 0  # Which GPU, for a kind that has several.
 
     def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject:
+        return self._forked(arena, program, timing, blobs, lambda load: load())
+
+    def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Probe:
+        seen = Observations()
+
+        def watched(load: Callable[[], Caller]) -> Caller:
+            if not program.generated:
+                # OpenMP takes every core once deployed, whatever the count that it was timed with.
+                os.environ["OMP_NUM_THREADS"] = str(max(arena.problem.threads, 2))
+                soil_fresh_memory()
+            return WatchingCaller(load(), arena, seen)
+
+        return ForkedProbe(self._forked(arena, program, timing, blobs, watched), seen)
+
+    def moves_arguments(self, program: Program) -> bool:
+        return program.is_python
+
+    def _forked(
+        self,
+        arena: Arena,
+        program: Program,
+        timing: Timing,
+        blobs: Blobs,
+        in_child: Callable[[Callable[[], Caller]], Caller],
+    ) -> ForkedSubject:
         if program.format not in FORMATS:
             raise SetupError(f"The device loads {', '.join(FORMATS)} artifacts, not {program.format!r}.")
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(arena.problem.threads)))
@@ -56,7 +106,7 @@ class ForkingBackend(Backend):
             return self.load(path, program, arena, timing.cold)
 
         limit = timing.memory_limit_bytes or self.memory_limit_bytes(program, arena)
-        return ForkedSubject(load, arena, timing, limit, self.echo, self.is_predictable(program))
+        return ForkedSubject(lambda: in_child(load), arena, timing, limit, self.echo, self.is_predictable(program))
 
     def load(self, path: Path, program: Program, arena: Arena, cold: bool) -> Caller:
         """Runs in the candidate's process."""

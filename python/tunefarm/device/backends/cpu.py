@@ -18,6 +18,9 @@ class CpuBackend(ForkingBackend):
     def is_predictable(self, program: Program) -> bool:
         return program.generated
 
+    def moves_arguments(self, program: Program) -> bool:
+        return program.is_python or native_timer() is not None
+
     def memory_limit_bytes(self, program: Program, arena: Arena) -> int:
         if program.is_python:
             return super().memory_limit_bytes(program, arena)

@@ -1,5 +1,6 @@
 """A TIR function's arguments as plain data, with the layouts in which a schedule wants its weights."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
@@ -65,9 +66,10 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
             assert argument.initial is not None
             name = argument.initial
             # Where no answer is checked, the same numbers in any order will do.
-            if problem.checked or math.prod(layout.shape) != math.prod(argument.shape):
+            if problem.has_answers or math.prod(layout.shape) != math.prod(argument.shape):
                 data = layout.repack(as_array(blobs[name], argument)).tobytes()
                 packed[name := blob_name(data)] = data
             repackings.append(Repacking(index=layout.index, shape=layout.shape, blob=name))
         all_blobs = {**blobs, **packed}
-        return Job.of(problem, all_blobs, artifact, build_seconds, tuple(repackings), generated=True)
+        job = Job.of(problem, all_blobs, artifact, build_seconds, tuple(repackings), generated=True)
+        return dataclasses.replace(job, layouts=self.layouts)

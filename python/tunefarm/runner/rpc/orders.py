@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.protocol.requests import Measure, Measured, Reply, Work
+from tunefarm.protocol.requests import Check, Measure, Measured, Reply, Work
 from tunefarm.records.status import Cause
 
 
@@ -21,7 +21,8 @@ class Order:
         """How much of a stock server's session it may need."""
         request = self.request
         linking = 10.0 * sum(program.format != "so" for program in request.programs)
-        timeouts = 2 if isinstance(request, Measure) else 2 + len(request.programs)
+        brief = isinstance(request, Measure) or (isinstance(request, Check) and request.seconds is not None)
+        timeouts = 2 if brief else 2 + len(request.programs)
         return timeouts * request.timing.timeout + request.timing.cooldown_interval + linking + 2
 
 

@@ -13,7 +13,7 @@ from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
 from tunefarm.kernels.task import Job
-from tunefarm.protocol.requests import Confirm, Reply, Work
+from tunefarm.protocol.requests import Check, Confirm, Reply, Work
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause
 from tunefarm.runner.base import Runner
@@ -106,7 +106,8 @@ class RPCRunner(Runner):
 
     def _deliver(self, request: Work, blobs: Blobs) -> Reply:
         # Only the caller's own thread may start afresh: one of ours can be late for a close.
-        dispatcher = self._started() if isinstance(request, Confirm) else self._dispatcher
+        own = isinstance(request, Confirm) or (isinstance(request, Check) and request.seconds is None)
+        dispatcher = self._started() if own else self._dispatcher
         if dispatcher is None:
             raise TunefarmError("The runner was closed during the measurement.")
         return dispatcher.submit(request, blobs).result()

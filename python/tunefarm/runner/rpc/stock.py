@@ -15,6 +15,7 @@ from tunefarm.device.backends.base import Backend
 from tunefarm.device.handler import RequestHandler
 from tunefarm.device.timer import LINE_FLUSHES
 from tunefarm.protocol.requests import (
+    Check,
     Description,
     Measure,
     Measured,
@@ -86,7 +87,7 @@ class StockDevice(RequestHandler, Backend):
         return self
 
     def perform(self, request: Work) -> Reply:
-        self.suspect = request.program if isinstance(request, Measure) else None
+        self.suspect = request.program if isinstance(request, Measure | Check) else None
         try:
             reply = super().perform(request)
         except _Expired:
@@ -102,6 +103,13 @@ class StockDevice(RequestHandler, Backend):
         if arena.problem != self._problem:
             self._problem, self._memory = arena.problem, {}
         return StockSubject(self, arena, program, timing)
+
+    def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> "StockProbe":
+        return StockProbe(self.subject(arena, program, timing, blobs), lambda: self._forget(arena))
+
+    def _forget(self, arena: Arena) -> None:
+        for buffer in arena.buffers.values():
+            self._memory.pop(buffer, None)
 
     def describe(self) -> Description:
         """What the device's own compiler can find out. With none, as on a phone, the fields stay empty."""
@@ -150,6 +158,15 @@ class StockSubject:
     def start(self, cutoff_seconds: float | None) -> float:
         """A stock server cannot stop a call and live, so there is no cut-off."""
         device = self._device
+        self._arena.reset()
+        seconds = self.call(send_inputs=False)
+        self._arena.verify()
+        device.inputs_are_pristine = True
+        return seconds if seconds > _LONG_CALL_SECONDS else self.sample(1, warm_up=True)
+
+    def call(self, send_inputs: bool) -> float:
+        """Sends the arena over, calls once, and brings the arena back."""
+        device = self._device
         memory = {index: device.memory(buffer, self._type) for index, buffer in self._arena.buffers.items()}
         self._arguments = [each.value for each in self._arena.problem.arguments]
         for index, buffer in self._arena.buffers.items():
@@ -160,14 +177,14 @@ class StockSubject:
             index: runtime.as_tensor(each.guarded[GUARD_BYTES:])
             for index, each in self._arena.buffers.items()
         }
-        self._arena.reset()
         for index, buffer in self._arena.buffers.items():
-            if not (device.inputs_are_pristine and buffer.argument.role == "input"):
+            if send_inputs or not (device.inputs_are_pristine and buffer.argument.role == "input"):
                 runtime.copy(host[index], memory[index])
         device.inputs_are_pristine = False
-        self._module = self._guarded(
-            lambda: device.load(device.blobs[self._program.blob], self._program.format)
-        )
+        if self._module is None:
+            self._module = self._guarded(
+                lambda: device.load(device.blobs[self._program.blob], self._program.format)
+            )
         function = self._guarded(lambda: self._module.get_function(self._program.entry))
         self._stage = Stage.RUN
         began = time.perf_counter()
@@ -175,9 +192,7 @@ class StockSubject:
         seconds = time.perf_counter() - began
         for index in host:
             self._guarded(partial(runtime.copy, memory[index], host[index]))
-        self._arena.verify()
-        device.inputs_are_pristine = True
-        return seconds if seconds > _LONG_CALL_SECONDS else self.sample(1, warm_up=True)
+        return seconds
 
     def sample(self, calls: int, warm_up: bool) -> float:
         call = (self._module, self._program.entry, self._device.device(self._type), self._arguments, calls)
@@ -227,3 +242,22 @@ class StockSubject:
             raise (StockSessionEnded if suspected else DeviceLost)(reason) from None
         error_no = MeasureErrorNo.RUNTIME_DEVICE if running else MeasureErrorNo.COMPILE_DEVICE
         raise CandidateFailure(error_no, self._stage, Cause.EXCEPTION, reason)
+
+
+class StockProbe:
+    """The deep check's calls. The server shows neither its threads nor its pages."""
+
+    uses_threads = False
+
+    def __init__(self, subject: StockSubject, release: Callable[[], None]) -> None:
+        self._subject, self._release = subject, release
+
+    def call(self) -> float:
+        return self._subject.call(send_inputs=True)
+
+    def repeat(self, calls: int) -> None:
+        self._subject.sample(calls, warm_up=False)
+
+    def close(self) -> None:
+        self._subject.close()
+        self._release()

@@ -1,0 +1,78 @@
+"""How a worker makes further inputs for a problem, and the hash of all that its verdicts rest on."""
+
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import cloudpickle
+import msgspec
+
+from tunefarm.checking.arguments import Argument, Blobs, blob_name
+from tunefarm.protocol.requests import Problem
+from tunefarm.records.lines import fingerprint
+
+if TYPE_CHECKING:
+    from tunefarm.checking.input_sets import Draw, InputSets
+    from tunefarm.checking.problem import Checking
+
+Maker = Callable[[], tuple["Draw", "Checking"]]
+
+
+@dataclass(frozen=True)
+class InputRecipe:
+    """The maker stays pickled, so that the host can read `preload` and import nothing of the user's."""
+
+    preload: tuple[str, ...]
+    maker: bytes
+
+    def input_sets(self, arguments: Sequence[Argument]) -> "InputSets":
+        from tunefarm.checking.input_sets import InputSets
+
+        draw, checking = cloudpickle.loads(self.maker)()
+        return InputSets(draw, checking, arguments)
+
+
+def with_recipe(
+    problem: Problem, blobs: Blobs, maker: Maker, preload: tuple[str, ...], *grounds: object
+) -> tuple[Problem, Blobs]:
+    """`problem`, ready for the deep check. `grounds` are what else, as plain data, its verdicts rest on."""
+    if not problem.has_answers:
+        return problem, blobs
+    # Allowed errors are left out: they follow from the rest, but how closely depends on the machine's speed.
+    values = [(each.role, each.initial, each.value) for each in problem.arguments]
+    data = pickle.dumps(InputRecipe(preload, cloudpickle.dumps(maker)))
+    basis = fingerprint(values, problem.strict, *grounds)
+    return msgspec.structs.replace(problem, recipe=blob_name(data), basis=basis), {**blobs, blob_name(data): data}
+
+
+def code_hash(function: Any, depth: int = 4) -> object:
+    """Plain data that follows what a function does, and not where in its file it stands."""
+    if isinstance(function, partial):
+        return [code_hash(function.func, depth), _plain((function.args, function.keywords), depth)]
+    if not isinstance(function, types.FunctionType):
+        return getattr(function, "__qualname__", type(function).__qualname__)
+    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    named = [function.__globals__.get(name) for name in names_in(function.__code__)]
+    return _plain([function.__code__, function.__defaults__, function.__kwdefaults__, cells, named], depth)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in names_in(each))]
+
+
+def _plain(value: Any, depth: int) -> object:
+    if isinstance(value, types.CodeType):
+        return [value.co_code, value.co_names, _plain(value.co_consts, depth)]
+    if isinstance(value, types.FunctionType | partial):
+        return code_hash(value, depth - 1) if depth else None
+    if isinstance(value, list | tuple):
+        return [_plain(each, depth) for each in value[:1000]]
+    if isinstance(value, dict):
+        return _plain(list(value.items()), depth - 1) if depth else None
+    if isinstance(value, int | float | str | bytes):
+        return repr(value)
+    return blob_name(value.tobytes()) if type(value).__module__ == "numpy" and hasattr(value, "flat") else None
