@@ -34,21 +34,12 @@ class Checking:
     reduction_length: int | None = None
     may_return: bool = False  # A Python kernel may return its results instead of writing them.
     overwrites: bool = False  # The reference is known not to read its outputs.
+    sums_narrowly: bool = False  # The kernel is declared to keep its totals in its output's 16-bit type.
     structural: Sequence[int] = ()  # Inputs that stress must leave alone: indices, divisors and their like.
 
     @property
     def is_given(self) -> bool:
         return self.rtol is not None or self.atol is not None
-
-
-def random_tensor(
-    rng: np.random.Generator, dtype: np.dtype[Any], shape: Sequence[int], index_bound: int
-) -> Array:
-    """Values that suit any kernel: floats of both signs, and integers that are valid as indices."""
-    if is_inexact(dtype.name):
-        return np.asarray(rng.uniform(-1, 1, tuple(shape))).astype(dtype)
-    bound = 2 if dtype.kind == "b" else min(max(index_bound, 1), 100)
-    return np.asarray(rng.integers(0, bound, tuple(shape))).astype(dtype)
 
 
 def as_arguments(values: object, function: object) -> list[Any]:
@@ -131,7 +122,8 @@ class Describer:
         floats = all(map(is_float, answers.values()))
         wanted = 8 if elements < 1 << 10 else 2 if elements > 1 << 16 and floats else 4
         runs = max(min(wanted, affordable - 1), 1 if floats else 2)
-        bounds = tolerance.derived_bounds(experiments, answers, terms, runs, slack)
+        summing = tolerance.Summing(terms, slack, checking.sums_narrowly)
+        bounds = tolerance.derived_bounds(experiments, answers, summing, runs)
         return self.arguments({index: self._derived(index, each, terms) for index, each in bounds.items()})
 
     def against_exact_answer(self, reference: Reference, answers: Answers) -> tuple[Argument, ...]:

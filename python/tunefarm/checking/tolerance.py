@@ -35,6 +35,31 @@ _JUMP = 16  # A nudge that moves an element this much more one way than the othe
 
 
 @dataclass(frozen=True)
+class Summing:
+    """What an honest kernel is taken to do."""
+
+    terms: int
+    slack: float = 1.0  # Widens the part that float32 sums and polynomials need.
+    narrow: bool = False  # It sums 16-bit numbers in their own type, and not in float32.
+
+    def factors(self, dtype: np.dtype[Any]) -> tuple[float, float]:
+        """The allowed error per unit of |y| and per unit of S."""
+        own = roundoff(dtype)
+        unit, root = min(own, SINGLE_ROUNDOFF), math.sqrt(self.terms)
+        # A very long sum of one sign rounds its smallest terms away, and those errors do not cancel.
+        absorbed = min((self.terms * unit) ** 1.5, 1) / 4
+        of_answer = self.slack * (unit * (_APPROXIMATION + _SUM_OF_ANSWER * root) + absorbed)
+        of_sensitivity = self.slack * unit * (_APPROXIMATION + _SUM_OF_SENSITIVITY * root)
+        if own == unit:
+            return of_answer, of_sensitivity
+        root = root if self.narrow else 0
+        return (
+            of_answer + own * (_NARROW_OF_ANSWER + root),
+            of_sensitivity + own * (_NARROW_OF_SENSITIVITY + root),
+        )
+
+
+@dataclass(frozen=True)
 class Bounds:
     """An element is right within `allowed` of `expected` or `other`; a float, also between the two."""
 
@@ -49,18 +74,16 @@ class Bounds:
         return replace(self, allowed=np.maximum(self.allowed * factor, np.minimum(self.allowed, least)))
 
 
-def derived_bounds(
-    experiments: Experiments, written: Answers, terms: int, runs: int, slack: float
-) -> dict[int, Bounds]:
-    """Calls the reference about `runs` times. `slack` widens the part that long sums and polynomials need."""
+def derived_bounds(experiments: Experiments, written: Answers, summing: Summing, runs: int) -> dict[int, Bounds]:
+    """Calls the reference about `runs` times."""
     floats = [each for each in written.values() if is_float(each)]
     size = max([_NUDGE, *(2 * roundoff(each.dtype) for each in floats)]) if floats else _INTEGER_NUDGE
     tried = [experiments.nudge(size, runs > 1) for _ in range(max(runs // 2, 1)) if experiments.can_nudge]
     nudges = [each for each in tried if each]
     return {
-        index: _float_bounds(experiments, index, answer, nudges, terms, slack)
+        index: _float_bounds(experiments, index, answer, nudges, summing)
         if is_float(answer)
-        else _integer_bounds(experiments, index, answer, nudges, terms)
+        else _integer_bounds(experiments, index, answer, nudges, summing.terms)
         for index, answer in written.items()
     }
 
@@ -68,7 +91,7 @@ def derived_bounds(
 def exact_bounds(experiments: Experiments, written: Answers, terms: int) -> dict[int, Bounds]:
     """Around the double-precision answer alone, with no allowance for the reference's own rounding."""
     exact = {index: experiments.centre[index].astype(each.dtype) for index, each in written.items()}
-    bounds = derived_bounds(experiments, exact, terms, 2, 1)
+    bounds = derived_bounds(experiments, exact, Summing(terms), 2)
     return {
         index: replace(each, allowed=each.allowed + _sizes(each.expected) / 8)
         if each.allowed is not None and is_float(each.expected)
@@ -84,7 +107,7 @@ def given_tolerances(
     if not is_float(expected):
         return float(rtol or 0), float(atol or 0)
     if rtol is None:
-        of_answer, of_sensitivity = _factors(expected.dtype, terms, 1)
+        of_answer, of_sensitivity = Summing(terms).factors(expected.dtype)
         rtol = of_answer + of_sensitivity
     if atol is None:  # An element near zero is the difference of large terms, and carries their error.
         sizes = _sizes(expected)[~masks(widened(expected))]
@@ -92,20 +115,8 @@ def given_tolerances(
     return float(rtol), float(atol)
 
 
-def _factors(dtype: np.dtype[Any], terms: int, slack: float) -> tuple[float, float]:
-    """Of |y| and of S. Types narrower than float32 are taken to be summed in float32."""
-    own = roundoff(dtype)
-    unit, root = min(own, SINGLE_ROUNDOFF), math.sqrt(terms)
-    # A very long sum of one sign rounds its smallest terms away, and those errors do not cancel.
-    absorbed = min((terms * unit) ** 1.5, 1) / 4
-    of_answer = slack * (unit * (_APPROXIMATION + _SUM_OF_ANSWER * root) + absorbed)
-    of_sensitivity = slack * unit * (_APPROXIMATION + _SUM_OF_SENSITIVITY * root)
-    narrow = own if own > unit else 0
-    return of_answer + _NARROW_OF_ANSWER * narrow, of_sensitivity + _NARROW_OF_SENSITIVITY * narrow
-
-
 def _float_bounds(
-    experiments: Experiments, index: int, written: Array, nudges: Sequence[Nudge], terms: int, slack: float
+    experiments: Experiments, index: int, written: Array, nudges: Sequence[Nudge], summing: Summing
 ) -> Bounds:
     centre = widened(experiments.centre[index])
     expected = centre.astype(written.dtype)
@@ -125,7 +136,8 @@ def _float_bounds(
         squares += (moved / nudge.size) ** 2
     own = np.sqrt(squares / len(nudges)) if nudges else np.where(masks(widened(expected)), 0, sizes)
     # Without a wider answer, the reference's rounding adds to the kernel's.
-    of_answer, of_sensitivity = _factors(written.dtype, terms, slack * (1 if experiments.is_wide else 2))
+    summing = summing if experiments.is_wide else replace(summing, slack=2 * summing.slack)
+    of_answer, of_sensitivity = summing.factors(written.dtype)
     allowed = of_answer * sizes + of_sensitivity * _pooled(own, sizes, experiments.input_size)
     if experiments.is_wide:
         # The function as it was written is right by definition, and so is its like in another order.
@@ -157,7 +169,7 @@ def _integer_bounds(
     if not nudges:
         return Bounds(written)
     numbers, other, allowed = widened(written), written, np.zeros(written.shape)
-    honest = sum(_factors(np.dtype(np.float32), terms, 1))
+    honest = sum(Summing(terms).factors(np.dtype(np.float32)))
     leaps = False
     for nudge in nudges:
         sides = [side[index] for side in (nudge.forth, nudge.back) if side]

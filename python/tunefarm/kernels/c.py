@@ -1,5 +1,6 @@
 """Kernels written in C or C++, with knobs as macros."""
 
+from typing import Any
 import contextlib
 import os
 import re
@@ -8,10 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels import cpu_features, targets
 from tunefarm.kernels.c_source import CSource, defines
-from tunefarm.kernels.entry_point import c_type, entry_source, require_identifier, unpacked
-from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import (
     CompileError,
     Toolchain,
@@ -20,12 +18,14 @@ from tunefarm.kernels.toolchain import (
     run_tool,
     tool_version,
 )
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.pool import Scratch
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError
+from tunefarm.tvm_api import cpu_features, targets
+from tunefarm.tvm_api.entry_point import c_type, entry_source, require_identifier, unpacked
 
 # The features whose absence on a device would otherwise show up as an illegal instruction.
 _TELLING_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512_vnni", "sve", "asimddp")
@@ -68,7 +68,7 @@ class CKernel(Kernel):
             raise InputError(f"A CKernel needs a CPU target, not {target['kind']!r}.")
         return {**target, "kind": "c"}
 
-    def analyse(self, spec: BuildSpec) -> Analysis:
+    def analyse(self, spec: Spec) -> Analysis:
         files = self._source.snapshot()
         cpu_flags = [flag for flag in self._flags(spec.target) if flag.startswith(("-march=", "-mcpu="))]
         native = bool(cpu_flags) and cpu_flags[-1].endswith("=native")
@@ -88,7 +88,7 @@ class CKernel(Kernel):
             return ()
         return cpu_features.of_macros(macros.decode(errors="replace").split())
 
-    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         target = spec.target
         compiler = self._find_compiler(target, toolchain)
         flags = self._flags(target)
@@ -136,7 +136,10 @@ class CKernel(Kernel):
             toolchain.identity(target) if callable(toolchain.build_func) else "",
         )
         key = fingerprint(blob_name(unit), entry, flags, versions, host_cpu)
-        return Plan(key, make, {"flags": [*flags, *defines(config)], "function": self._function})
+        recipe: dict[str, Any] = {"flags": [*flags, *defines(config)], "function": self._function}
+        if includes := self._source.live_includes(unit, spec.files):
+            recipe["includes"] = includes
+        return Plan(key, make, recipe)
 
     def _flags(self, target: Target) -> list[str]:
         option = "-march" if targets.machine_of(target) == "x86_64" else "-mcpu"

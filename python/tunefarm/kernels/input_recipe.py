@@ -1,5 +1,6 @@
 """How a worker makes further inputs for a problem, and the hash of all that its verdicts rest on."""
 
+import logging
 import pickle
 import types
 from collections.abc import Callable, Sequence
@@ -14,11 +15,11 @@ from tunefarm.checking.arguments import Argument, Blobs, blob_name
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import fingerprint
 
-if TYPE_CHECKING:
-    from tunefarm.checking.input_sets import Draw, InputSets
-    from tunefarm.checking.problem import Checking
+from tunefarm.checking.input_sets import Draw, InputSets
+from tunefarm.checking.problem import Checking
 
-Maker = Callable[[], tuple["Draw", "Checking"]]
+Maker = Callable[[], tuple[Draw, Checking]]
+_logger = logging.getLogger("tunefarm")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ class InputRecipe:
     preload: tuple[str, ...]
     maker: bytes
 
-    def input_sets(self, arguments: Sequence[Argument]) -> "InputSets":
-        from tunefarm.checking.input_sets import InputSets
-
+    def input_sets(self, arguments: Sequence[Argument]) -> InputSets:
         draw, checking = cloudpickle.loads(self.maker)()
         return InputSets(draw, checking, arguments)
 
@@ -42,10 +41,14 @@ def with_recipe(
     if not problem.has_answers:
         return problem, blobs
     # Allowed errors are left out: they follow from the rest, but how closely depends on the machine's speed.
-    values = [(each.role, each.initial, each.value) for each in problem.arguments]
-    data = pickle.dumps(InputRecipe(preload, cloudpickle.dumps(maker)))
-    basis = fingerprint(values, problem.strict, *grounds)
-    return msgspec.structs.replace(problem, recipe=blob_name(data), basis=basis), {**blobs, blob_name(data): data}
+    values = [(each.role, each.initial, each.value, each.expected) for each in problem.arguments]
+    problem = msgspec.structs.replace(problem, basis=fingerprint(values, problem.strict, *grounds))
+    try:
+        data = pickle.dumps(InputRecipe(preload, cloudpickle.dumps(maker)))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        _logger.warning("The reference cannot be sent to a worker (%s), so only one set of inputs is tried.", error)
+        return problem, blobs
+    return msgspec.structs.replace(problem, recipe=blob_name(data)), {**blobs, blob_name(data): data}
 
 
 def code_hash(function: Any, depth: int = 4) -> object:

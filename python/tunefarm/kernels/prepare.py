@@ -1,36 +1,60 @@
 """From a workload's source to a Task. This runs in a worker, since it runs the user's code."""
 
+from functools import partial
+from tunefarm.checking.input_sets import Draw
+from tunefarm.kernels.input_recipe import code_hash, with_recipe
 import inspect
 import sys
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cloudpickle
 import msgspec
 import numpy as np
 
-from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
-from tunefarm.kernels import targets
+from tunefarm.checking.arguments import Blobs
+from tunefarm.checking.problem import INPUT_SEED, Checking, as_arguments, describe_arguments
 from tunefarm.kernels.c_source import require_c_interface
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
-from tunefarm.kernels.task import Task
 from tunefarm.kernels.workload import Analysis, Workload, call_with_known
-from tunefarm.protocol.requests import Problem
+from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, unknown_name
-from tunefarm.support.mistakes import mistake, place_of, users_code
+from tunefarm.support.mistakes import LocatedError, mistake, place_of, users_code
+from tunefarm.tvm_api import targets
 
-INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A workload at fixed sizes for one target, with its inputs and reference answer. See load_task."""
+
+    info: WorkloadInfo
+    space: SearchSpace = field(repr=False)
+    baseline: Config | None = field(repr=False)  # The untuned kernel.
+    spec: BuildSpec = field(repr=False)
+    problem: Problem = field(repr=False)
+    blobs: Blobs = field(repr=False)
+    imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
+    former_target: targets.Target | None = None  # The default before features counted, where that differs.
 
 
 def prepare(
-    source: Source, sizes: dict[str, Any], target: targets.Target | None, threads: int | None, cold: bool
+    source: Source,
+    sizes: dict[str, Any],
+    target: targets.Target | None,
+    threads: int | None,
+    cold: bool,
+    device: Description | None = None,
 ) -> Task:
     workload = source.load()
+    if target is None and not workload.target:
+        target = targets.default_for(workload.kernel.default_target, device)
     try:
         return _prepare(workload, source, sizes, target, threads, cold)
     except InputError as error:
-        if source.text is None or str(error).startswith("/"):
+        if source.text is None or isinstance(error, LocatedError):
             raise
         line = next((n for n, text in enumerate(source.text.splitlines(), 1) if "Workload(" in text), 1)
         raise mistake(f"{source.name}:{line}", str(error)) from None
@@ -53,20 +77,8 @@ def _prepare(
     spec = BuildSpec(source=source, sizes=_sizes(workload, sizes), target=target)
     analysis = kernel.analyse(spec)
 
-    inputs = workload.inputs or analysis.inputs
-    assert inputs is not None
-    with users_code("inputs(rng, ...) failed", inputs):
-        values = call_with_known(inputs, spec.sizes, np.random.default_rng(INPUT_SEED))
-    checking = Checking(
-        outputs=analysis.outputs if workload.outputs is None else workload.outputs,
-        reference=_with_sizes(workload.reference, spec.sizes) or analysis.reference,
-        inplace=workload.inplace,
-        rtol=workload.rtol,
-        atol=workload.atol,
-        reduction_length=analysis.reduction_length,
-        may_return=kernel.kind == "python",
-    )
-    arguments, blobs = describe_arguments(as_arguments(values, inputs), checking)
+    draw, checking = _inputs_and_checking(workload, analysis, spec.sizes)
+    arguments, blobs = describe_arguments(list(draw(np.random.default_rng(INPUT_SEED))), checking)
     passed = [argument for argument in arguments if argument.role != "returned"]
     signature = [(argument.dtype, argument.shape, argument.value) for argument in passed]
     key = fingerprint(kernel.kind, analysis.identity, spec.sizes, target, signature, cold)
@@ -76,6 +88,16 @@ def _prepare(
     baseline = next(iter(space), None) if analysis.baseline is None else analysis.baseline
     if kernel.kind in ("c", "cuda"):
         require_c_interface(arguments, baseline or {})
+    problem = Problem(
+            key=key,
+            arguments=arguments,
+            device_type=targets.device_type_of(target),
+            threads=threads,
+            machine="" if kernel.kind == "python" else targets.machine_of(target),
+            cpu_features=analysis.cpu_features,
+        strict=workload.strict,)
+    grounds = (code_hash(workload.reference), code_hash(workload.inputs), workload.rtol, workload.atol)
+    problem, all_blobs = with_recipe(problem, blobs, partial(_loaded_again, spec), source.preload, *grounds)
     return Task(
         info=WorkloadInfo(
             key=key,
@@ -92,18 +114,37 @@ def _prepare(
         space=space,
         baseline=baseline,
         spec=msgspec.structs.replace(spec, arguments=arguments, files=analysis.files),
-        problem=Problem(
-            key=key,
-            arguments=arguments,
-            device_type=targets.device_type_of(target),
-            threads=threads,
-            machine="" if kernel.kind == "python" else targets.machine_of(target),
-            cpu_features=analysis.cpu_features,
-        ),
-        blobs=blobs,
+        problem=problem,
+        blobs=all_blobs,
         imports=tuple(name for name in ("scipy", "torch") if sys.modules.get(name)),
         former_target={**asked, "mcpu": target["mcpu"]} if fitted and "mcpu" in target else None,
     )
+
+
+def _inputs_and_checking(workload: Workload, analysis: Analysis, sizes: dict[str, Any]) -> tuple[Draw, Checking]:
+    inputs, own = workload.inputs or analysis.inputs, analysis.checking
+    assert inputs is not None
+
+    def draw(rng: np.random.Generator) -> list[Any]:
+        with users_code("inputs(rng, ...) failed", inputs):
+            values = call_with_known(inputs, sizes, rng)
+        return as_arguments(values, inputs)
+
+    return draw, replace(
+        own,
+        outputs=own.outputs if workload.outputs is None else workload.outputs,
+        reference=_with_sizes(workload.reference, sizes) or own.reference,
+        inplace=workload.inplace,
+        rtol=workload.rtol,
+        atol=workload.atol,
+        may_return=workload.kernel.kind == "python",
+        overwrites=own.overwrites and workload.reference is None,
+    )
+
+
+def _loaded_again(spec: BuildSpec) -> tuple[Draw, Checking]:
+    workload = spec.source.load()
+    return _inputs_and_checking(workload, workload.kernel.analyse(spec), spec.sizes)
 
 
 def _sizes(workload: Workload, given: dict[str, Any]) -> dict[str, Any]:

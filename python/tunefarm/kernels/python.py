@@ -1,5 +1,7 @@
 """Kernels that are Python callables: NumPy, PyTorch or Triton code."""
 
+import ast
+from tunefarm.kernels.input_recipe import names_in
 import inspect
 import re
 from collections.abc import Callable
@@ -10,18 +12,18 @@ import cloudpickle
 import numpy as np
 
 from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Target
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 
 
-def code_identity(function: Callable[..., Any], spec: BuildSpec) -> str:
+def code_identity(function: Callable[..., Any], spec: Spec) -> str:
     """Changes when the function may have. Its file stands for it, since it may call anything in there."""
     if spec.source.text is not None:
         siblings = (Path(str(module.__file__)).read_bytes() for module in spec.source.siblings())
-        return spec.source.text + "".join(map(blob_name, siblings))
+        read = _results_of_calls(spec.source.text)
+        return spec.source.text + "".join(map(blob_name, siblings)) + _settings(function, read)
     captured = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     captured += getattr(function, "__defaults__", None) or ()
     plain = [
@@ -30,9 +32,37 @@ def code_identity(function: Callable[..., Any], spec: BuildSpec) -> str:
         if isinstance(value, int | float | str | tuple | list | dict | np.ndarray)
     ]
     try:
-        return inspect.getsource(function) + re.sub(" at 0x[0-9a-f]+", "", repr(plain))
+        return inspect.getsource(function) + re.sub(" at 0x[0-9a-f]+", "", repr(plain)) + _settings(function)
     except (OSError, TypeError):
         return blob_name(cloudpickle.dumps(function))
+
+
+def _results_of_calls(text: str) -> set[str]:
+    """Names whose values a file's text does not settle: they may come from a file or the environment."""
+    names: set[str] = set()
+    for statement in ast.parse(text).body:
+        parts = [] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else list(ast.walk(statement))
+        used = {each.id for each in parts if isinstance(each, ast.Name)}
+        if used & names or any(isinstance(each, ast.Call | ast.Attribute) for each in parts):
+            names |= {each.id for each in parts if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+    return names
+
+
+def _settings(function: Callable[..., Any], among: set[str] | None = None) -> str:
+    """The plain global values that a function, or another of its file's that it calls, goes by."""
+    found: dict[str, Any] = {}
+    scope, waiting = getattr(function, "__globals__", {}), [function]
+    while waiting:
+        code = getattr(waiting.pop(), "__code__", None)
+        for name in set(names_in(code) if code else ()).intersection(scope).difference(found):
+            found[name] = scope[name]
+            waiting += [scope[name]] if getattr(scope[name], "__globals__", None) is scope else []
+    plain = [
+        (name, value)
+        for name, value in sorted(found.items())
+        if isinstance(value, int | float | str | tuple | list | dict) and (among is None or name in among)
+    ]
+    return re.sub(" at 0x[0-9a-f]+", "", repr(plain)) if plain else ""
 
 
 class PythonKernel(Kernel):
@@ -49,10 +79,10 @@ class PythonKernel(Kernel):
     def complete_target(self, target: Target) -> Target:
         return {"kind": "python", "num-cores": target["num-cores"]}
 
-    def analyse(self, spec: BuildSpec) -> Analysis:
+    def analyse(self, spec: Spec) -> Analysis:
         return Analysis(code_identity(self.make, spec))
 
-    def plan(self, spec: BuildSpec, config: Config, toolchain: Toolchain) -> Plan:
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         text = spec.source.text
         name, data = (
             ("kernel.pickle", cloudpickle.dumps(self.make)) if text is None else ("kernel.py", text.encode())

@@ -1,20 +1,21 @@
 """A workload: a kernel, its knobs, its inputs and the answer that it must give."""
 
+from tunefarm.checking.problem import Checking
 import inspect
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from types import ModuleType
+from typing import Any, ClassVar, Protocol
 
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.space import SearchSpace, Space
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, require_positive
 
-if TYPE_CHECKING:
-    from tunefarm.kernels.spec import BuildSpec
-    from tunefarm.kernels.toolchain import Toolchain
 
 Sizes = dict[str, Any]
 Target = dict[str, Any]
@@ -38,12 +39,36 @@ class Analysis:
     space: SearchSpace | None = None
     baseline: Config | None = None  # The untuned kernel, if that is not the space's first configuration.
     inputs: Callable[..., Sequence[Any]] | None = None
-    outputs: Sequence[int] | None = None
-    reference: Callable[..., Any] | None = None
-    reduction_length: int | None = None
+    checking: Checking = field(default_factory=Checking)  # With its outputs and its own reference, if it has one.
     flops: float | None = None
     module: tuple[str, str] | None = None
     cpu_features: tuple[str, ...] = ()
+
+
+class Origin(Protocol):
+    """Where a workload came from: a file's text, a pickle, or neither for a built-in."""
+
+    @property
+    def text(self) -> str | None: ...
+    @property
+    def pickled(self) -> bytes | None: ...
+    def load(self) -> "Workload": ...
+    def siblings(self) -> list[ModuleType]: ...
+
+
+class Spec(Protocol):
+    """What a kernel may read of a BuildSpec."""
+
+    @property
+    def source(self) -> Origin: ...
+    @property
+    def sizes(self) -> Sizes: ...
+    @property
+    def target(self) -> Target: ...
+    @property
+    def arguments(self) -> tuple[Argument, ...]: ...
+    @property
+    def files(self) -> dict[str, bytes]: ...
 
 
 class Kernel(ABC):
@@ -60,14 +85,10 @@ class Kernel(ABC):
         return target
 
     @abstractmethod
-    def analyse(self, spec: "BuildSpec") -> Analysis: ...
+    def analyse(self, spec: Spec) -> Analysis: ...
 
     @abstractmethod
-    def plan(self, spec: "BuildSpec", config: Config, toolchain: "Toolchain") -> Plan: ...
-
-
-class InvalidConfig(Exception):
-    """The configuration describes no program."""
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan: ...
 
 
 class Workload:
@@ -88,6 +109,7 @@ class Workload:
         flops: float | Callable[..., float] | None = None,
         target: str | Target | None = None,
         threads: int | None = None,
+        strict: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"A workload's name must be text, not {name!r}.")
@@ -117,10 +139,13 @@ class Workload:
                 )
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise InputError(f"threads= takes a whole number above zero, not {threads!r}.")
+        if not isinstance(strict, bool):
+            raise InputError(f"strict= takes True or False, not {strict!r}.")
         require_positive(flops=None if callable(flops) else flops or None)
         self.name, self.kernel, self.space = name, kernel, space
         self.inputs, self.outputs, self.reference, self.inplace = inputs, outputs, reference, inplace
         self.rtol, self.atol, self.flops, self.target, self.threads = rtol, atol, flops, target, threads
+        self.strict = strict
 
     @property
     def sizes(self) -> Sizes:

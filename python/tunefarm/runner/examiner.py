@@ -14,6 +14,7 @@ import msgspec
 
 from tunefarm.checking.arguments import Argument, Blobs, InputSet, blob_name
 from tunefarm.checking.check import as_array
+from tunefarm.checking.input_sets import PLAN, InputSets, Made
 from tunefarm.kernels.input_recipe import InputRecipe
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job
@@ -57,14 +58,13 @@ class _Sets:
 
 
 class Examiner:
-    def __init__(self, deliver: Callable[[Work, Blobs], Reply]) -> None:
-        self._deliver = deliver
+    def __init__(self) -> None:
         self._making = threading.Lock()
         self._sets: OrderedDict[object, _Sets] = OrderedDict()
         self._verdicts: dict[str, Verdict] = {}
         self._warned = False
 
-    def check(self, job: Job, timing: Timing, *, whole: bool) -> Verdict:
+    def check(self, job: Job, timing: Timing, deliver: Callable[[Work, Blobs], Reply], *, whole: bool) -> Verdict:
         if not job.problem.has_answers:
             return Verdict()
         if job.seal in self._verdicts:
@@ -79,7 +79,7 @@ class Examiner:
             input_sets=tuple(_repacked(each, job, blobs) for each in made.sets),
             seconds=None if whole else hurried,
         )
-        reply = self._deliver(request, blobs)
+        reply = deliver(request, blobs)
         if isinstance(reply, Refused):
             if not self._warned:
                 _logger.warning("The deep check cannot run, so no winner is called checked. %s", reply.message)
@@ -111,31 +111,31 @@ class Examiner:
 
 def _make_sets(recipe: bytes, arguments: Sequence[Argument]) -> _Sets:
     """In a worker, since the reference is the user's code. One that dies on a set has refused that set."""
-    made, spent, position, count = _Sets(), 0.0, 0, 1
+    made, spent = _Sets(), 0.0
     with Worker(preload=pickle.loads(recipe).preload, env=WORKER_ENVIRONMENT) as worker:
-        while position < count and spent < _MAKING_SECONDS and made.size < _PROBLEM_BYTES:
+        for position in range(len(PLAN)):
+            if spent > _MAKING_SECONDS or made.size > _PROBLEM_BYTES:
+                break
             limit = LOAD_TIMEOUT_SECONDS if position == 0 else 10 * (spent + _MAKING_SECONDS)
             try:
-                count, seconds, found = worker.call(_make_set, recipe, arguments, position, timeout=limit)
+                seconds, found = worker.call(_make_set, recipe, arguments, position, timeout=limit)
             except (TaskTimeout, WorkerDied):
                 seconds, found = 0.0, None
             if found:
                 made.sets.append(found[0])
                 made.blobs.update(found[1])
-            spent, position = spent + seconds, position + 1
+            spent += seconds
     return made
 
 
-def _make_set(recipe: bytes, arguments: tuple[Argument, ...], position: int) -> tuple[int, float, Any]:
-    from tunefarm.checking.input_sets import PLAN
-
+def _make_set(recipe: bytes, arguments: tuple[Argument, ...], position: int) -> tuple[float, Made | None]:
     maker, began = _maker(recipe, arguments), time.process_time()
     found = maker.make(position)
-    return len(PLAN), time.process_time() - began, found
+    return time.process_time() - began, found
 
 
 @lru_cache(maxsize=1)
-def _maker(recipe: bytes, arguments: tuple[Argument, ...]) -> Any:
+def _maker(recipe: bytes, arguments: tuple[Argument, ...]) -> InputSets:
     loaded: InputRecipe = pickle.loads(recipe)
     return loaded.input_sets(arguments)
 

@@ -1,0 +1,52 @@
+"""What a runner sends for one candidate."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from tunefarm.checking.arguments import Blobs, blob_name
+from tunefarm.protocol.requests import Problem, Program, Repacking
+from tunefarm.checking.check import Array
+from tunefarm.records.lines import fingerprint
+
+
+class Repacker(Protocol):
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def repack(self, array: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """A built candidate with all the bytes that a device may ask for."""
+
+    problem: Problem
+    program: Program
+    blobs: Blobs = field(repr=False)
+    build_seconds: float = 0.0
+    layouts: tuple[Repacker, ...] = ()  # How the program's repackings were made, for other inputs.
+
+    @property
+    def seal(self) -> str:
+        """Names these very bytes, judged on this basis."""
+        basis = self.problem.basis or fingerprint(self.problem.arguments)
+        return f"{basis}:{fingerprint(self.program.blob, self.program.knobs)}"
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        blobs: Blobs,
+        artifact: str | Path,
+        build_seconds: float = 0.0,
+        repackings: tuple[Repacking, ...] = (),
+        **program: Any,
+    ) -> "Job":
+        data = Path(artifact).read_bytes()
+        name = blob_name(data)
+        built = Program(blob=name, format=Path(artifact).suffix[1:], repackings=repackings, **program)
+        return cls(problem, built, {**blobs, name: data}, build_seconds)

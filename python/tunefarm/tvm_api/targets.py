@@ -1,0 +1,74 @@
+"""Targets, as the plain dicts that TVM takes."""
+
+import platform
+import shlex
+from typing import Any
+
+import msgspec
+
+from tunefarm.protocol.requests import Description
+from tunefarm.records.naming import target_of_options
+from tunefarm.support.errors import InputError
+from tunefarm.support.machine import architecture, cpu_features
+from tunefarm.tvm_api import cpu_features as features
+
+Target = dict[str, Any]
+KINDS = ("llvm", "cuda", "c", "python")
+
+
+def buildable_target(given: str | Target) -> Target:
+    """From a dict, JSON, a kind or "llvm -mcpu=...". Stricter than reading a log, where any kind goes."""
+    target: Any = given
+    if isinstance(given, str):
+        try:
+            target = msgspec.json.decode(given) if given.lstrip().startswith("{") else _from_options(given)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise InputError(f"Cannot read the target {given!r}: {error}.") from None
+    elif hasattr(given, "export"):
+        target = msgspec.json.decode(str(given))
+    if not isinstance(target, dict) or target.get("kind") not in KINDS:
+        raise InputError(
+            f"The target {given!r} needs a kind among {', '.join(KINDS)}, "
+            """such as "llvm -mcpu=skylake" or {"kind": "cuda", "arch": "sm_80"}."""
+        )
+    return dict(target)
+
+
+def machine_of(target: Target) -> str:
+    """The architecture that runs the target's host code."""
+    host = target.get("host")
+    triple = target.get("mtriple") or (buildable_target(host).get("mtriple") if host else None)
+    return architecture(triple or platform.machine())
+
+
+def is_cross(target: Target) -> bool:
+    return machine_of(target) != architecture(platform.machine())
+
+
+def default_for(kind: str, device: Description | None) -> Target:
+    """The target for a workload that names none: this machine's, unless `device` cannot run that."""
+    here = architecture(platform.machine())
+    if device is None or kind not in ("llvm", "c") or not device.cpu_features:
+        return {"kind": kind}
+    offered = features.usable(device.machine, device.cpu_features)
+    runs_ours = device.machine == here and set(features.usable(here, cpu_features())) <= set(offered)
+    if runs_ours or (cpu := features.generic_cpu(device.machine, device.cpu_features)) is None:
+        return {"kind": kind}
+    target: Target = {"kind": kind, "mcpu": cpu}
+    if device.machine != here:
+        target["mtriple"] = f"{device.machine}-linux-gnu"
+    if kind == "llvm" and offered:
+        target["mattr"] = [f"+{name}" for name in offered]
+    return target
+
+
+def device_type_of(target: Target) -> str:
+    return "cuda" if target["kind"] == "cuda" else "cpu"
+
+
+def _from_options(text: str) -> Target:
+    kind, *options = shlex.split(text) or [""]
+    for option in options:
+        if "=" not in option:
+            raise ValueError(f"write {option!r} as -name=value")
+    return target_of_options(kind, *(option.lstrip("-") for option in options))
