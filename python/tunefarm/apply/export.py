@@ -11,6 +11,7 @@ import msgspec
 
 from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
+from tunefarm.apply.shipping import verdict_on
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.spec import WorkloadLike
@@ -58,6 +59,7 @@ class Export(msgspec.Struct, frozen=True, kw_only=True):
     interval: tuple[float, float] | None
     confirmed: bool
     checked: bool
+    caveats: tuple[str, ...] = ()
     repacks_weights: bool  # In every call, which `seconds` does not include.
     recipe: dict[str, Any]  # The trace and its steps as Python, or the compiler's flags.
     tvm: str
@@ -164,6 +166,7 @@ def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | No
                 f"No linker for {targets.machine_of(info.target)} was found. Name one with --cross-compiler."
             )
         data = Path(build.filename).read_bytes()
+        verdict = verdict_on(best, build, rebuilder)
     recipe = dict(build.recipe)
     if interface := recipe.pop("interface", None):
         features = interface.cpu_features
@@ -198,7 +201,8 @@ def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | No
         seconds=best.seconds,
         interval=best.interval,
         confirmed=best.confirmed,
-        checked=best.trial.result.checked,
+        checked=verdict.checked,
+        caveats=verdict.caveats,
         repacks_weights=bool(interface and interface.layouts),
         recipe=recipe,
         tvm=machine.package_version("apache-tvm"),

@@ -64,6 +64,7 @@ class Rebuilder:
         if info.target["kind"] == "unknown":
             raise InputError(f"The log names no target for {label(info)!r}, so it cannot be built again.")
         self.info, self._source = info, source
+        self.was_named = source is not None
 
     def order(self, trial: Trial, *, as_timed: bool = True) -> Order:
         """As timed, a kernel may expect repacked weights; otherwise it repacks them itself."""

@@ -76,7 +76,11 @@ class Answer:
         """Which elements are right, and the root mean square of the errors as shares of those allowed."""
         argument, expected, other = self.argument, self.expected, self.other
         inexact = is_inexact(argument.dtype)
-        if not inexact and self.allowed is None and (other is not None or not (argument.rtol or argument.atol)):
+        if (
+            not inexact
+            and self.allowed is None
+            and (other is not None or not (argument.rtol or argument.atol))
+        ):
             good = got == expected if other is None else (got == expected) | (got == other)
             if argument.dtype == "bool":  # NumPy would take the poison for True.
                 good = good & (got.view(np.uint8) != poison_byte("bool"))
@@ -91,10 +95,14 @@ class Answer:
                 error = np.abs(got - np.clip(got, np.fmin(expected, other), np.fmax(expected, other)))
             elif other is not None:
                 error = np.fmin(error, np.abs(got - other))
-            allowed = argument.atol + argument.rtol * np.abs(expected) if self.allowed is None else self.allowed
+            allowed = (
+                argument.atol + argument.rtol * np.abs(expected) if self.allowed is None else self.allowed
+            )
             good = np.asarray(error <= allowed)
             if self.allowed is None or not good.all():
-                good = (good & np.isfinite(expected)) | (got == expected) | (np.isnan(got) & np.isnan(expected))
+                good = (
+                    (good & np.isfinite(expected)) | (got == expected) | (np.isnan(got) & np.isnan(expected))
+                )
                 error = np.where(np.isfinite(error), error, 0)
             if self.allowed is None or not inexact or got.size < _MANY_ELEMENTS:
                 return np.asarray(good), 0.0

@@ -28,7 +28,9 @@ class Use:
 
     def combined(self, other: "Use") -> "Use":
         bound = min(filter(None, (self.bound, other.bound)), default=None)
-        return Use(max(self.least, other.least), bound, self.distinct or other.distinct, self.rising or other.rising)
+        return Use(
+            max(self.least, other.least), bound, self.distinct or other.distinct, self.rising or other.rising
+        )
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,9 @@ class DerivedInputs:
     def _drawn(self, rng: np.random.Generator, ranges: Sequence[Range]) -> list[Array]:
         return [
             np.asarray(
-                rng.uniform(*ranges[index], shape) if is_inexact(dtype) else self._integers(rng, index, ranges[index])
+                rng.uniform(*ranges[index], shape)
+                if is_inexact(dtype)
+                else self._integers(rng, index, ranges[index])
             ).astype(numpy_dtype(dtype))
             for index, (dtype, shape) in enumerate(self._tensors)
         ]

@@ -59,7 +59,9 @@ class InputSets:
         values = [new if isinstance(new, np.ndarray) else self._first[at] for at, new in enumerate(values)]
         if self._is_first(values) or not (answers := self._reference.attempt(values, self._answers)):
             return None
-        return self._described(f"draw {number + 1} of the inputs (seed {INPUT_SEED + number})", values, answers)
+        return self._described(
+            f"draw {number + 1} of the inputs (seed {INPUT_SEED + number})", values, answers
+        )
 
     def _stressed(self, stress: Stress, rng: np.random.Generator) -> Made | None:
         places = [

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunefarm.checking import decoys, tolerance
 from tunefarm.checking.arguments import Argument, Role, blob_name
-from tunefarm.checking.check import Answer, Array, allowance_dtype, is_inexact, poison_byte
+from tunefarm.checking.check import Answer, Array, allowance_dtype, poison_byte
 from tunefarm.checking.precision import is_float, sample, widened
 from tunefarm.checking.reference import Answers, Reference
 from tunefarm.checking.sensitivity import Experiments
@@ -112,7 +112,9 @@ class Describer:
         checking, elements = self._checking, sum(each.size for each in answers.values())
         terms = checking.reduction_length or _likely_reduction(elements, self._inputs)
         if checking.is_given:
-            return self.arguments({index: self._given(index, each, terms, slack) for index, each in answers.items()})
+            return self.arguments(
+                {index: self._given(index, each, terms, slack) for index, each in answers.items()}
+            )
         affordable = int(seconds / max(reference.seconds, 1e-6))
         halves = any(is_float(each) and each.itemsize < 4 for each in (*self._inputs, *answers.values()))
         experiments = Experiments(reference, self._values, self._read, answers, halves or affordable >= 3)
@@ -133,7 +135,9 @@ class Describer:
         return self.arguments({index: self._derived(index, each, terms) for index, each in bounds.items()})
 
     def arguments(self, outputs: dict[int, Argument]) -> tuple[Argument, ...]:
-        return tuple(outputs.get(index) or self._plain(index, self._values[index]) for index in sorted(self._roles))
+        return tuple(
+            outputs.get(index) or self._plain(index, self._values[index]) for index in sorted(self._roles)
+        )
 
     def _plain(self, index: int, value: Any) -> Argument:
         role = self._roles[index]

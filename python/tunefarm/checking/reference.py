@@ -27,7 +27,9 @@ class Reference:
                 *(value.copy() if isinstance(value, np.ndarray) else value.item() for value in values)
             )
             results = list(result) if isinstance(result, list | tuple) else [result]
-            arrays = [np.asarray(each.detach().cpu() if hasattr(each, "detach") else each) for each in results]
+            arrays = [
+                np.asarray(each.detach().cpu() if hasattr(each, "detach") else each) for each in results
+            ]
         # A reference that compiles or remembers its answers knows its cost better.
         self.seconds = getattr(self._function, "call_seconds", time.process_time() - began)
         if not arrays or any(array.dtype.kind in "OSU" for array in arrays):

@@ -74,7 +74,9 @@ class Bounds:
         return replace(self, allowed=np.maximum(self.allowed * factor, np.minimum(self.allowed, least)))
 
 
-def derived_bounds(experiments: Experiments, written: Answers, summing: Summing, runs: int) -> dict[int, Bounds]:
+def derived_bounds(
+    experiments: Experiments, written: Answers, summing: Summing, runs: int
+) -> dict[int, Bounds]:
     """Calls the reference about `runs` times."""
     floats = [each for each in written.values() if is_float(each)]
     size = max([_NUDGE, *(2 * roundoff(each.dtype) for each in floats)]) if floats else _INTEGER_NUDGE

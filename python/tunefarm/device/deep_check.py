@@ -37,7 +37,9 @@ class DeepCheck:
         self._first = InputSet(name="the first inputs", arguments=request.first_arguments)
         self._draws = [each for each in request.input_sets if not each.stress]
         self._fenced = backend.moves_arguments(program)
-        self._arena = Arena.holding(problem, self._first.arguments, blobs, FencedBuffer if self._fenced else None)
+        self._arena = Arena.holding(
+            problem, self._first.arguments, blobs, FencedBuffer if self._fenced else None
+        )
         self._probe: Probe | None = None
         self._placement: Placement = "end"
         self._caveats: list[str] = []
@@ -49,7 +51,11 @@ class DeepCheck:
         needed = 1 if self._request.program.generated else _NEEDED_STEPS
         try:
             for done, step in enumerate(self._steps()):
-                if limit is not None and done >= needed and self._clock() - began + self._call_seconds > limit:
+                if (
+                    limit is not None
+                    and done >= needed
+                    and self._clock() - began + self._call_seconds > limit
+                ):
                     return Checked(caveats=tuple(self._caveats), complete=False)
                 step()
         except CandidateFailure as failure:
@@ -64,7 +70,9 @@ class DeepCheck:
         for draw in draws:
             yield lambda: self._must_pass(draw, "put into the same buffers", fill=None, new=True)  # noqa: B023
         other = draws[0] if draws else first
-        yield lambda: self._must_pass(first, "in a later call, with huge numbers in the outputs", _HUGE, "start")
+        yield lambda: self._must_pass(
+            first, "in a later call, with huge numbers in the outputs", _HUGE, "start"
+        )
         if written_by_hand:
             yield lambda: self._must_pass(other, "with huge negative numbers in the outputs", _HUGE_NEGATIVE)
             yield self._other_alignments
@@ -134,7 +142,8 @@ class DeepCheck:
                     raise
                 if failure.cause is not Cause.TIMEOUT and self._passes(inputs):
                     raise wrong_answer(
-                        Cause.KEEPS_STATE, f"It is right in a fresh process, but not after other calls. {failure}"
+                        Cause.KEEPS_STATE,
+                        f"It is right in a fresh process, but not after other calls. {failure}",
                     ) from None
             self._caveats.append(f"It fails on {inputs.name}. {str(failure).splitlines()[0]}")
 

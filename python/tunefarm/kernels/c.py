@@ -1,12 +1,12 @@
 """Kernels written in C or C++, with knobs as macros."""
 
-from typing import Any
 import contextlib
 import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines

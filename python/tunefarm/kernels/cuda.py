@@ -121,6 +121,7 @@ class CudaKernel(Kernel):
         )
         recipe = {
             "flags": [*flags, *defines(config)],
+            **({"includes": found} if (found := self._source.live_includes(unit, spec.files)) else {}),
             "function": self._function,
             "grid": grid,
             "block": block,

@@ -6,17 +6,16 @@ import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import msgspec
 
 from tunefarm.checking.arguments import Argument, Blobs, blob_name
-from tunefarm.protocol.requests import Problem
-from tunefarm.records.lines import fingerprint
-
 from tunefarm.checking.input_sets import Draw, InputSets
 from tunefarm.checking.problem import Checking
+from tunefarm.protocol.requests import Problem
+from tunefarm.records.lines import fingerprint
 
 Maker = Callable[[], tuple[Draw, Checking]]
 _logger = logging.getLogger("tunefarm")
@@ -46,7 +45,9 @@ def with_recipe(
     try:
         data = pickle.dumps(InputRecipe(preload, cloudpickle.dumps(maker)))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
-        _logger.warning("The reference cannot be sent to a worker (%s), so only one set of inputs is tried.", error)
+        _logger.warning(
+            "The reference cannot be sent to a worker (%s), so only one set of inputs is tried.", error
+        )
         return problem, blobs
     return msgspec.structs.replace(problem, recipe=blob_name(data)), {**blobs, blob_name(data): data}
 
@@ -78,4 +79,6 @@ def _plain(value: Any, depth: int) -> object:
         return _plain(list(value.items()), depth - 1) if depth else None
     if isinstance(value, int | float | str | bytes):
         return repr(value)
-    return blob_name(value.tobytes()) if type(value).__module__ == "numpy" and hasattr(value, "flat") else None
+    return (
+        blob_name(value.tobytes()) if type(value).__module__ == "numpy" and hasattr(value, "flat") else None
+    )

@@ -36,6 +36,7 @@ def overview(task: Task) -> dict[str, Any]:
         "threads": task.problem.threads,
         "flops": info.flops,
         "checked": task.problem.checked,
+        "doubts": task.problem.doubts,
         "arguments": arguments,
         "space": {
             "combinations": space.size,
@@ -71,6 +72,7 @@ def describe(report: dict[str, Any]) -> str:
     for name, knob in space["knobs"].items():
         more = f", ... ({knob['count']:,} values)" if knob["count"] > len(knob["first"]) else ""
         lines.append(f"  {name}: {', '.join(map(str, knob['first']))}{more}")
-    if not report["checked"]:
+    lines += report["doubts"]
+    if not (report["checked"] or report["doubts"]):
         lines.append("Answers will not be checked. Give reference= to have them checked.")
     return "\n".join(lines)

@@ -1,11 +1,9 @@
 """From a workload's source to a Task. This runs in a worker, since it runs the user's code."""
 
-from functools import partial
-from tunefarm.checking.input_sets import Draw
-from tunefarm.kernels.input_recipe import code_hash, with_recipe
 import inspect
 import sys
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -13,8 +11,10 @@ import msgspec
 import numpy as np
 
 from tunefarm.checking.arguments import Blobs
+from tunefarm.checking.input_sets import Draw
 from tunefarm.checking.problem import INPUT_SEED, Checking, as_arguments, describe_arguments
 from tunefarm.kernels.c_source import require_c_interface
+from tunefarm.kernels.input_recipe import code_hash, with_recipe
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
 from tunefarm.kernels.workload import Analysis, Workload, call_with_known
@@ -89,13 +89,14 @@ def _prepare(
     if kernel.kind in ("c", "cuda"):
         require_c_interface(arguments, baseline or {})
     problem = Problem(
-            key=key,
-            arguments=arguments,
-            device_type=targets.device_type_of(target),
-            threads=threads,
-            machine="" if kernel.kind == "python" else targets.machine_of(target),
-            cpu_features=analysis.cpu_features,
-        strict=workload.strict,)
+        key=key,
+        arguments=arguments,
+        device_type=targets.device_type_of(target),
+        threads=threads,
+        machine="" if kernel.kind == "python" else targets.machine_of(target),
+        cpu_features=analysis.cpu_features,
+        strict=workload.strict,
+    )
     grounds = (code_hash(workload.reference), code_hash(workload.inputs), workload.rtol, workload.atol)
     problem, all_blobs = with_recipe(problem, blobs, partial(_loaded_again, spec), source.preload, *grounds)
     return Task(
@@ -121,7 +122,9 @@ def _prepare(
     )
 
 
-def _inputs_and_checking(workload: Workload, analysis: Analysis, sizes: dict[str, Any]) -> tuple[Draw, Checking]:
+def _inputs_and_checking(
+    workload: Workload, analysis: Analysis, sizes: dict[str, Any]
+) -> tuple[Draw, Checking]:
     inputs, own = workload.inputs or analysis.inputs, analysis.checking
     assert inputs is not None
 

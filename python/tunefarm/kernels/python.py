@@ -1,7 +1,6 @@
 """Kernels that are Python callables: NumPy, PyTorch or Triton code."""
 
 import ast
-from tunefarm.kernels.input_recipe import names_in
 import inspect
 import re
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import cloudpickle
 import numpy as np
 
 from tunefarm.checking.arguments import blob_name
+from tunefarm.kernels.input_recipe import names_in
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.records.results import Config
@@ -44,7 +44,9 @@ def _results_of_calls(text: str) -> set[str]:
         parts = [] if isinstance(statement, ast.FunctionDef | ast.ClassDef) else list(ast.walk(statement))
         used = {each.id for each in parts if isinstance(each, ast.Name)}
         if used & names or any(isinstance(each, ast.Call | ast.Attribute) for each in parts):
-            names |= {each.id for each in parts if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+            names |= {
+                each.id for each in parts if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+            }
     return names
 
 

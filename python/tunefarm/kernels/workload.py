@@ -1,6 +1,5 @@
 """A workload: a kernel, its knobs, its inputs and the answer that it must give."""
 
-from tunefarm.checking.problem import Checking
 import inspect
 import numbers
 from abc import ABC, abstractmethod
@@ -11,11 +10,11 @@ from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
 from tunefarm.checking.arguments import Argument
+from tunefarm.checking.problem import Checking
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, require_positive
-
 
 Sizes = dict[str, Any]
 Target = dict[str, Any]
@@ -39,7 +38,9 @@ class Analysis:
     space: SearchSpace | None = None
     baseline: Config | None = None  # The untuned kernel, if that is not the space's first configuration.
     inputs: Callable[..., Sequence[Any]] | None = None
-    checking: Checking = field(default_factory=Checking)  # With its outputs and its own reference, if it has one.
+    checking: Checking = field(
+        default_factory=Checking
+    )  # With its outputs and its own reference, if it has one.
     flops: float | None = None
     module: tuple[str, str] | None = None
     cpu_features: tuple[str, ...] = ()

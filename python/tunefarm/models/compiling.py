@@ -1,6 +1,5 @@
 """Splitting a model into tasks, and compiling it with and without their schedules. This runs in a worker."""
 
-from tunefarm.checking.derived import DerivedInputs, Uses
 import pickle
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,11 +9,11 @@ import numpy as np
 
 from tunefarm.checking.arguments import Blobs, blob_name
 from tunefarm.checking.check import Array
-from tunefarm.checking.problem import Checking, describe_arguments
-from tunefarm.kernels.tir import analysis, building
+from tunefarm.checking.derived import DerivedInputs, Uses
+from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
+from tunefarm.kernels.tir import building
 from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.checking.problem import INPUT_SEED
 from tunefarm.models.loaded import arrays_of
 from tunefarm.models.parts import Choice, Network, Part
 from tunefarm.pool import Scratch

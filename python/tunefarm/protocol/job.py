@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tunefarm.checking.arguments import Blobs, blob_name
-from tunefarm.protocol.requests import Problem, Program, Repacking
 from tunefarm.checking.check import Array
+from tunefarm.protocol.requests import Problem, Program, Repacking
 from tunefarm.records.lines import fingerprint
 
 
@@ -18,6 +18,11 @@ class Repacker(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def repack(self, array: Array) -> Array: ...
+
+
+def program_seal(blob: str, knobs: dict[str, Any]) -> str:
+    """The second half of a seal."""
+    return fingerprint(blob, knobs)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class Job:
     def seal(self) -> str:
         """Names these very bytes, judged on this basis."""
         basis = self.problem.basis or fingerprint(self.problem.arguments)
-        return f"{basis}:{fingerprint(self.program.blob, self.program.knobs)}"
+        return f"{basis}:{program_seal(self.program.blob, self.program.knobs)}"
 
     @classmethod
     def of(

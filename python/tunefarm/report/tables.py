@@ -90,6 +90,7 @@ def best_json(best: Best) -> dict[str, Any]:
         "confirmed": best.confirmed,
         "tied": best.tied,
         "checked": best.trial.result.checked,
+        "caveats": best.trial.result.caveats,
     }
 
 

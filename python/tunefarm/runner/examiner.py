@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
 
 import msgspec
 
@@ -64,7 +63,9 @@ class Examiner:
         self._verdicts: dict[str, Verdict] = {}
         self._warned = False
 
-    def check(self, job: Job, timing: Timing, deliver: Callable[[Work, Blobs], Reply], *, whole: bool) -> Verdict:
+    def check(
+        self, job: Job, timing: Timing, deliver: Callable[[Work, Blobs], Reply], *, whole: bool
+    ) -> Verdict:
         if not job.problem.has_answers:
             return Verdict()
         if job.seal in self._verdicts:
@@ -82,7 +83,9 @@ class Examiner:
         reply = deliver(request, blobs)
         if isinstance(reply, Refused):
             if not self._warned:
-                _logger.warning("The deep check cannot run, so no winner is called checked. %s", reply.message)
+                _logger.warning(
+                    "The deep check cannot run, so no winner is called checked. %s", reply.message
+                )
             self._warned = True
             return Verdict()
         if isinstance(reply, Measured):

@@ -18,7 +18,7 @@ from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.task import Job, MeasureInput, Task
 from tunefarm.records import codec, log
-from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS, Leaderboard, is_rankable
 from tunefarm.records.lines import (
     Confirmation,
     Finalist,
@@ -30,6 +30,7 @@ from tunefarm.records.lines import (
     trial_id,
 )
 from tunefarm.records.results import BuildResult, Config, MeasureResult
+from tunefarm.session import verdicts
 from tunefarm.session.journal import slimmed
 from tunefarm.session.pipeline import Attempt, Pipeline
 from tunefarm.timing.routine import Standing
@@ -38,6 +39,7 @@ from tunefarm.timing.settings import Timing
 T = TypeVar("T")
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
 _REMEMBERED_PROGRAMS = 4096
+_SOUGHT_WITHOUT_CAVEATS = 16  # How far down the ranking a kernel without caveats is looked for.
 
 
 class Candidate(log.Candidate, Protocol):
@@ -55,9 +57,10 @@ class Winner:
     config: Config
     seconds: float
     interval: tuple[float, float]
-    checked: bool  # Its answer matched a reference.
+    checked: bool  # It passed the deep check against a reference.
     confirmed: bool  # Its time comes from fresh paired rounds.
     tied: list[Config]  # Finalists that could not be told apart from it.
+    caveats: tuple[str, ...] = ()  # Limits that the deep check found, or why it is not called checked.
 
 
 class Session:
@@ -96,7 +99,7 @@ class Session:
         self._resume()
         identity = trial_id(self.info.key, codec.as_stored(candidate.config))
         with self._lock:
-            if identity in self.trials:
+            if identity in self.trials and not self._is_outdated(self.trials[identity]):
                 return _finished(self.trials[identity])
             if identity in self._pending:
                 return self._pending[identity]
@@ -118,7 +121,8 @@ class Session:
         with self._lock:
             self._recall()
             recalled, self._recalled = self._recalled, []
-            return [self.trials[identity] for identity in recalled]
+            trials = (self.trials[identity] for identity in recalled)
+            return [each for each in trials if not (self.task and verdicts.is_void(each, self.task.problem))]
 
     def untuned_seconds(self) -> float | None:
         """From the confirmation that stands; else a rough time, outside the log, as it may be very slow."""
@@ -140,9 +144,10 @@ class Session:
             self._recall()
         if self.trials and not self.board.winner and self._untuned and self.untuned_seconds():
             self.submit(self._untuned).result()
-        while self.board.winner and (finalists is not None or not self.board.is_confirmed):
+        while self.board.winner and (finalists is not None or not self._is_settled()):
             field = [each for each in finalists or () if each.id in self.board] or self.board.finalists
-            if self._meet([self._candidate(each) for each in field]):
+            clean = self._without_caveats(field, widen=finalists is None)
+            if self._meet([self._candidate(each) for each in clean or field], only_clean=bool(clean)):
                 break
         return self.winner
 
@@ -154,9 +159,17 @@ class Session:
             return None
         first, tied = places[0], [each.trial.config for each in places[1:] if each.tied]
         interval = first.interval or (first.seconds, first.seconds)
-        checked = first.trial.result.checked
+        result, problem = first.trial.result, self.task.problem if self.task else None
+        sealed = result.seal.startswith(f"{problem.basis}:") if problem else bool(result.seal)
+        caveats = (*result.caveats, *(problem.doubts if problem else ()))
         return Winner(
-            first.trial.config, first.seconds, interval, checked, first.confirmed, tied * first.confirmed
+            first.trial.config,
+            first.seconds,
+            interval,
+            result.checked and sealed,
+            first.confirmed,
+            tied * first.confirmed,
+            caveats,
         )
 
     def wait(self) -> None:
@@ -187,9 +200,10 @@ class Session:
         """Each program is timed once; the candidates that share it share its result."""
         if build.error_no:
             return MeasureResult.of_failed_build(build)
-        if twin := self._by_program.get(self._program(candidate, build)):
+        job, twin = candidate.job(build), self._by_program.get(self._program(candidate, build))
+        if twin and twin.basis == job.problem.basis:
             return msgspec.structs.replace(twin, all_cost=build.time_cost, build_seconds=build.time_cost)
-        return candidate.job(build)
+        return job
 
     def _record(
         self, candidate: Candidate, predicted: float | None, build: BuildResult, result: MeasureResult
@@ -247,8 +261,57 @@ class Session:
     def _resume(self) -> None:
         """The log's incumbent sets the scale again, so that old and new records can be compared."""
         resumed, self._resumed = self._resumed, True
-        if not resumed and (incumbent := self.board.incumbent) and incumbent.result.seconds:
-            self.race_against(incumbent, incumbent.result.seconds)
+        while not resumed and (incumbent := self.board.incumbent) and incumbent.result.seconds:
+            if self._examined(incumbent).result.ok:
+                self.race_against(incumbent, incumbent.result.seconds)
+                resumed = self._resumed = True
+
+    # The deep check
+
+    def _is_outdated(self, trial: Trial) -> bool:
+        return self.task is not None and verdicts.is_outdated(trial, self.task.problem)
+
+    def _is_settled(self) -> bool:
+        """Whether the confirmation stands, and its winner's verdict with it."""
+        if not (self.board.is_confirmed and (winner := self.board.winner)):
+            return False
+        before = winner.trial.result
+        after = self._examined(winner.trial).result
+        return after.ok and after.caveats == before.caveats and before.seal.partition(":")[2] in after.seal
+
+    def _examined(self, trial: Trial) -> Trial:
+        """`trial` after the whole deep check, whose verdict is logged. Unchanged if that cannot run."""
+        job = next(iter(self._jobs([self._candidate(trial)]).values()), None)
+        if job is None or trial.result.seal == job.seal:
+            return trial
+        with self.pipeline.timing() as runner:
+            verdict = runner.deep_check(job)
+        if verdict.failure and not verdict.failure.farm_fault:
+            for twin in self._twins(trial.id):
+                self.revise(twin, verdict.failure)
+        elif verdict.seal:
+            result = msgspec.structs.replace(
+                verdict.applied_to(trial.result), checked=job.problem.checked, basis=job.problem.basis
+            )
+            with self._lock:
+                self._write(Revision(workload=self.info.key, trial=trial.id, result=result, run=self._run))
+        return self.trials[trial.id]
+
+    def _without_caveats(self, field: list[Trial], widen: bool) -> list[Trial]:
+        """Those of `field` that are not known to have any. With `widen`, slower ones if need be."""
+        clean = [each for each in field if not self.trials[each.id].result.caveats]
+        if clean or not widen:
+            return clean
+        ranked = sorted((each for each in self.trials.values() if is_rankable(each.result)), key=_seconds)
+        if sum(bool(each.result.caveats) for each in ranked) >= _SOUGHT_WITHOUT_CAVEATS:
+            ranked = []
+        clean = [each for each in ranked if not each.result.caveats]
+        if clean and not _is_clean(self._examined(clean[0])):
+            return self._without_caveats(field, widen)
+        if not clean and self._untuned and self.untuned_seconds():
+            untuned = self.submit(self._untuned).result()
+            clean = [untuned] if untuned.result.ok and _is_clean(self._examined(untuned)) else []
+        return [each for each in clean[:FINALISTS] if _seconds(each) <= _seconds(clean[0]) * FINALIST_RATIO]
 
     # Confirmation
 
@@ -277,14 +340,15 @@ class Session:
                     jobs[identity] = candidate.job(build)
         return jobs
 
-    def _meet(self, field: list[Candidate | None]) -> bool:
+    def _meet(self, field: list[Candidate | None], only_clean: bool) -> bool:
         """Logs the confirmation of `field`, or else its failures. False if they must meet again."""
         untuned, leader = self._untuned, self.board.winner
         untuned_id = trial_id(self.info.key, untuned.config) if untuned else ""
         untuned_seconds = self.untuned_seconds()
         known = self.trials.get(untuned_id)
         if leader and untuned_seconds and untuned_seconds < leader.seconds * _CLOSE_UNTUNED_RATIO:
-            field = [*field, untuned if known is None or known.result.ok else None]
+            fit = known is None or (_is_clean(known) if only_clean else known.result.ok)
+            field = [*field, untuned if fit else None]
         jobs = self._jobs(field)
         with self.pipeline.timing() as runner:
             met = runner.confirm_with_failures(list(jobs.values()))
@@ -300,6 +364,9 @@ class Session:
             result = self.submit(untuned).result().result  # A winner needs a record of its own.
             if not result.ok:
                 return result.farm_fault
+        best = self.trials.get(next(iter(standings)))
+        if best and self._examined(best).result.caveats and only_clean:
+            return False
         finalists = [
             _finalist(identity, each) for identity, each in standings.items() if identity in self.trials
         ]
@@ -318,6 +385,14 @@ class Session:
         return [
             each.id for each in self.trials.values() if program and each.recipe.get("program") == program
         ] or [identity]
+
+
+def _is_clean(trial: Trial) -> bool:
+    return trial.result.ok and not trial.result.caveats
+
+
+def _seconds(trial: Trial) -> float:
+    return trial.result.seconds or 0.0
 
 
 def _finalist(identity: str, standing: Standing) -> Finalist:

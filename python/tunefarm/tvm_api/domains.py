@@ -9,7 +9,20 @@ from tunefarm.tvm_api.functions import nodes
 from tunefarm.tvm_api.modules import tvm
 
 # Operators that are finite for every finite argument of ordinary size.
-_TOTAL = ("exp", "exp2", "erf", "tanh", "sigmoid", "sin", "cos", "fabs", "floor", "ceil", "round", "if_then_else")
+_TOTAL = (
+    "exp",
+    "exp2",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "sin",
+    "cos",
+    "fabs",
+    "floor",
+    "ceil",
+    "round",
+    "if_then_else",
+)
 
 
 def uses_of(function: Any) -> Uses:
@@ -22,13 +35,17 @@ def uses_of(function: Any) -> Uses:
 
     for access in (*nodes(body, tvm.ir.expr.TensorLoad), *nodes(body, kinds.BufferStore)):
         stores = isinstance(access, kinds.BufferStore)
-        for index, extent in zip(access.indices, (access.buffer if stores else access.source).shape, strict=False):
+        for index, extent in zip(
+            access.indices, (access.buffer if stores else access.source).shape, strict=False
+        ):
             if flow.arguments_in(index):
                 note(index, Use(bound=flow.bound(index, _number(extent, 2)), distinct=stores))
     for loop in nodes(body, kinds.For):
         for limit in (loop.min, loop.extent):
             note(limit, Use(rising=True))
-    for division in (each for kind in (kinds.Div, kinds.Mod, kinds.FloorDiv, kinds.FloorMod) for each in nodes(body, kind)):
+    for division in (
+        each for kind in (kinds.Div, kinds.Mod, kinds.FloorDiv, kinds.FloorMod) for each in nodes(body, kind)
+    ):
         if "int" in str(division.ty):
             note(division.b, Use(least=1, bound=12))
     for shift in (*nodes(body, kinds.LShift), *nodes(body, kinds.RShift)):
@@ -37,7 +54,9 @@ def uses_of(function: Any) -> Uses:
     return Uses(
         integers={index: use for index, use in found.items() if "int" in str(function.params[index].dtype)},
         structural=tuple(sorted(found)),
-        opaque=bool(nodes(body, kinds.While) or any(nodes(each, tvm.ir.Call) for each in nodes(body, kinds.Evaluate))),
+        opaque=bool(
+            nodes(body, kinds.While) or any(nodes(each, tvm.ir.Call) for each in nodes(body, kinds.Evaluate))
+        ),
         partial=not calls.issubset(_TOTAL),
     )
 
@@ -106,7 +125,9 @@ class _Flow:
             parts = (self._most(expression.a), self._most(expression.b))
             return sum(parts) if isinstance(expression, tvm.tirx.Add) else math.prod(parts)
         named = nodes(expression, tvm.ir.Var)
-        return _number(expression, sum(extent - 1 for name, extent in self._extents if any(map(name.same_as, named))))
+        return _number(
+            expression, sum(extent - 1 for name, extent in self._extents if any(map(name.same_as, named)))
+        )
 
     def _arguments_of(self, name: Any) -> set[int]:
         if name not in self._reached:

@@ -2,11 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from tunefarm.checking.check import Array
 from tunefarm.records.lines import fingerprint
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import as_module, plain, same_program

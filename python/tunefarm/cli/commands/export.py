@@ -43,9 +43,9 @@ def export(
         force=force,
     )
     if not written.checked:
-        warn(
-            "Its answer was not checked when it was tuned. `tunefarm remeasure` checks it, given a reference."
-        )
+        warn("These bytes are not checked. That takes a reference, and a machine that can run them.")
+    for caveat in written.caveats:
+        warn(caveat)
     if written.repacks_weights:
         warn("It repacks its weights in every call, which its recorded time leaves out.")
     if as_json:

@@ -106,7 +106,9 @@ class ForkingBackend(Backend):
             return self.load(path, program, arena, timing.cold)
 
         limit = timing.memory_limit_bytes or self.memory_limit_bytes(program, arena)
-        return ForkedSubject(lambda: in_child(load), arena, timing, limit, self.echo, self.is_predictable(program))
+        return ForkedSubject(
+            lambda: in_child(load), arena, timing, limit, self.echo, self.is_predictable(program)
+        )
 
     def load(self, path: Path, program: Program, arena: Arena, cold: bool) -> Caller:
         """Runs in the candidate's process."""

@@ -1,22 +1,17 @@
 """A TIR kernel's Analysis."""
 
+from collections.abc import Callable
 from typing import Any
+
 from tunefarm.checking.derived import DerivedInputs
 from tunefarm.checking.problem import Checking
-from tunefarm.tvm_api import domains
-from tunefarm.tvm_api.reference import UnscheduledReference
-from collections.abc import Callable
-
-import numpy as np
-
-from tunefarm.checking.check import Array, is_inexact, numpy_dtype
-from tunefarm.checking.problem import poisoned, random_tensor
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
-from tunefarm.tvm_api import functions
+from tunefarm.tvm_api import domains, functions
 from tunefarm.tvm_api.compiler import cpu_features
+from tunefarm.tvm_api.reference import UnscheduledReference
 from tunefarm.tvm_api.scheduling import Scheduler, stored_form
 
 

@@ -1,19 +1,17 @@
 """Building and checking TIR that comes with no workload file. Importing this loads TVM's compiler."""
 
-from functools import partial
-from tunefarm.checking.derived import DerivedInputs, Uses
-from tunefarm.kernels.input_recipe import code_hash, with_recipe
-from tunefarm.kernels.spec import COMPILER_PRELOAD
-from tunefarm.tvm_api import domains
-from tunefarm.tvm_api.reference import UnscheduledReference
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from tunefarm.checking.arguments import Blobs
+from tunefarm.checking.derived import DerivedInputs, Uses
 from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
+from tunefarm.kernels.input_recipe import code_hash, with_recipe
+from tunefarm.kernels.spec import COMPILER_PRELOAD
 from tunefarm.kernels.tir import analysis, building
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.kernels.toolchain import Toolchain
@@ -21,7 +19,8 @@ from tunefarm.kernels.workload import Plan
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.support.errors import InputError
-from tunefarm.tvm_api import compiler, functions, scheduling, targets
+from tunefarm.tvm_api import compiler, domains, functions, scheduling, targets
+from tunefarm.tvm_api.reference import UnscheduledReference
 
 
 def plan(
