@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tunefarm.checking.arguments import Argument
+from tunefarm.checking.arguments import Argument, blob_name
 from tunefarm.kernels.toolchain import CompileError, run_tool
 from tunefarm.pool import Scratch
 from tunefarm.records.results import Config
@@ -18,6 +18,7 @@ from tunefarm.tvm_api.entry_point import c_type, require_identifier
 
 MAX_SOURCE_BYTES = 32 << 20  # A source and its local headers together.
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)[">]', re.MULTILINE)
+_OWN_FILE = re.compile(rb'^# 1 "(/[^"\n]+)" 1$', re.MULTILINE)  # A system header's marker goes on with a 3.
 _PATH_FLAGS = ("-I", "-iquote", "-isystem", "-include", "-L")
 
 
@@ -120,6 +121,15 @@ class CSource:
             except CompileError as error:
                 raise CompileError(error.output.replace(str(scratch.path), "")) from None
         return unit.replace(os.fsencode(scratch.path), b"")
+
+    def live_includes(self, unit: bytes, files: dict[str, bytes]) -> dict[str, str]:
+        """The hashes of the user's files that `unit` took from outside the snapshot, as a macro named them."""
+        named = {os.path.normpath(os.fsdecode(name)) for name in _OWN_FILE.findall(unit)}
+        return {
+            name: blob_name(Path(name).read_bytes())
+            for name in sorted(named.difference(files))
+            if os.path.isfile(name)
+        }
 
 
 def _as_utf8(data: bytes) -> bytes:

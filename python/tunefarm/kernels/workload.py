@@ -10,12 +10,11 @@ from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
 from tunefarm.checking.arguments import Argument
+from tunefarm.checking.problem import Checking
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, require_positive
-
-INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
 
 Sizes = dict[str, Any]
 Target = dict[str, Any]
@@ -39,9 +38,9 @@ class Analysis:
     space: SearchSpace | None = None
     baseline: Config | None = None  # The untuned kernel, if that is not the space's first configuration.
     inputs: Callable[..., Sequence[Any]] | None = None
-    outputs: Sequence[int] | None = None
-    reference: Callable[..., Any] | None = None
-    reduction_length: int | None = None
+    checking: Checking = field(
+        default_factory=Checking
+    )  # With its outputs and its own reference, if it has one.
     flops: float | None = None
     module: tuple[str, str] | None = None
     cpu_features: tuple[str, ...] = ()
@@ -111,6 +110,7 @@ class Workload:
         flops: float | Callable[..., float] | None = None,
         target: str | Target | None = None,
         threads: int | None = None,
+        strict: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"A workload's name must be text, not {name!r}.")
@@ -140,10 +140,13 @@ class Workload:
                 )
         if threads is not None and not (isinstance(threads, int) and threads > 0):
             raise InputError(f"threads= takes a whole number above zero, not {threads!r}.")
+        if not isinstance(strict, bool):
+            raise InputError(f"strict= takes True or False, not {strict!r}.")
         require_positive(flops=None if callable(flops) else flops or None)
         self.name, self.kernel, self.space = name, kernel, space
         self.inputs, self.outputs, self.reference, self.inplace = inputs, outputs, reference, inplace
         self.rtol, self.atol, self.flops, self.target, self.threads = rtol, atol, flops, target, threads
+        self.strict = strict
 
     @property
     def sizes(self) -> Sizes:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from tunefarm.checking.arguments import Argument
+from tunefarm.checking.arguments import Argument, InputSet
 from tunefarm.records.results import MeasureResult
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
@@ -31,14 +31,30 @@ class Problem(_Data, frozen=True, kw_only=True):
     threads: int = 1
     machine: str = ""  # The architecture that artifacts are built for, as `uname -m` spells it.
     cpu_features: tuple[str, ...] = ()  # Those that artifacts may use, as /proc/cpuinfo spells them.
+    strict: bool = False  # Failing on a stress input is a wrong answer.
+    basis: str = ""  # Changes with the inputs, the reference and the tolerances.
+    recipe: str | None = None  # A blob that stays on the host, from which it makes further inputs.
 
     @property
-    def checked(self) -> bool:
+    def has_answers(self) -> bool:
         return any(argument.expected for argument in self.arguments)
 
     @property
+    def doubts(self) -> list[str]:
+        """Why a wrong answer could pass."""
+        return [
+            f"Answers are not called checked: for argument {index}, {argument.doubt}."
+            for index, argument in enumerate(self.arguments)
+            if argument.doubt
+        ]
+
+    @property
+    def checked(self) -> bool:
+        return self.has_answers and not self.doubts
+
+    @property
     def blobs(self) -> set[str]:
-        return {name for argument in self.arguments for name in (argument.initial, argument.expected) if name}
+        return {name for argument in self.arguments for name in argument.blobs}
 
 
 class Repacking(_Data, frozen=True, kw_only=True):
@@ -68,6 +84,13 @@ class Program(_Data, frozen=True, kw_only=True):
     @property
     def blobs(self) -> set[str]:
         return {self.blob, *(repacking.blob for repacking in self.repackings)}
+
+    def repacked(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
+        changed = {
+            each.index: msgspec.structs.replace(arguments[each.index], shape=each.shape, initial=each.blob)
+            for each in self.repackings
+        }
+        return tuple(changed.get(index, argument) for index, argument in enumerate(arguments))
 
 
 class Incumbent(_Data, frozen=True, kw_only=True):
@@ -147,11 +170,34 @@ class Read(_Request, frozen=True, kw_only=True, tag=True):
         return (self.program,)
 
 
+
+class Check(_Request, frozen=True, kw_only=True, tag=True):
+    """The deep check. The answer is Checked, or Measured with the failure."""
+
+    version: ClassVar[int] = 2
+    problem: Problem
+    program: Program
+    timing: Timing
+    input_sets: tuple[InputSet, ...] = ()  # Repacked already, if the program wants that.
+    seconds: float | None = None  # After this long, the steps that are left are skipped.
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.program,)
+
+    @property
+    def first_arguments(self) -> tuple[Argument, ...]:
+        return self.program.repacked(self.problem.arguments)
+
+    @property
+    def set_blobs(self) -> set[str]:
+        return {name for each in self.input_sets for argument in each.arguments for name in argument.blobs}
+
 class Describe(_Request, frozen=True, kw_only=True, tag=True):
     pass
 
 
-Work = Measure | Confirm | Meet | Read
+Work = Measure | Confirm | Meet | Read | Check
 Request = Work | Describe
 
 
@@ -179,6 +225,13 @@ class Reading(_Data, frozen=True, kw_only=True, tag=True):
     value: Any
 
 
+class Checked(_Data, frozen=True, kw_only=True, tag=True):
+    """The program passed: every step if `complete`, and else those that there was time for."""
+
+    caveats: tuple[str, ...]
+    complete: bool
+
+
 class Description(_Data, frozen=True, kw_only=True, tag=True):
     host: str
     machine: str
@@ -202,13 +255,14 @@ class Refused(_Data, frozen=True, kw_only=True, tag=True):
     mistake: bool = False  # The user's input is at fault, and not the device's set-up.
 
 
-Reply = Measured | Confirmed | Met | Reading | Description | Missing | Refused
+Reply = Measured | Confirmed | Met | Reading | Checked | Description | Missing | Refused
 
 
 def blobs_of(request: Request) -> set[str]:
     if isinstance(request, Describe):
         return set()
-    return request.problem.blobs.union(*(program.blobs for program in request.programs))
+    further = request.set_blobs if isinstance(request, Check) else set()
+    return request.problem.blobs.union(further, *(program.blobs for program in request.programs))
 
 
 def patience_seconds(request: Request) -> float:
@@ -221,5 +275,7 @@ def patience_seconds(request: Request) -> float:
         steps *= 3 * (
             COUNTING_SLOWDOWN if isinstance(request, Read) and request.meter == "instructions" else 1
         )
+    if isinstance(request, Check):
+        steps += 3 * len(request.input_sets) + 12 if request.seconds is None else 2
     timing = request.timing
     return LEASE_WAIT_SECONDS + slow_loads * LOAD_SECONDS + steps * timing.timeout + timing.cooldown_interval

@@ -47,6 +47,8 @@ class Leaderboard:
         self._kept: dict[str, Trial] = {}
         self._confirmations: list[Confirmation] = []
         self._disqualified: set[str] = set()
+        self._revised: dict[str, MeasureResult] = {}
+        self._with_caveats: set[str] = set()
         self._latest_trial_at = 0.0
 
     def __contains__(self, trial_id: str) -> bool:
@@ -56,6 +58,7 @@ class Leaderboard:
         """Takes any line of the workload's."""
         if isinstance(line, Trial):
             self._latest_trial_at = max(self._latest_trial_at, line.result.timestamp)
+            self._forget_if_superseded(line)
             self._add(line)
         elif isinstance(line, Confirmation):
             bisect.insort(self._confirmations, line, key=lambda each: each.timestamp)
@@ -69,8 +72,8 @@ class Leaderboard:
         return {each.trial for each in self._confirmed}.difference(self._kept)
 
     def restore(self, trial: Trial) -> None:
-        if trial.result.ok:
-            self._kept.setdefault(trial.id, trial)
+        if (result := self._revised.get(trial.id, trial.result)).ok:
+            self._kept.setdefault(trial.id, msgspec.structs.replace(trial, result=result))
 
     @property
     def is_confirmed(self) -> bool:
@@ -87,6 +90,8 @@ class Leaderboard:
         if trial is None or standing is None or trial.result.timestamp <= standing.timestamp:
             return None
         met = any(each.trial == trial.id for each in standing.finalists)
+        if trial.result.caveats and standing.finalists[0].trial not in self._with_caveats:
+            return None
         return trial if not met and replaces_incumbent(trial.result, standing.finalists[0].seconds) else None
 
     @property
@@ -120,7 +125,19 @@ class Leaderboard:
     def _confirmed(self) -> list[Finalist]:
         return self.confirmation.finalists if self.confirmation else []
 
+    def _forget_if_superseded(self, trial: Trial) -> None:
+        """A candidate that is measured again, by other standards or from other files, starts afresh."""
+        earlier = self._kept.get(trial.id)
+        result = earlier.result if earlier else self._revised.get(trial.id)
+        other_files = earlier and earlier.recipe.get("includes") != trial.recipe.get("includes")
+        rebuilt = earlier is None and "includes" in trial.recipe
+        if result and (result.basis != trial.result.basis or other_files or rebuilt):
+            self._drop(trial.id)
+            self._revise(trial.id, trial.result)
+
     def _add(self, trial: Trial) -> None:
+        if trial.result.caveats:
+            self._with_caveats.add(trial.id)
         if not is_rankable(trial.result) or trial.id in self._disqualified:
             return
         if replaces_incumbent(trial.result, _seconds(self.incumbent) if self.incumbent else None):
@@ -141,7 +158,8 @@ class Leaderboard:
         return self._kept.pop(trial_id, None)
 
     def _revise(self, trial_id: str, result: MeasureResult) -> None:
-        trial = self._drop(trial_id)
+        trial, self._revised[trial_id] = self._drop(trial_id), result
+        (self._with_caveats.add if result.caveats else self._with_caveats.discard)(trial_id)
         if self.incumbent and self.incumbent.id == trial_id:
             self.incumbent = None
         if not is_rankable(result):
@@ -161,6 +179,7 @@ class Leaderboard:
             earlier = next(iter(self._confirmed), None)
             if finalists and (
                 earlier is None
+                or (earlier.trial in self._with_caveats and finalists[0].trial not in self._with_caveats)
                 or finalists[0].seconds <= earlier.seconds
                 or any(each.trial == earlier.trial for each in finalists)
             ):

@@ -2,11 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from tunefarm.checking.check import Array
 from tunefarm.records.lines import fingerprint
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import as_module, plain, same_program
@@ -29,44 +26,14 @@ def written_arguments(function: Any) -> list[int]:
     return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, written))]
 
 
-def may_index(function: Any) -> bool:
-    """Whether a value read from memory may become an address or a loop's bound."""
-    body, load = function.body, tvm.ir.expr.TensorLoad
-    if nodes(body, tvm.tirx.Bind) or nodes(body, tvm.tirx.While) or nodes(body, tvm.tirx.Evaluate):
-        return True
-    places = [
-        index for kind in (load, tvm.tirx.BufferStore) for each in nodes(body, kind) for index in each.indices
-    ]
-    places += [bound for loop in nodes(body, tvm.tirx.For) for bound in (loop.min, loop.extent)]
-    places += [value for each in nodes(body, tvm.s_tir.SBlockRealize) for value in each.iter_values]
-    return any(nodes(place, load) for place in places)
-
-
-def reduction_length(function: Any) -> int:
-    """How many terms may be summed into one element, over all stages."""
+def reduction_length(function: Any) -> int | None:
+    """How many terms may be summed into one element, over all stages. None if no block declares a sum."""
     lengths: dict[int, int] = defaultdict(lambda: 1)
     for number, block in enumerate(nodes(function.body, tvm.s_tir.SBlock)):
         for axis in block.iter_vars:
             if axis.iter_type == axis.CommReduce and isinstance(axis.dom.extent, tvm.tirx.IntImm):
                 lengths[number] *= int(axis.dom.extent)
-    return max(sum(lengths.values()), 1)
-
-
-def unscheduled_reference(module: Any, outputs: list[int]) -> Callable[..., list[Array]]:
-    """Runs the function as it was written, on this machine's CPU."""
-    compiled = cache(lambda: tvm.tirx.build(module, "llvm")["main"])
-    answers: dict[int, list[Array]] = {}
-
-    def reference(*arrays: Array) -> list[Array]:
-        # A naive loop nest is slow, and choosing the inputs has already run it on these.
-        key = hash(tuple(array.tobytes() for array in arrays))
-        if key not in answers:
-            tensors = [tvm.runtime.tensor(array) for array in arrays]
-            compiled()(*tensors)
-            answers[key] = [tensors[index].numpy() for index in outputs]
-        return answers[key]
-
-    return reference
+    return sum(lengths.values()) or None
 
 
 def tensors_of(function: Any) -> list[tuple[str, tuple[int, ...]]]:

@@ -52,8 +52,7 @@ class TirKernel(Kernel):
         from tunefarm.kernels.tir import analysis
 
         template = code_identity(self._schedule, spec) if self._schedule else None
-        has_reference = spec.source.load().reference is not None
-        return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference)
+        return analysis.analyse(self.scheduler(spec), template, UNTUNED)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.protocol.requests import Describe, Measure, Measured, Reply, Request
+from tunefarm.protocol.requests import Check, Describe, Measure, Measured, Reply, Request
 from tunefarm.records.status import Cause
 
 _LINK_SECONDS = 10.0  # For a device to link a program, or to compile our probe.
@@ -26,7 +26,8 @@ class PendingRequest:
         if isinstance(request, Describe):
             return _LINK_SECONDS
         linking = _LINK_SECONDS * sum(program.format != "so" for program in request.programs)
-        timeouts = 2 if isinstance(request, Measure) else 2 + len(request.programs)
+        brief = isinstance(request, Measure) or (isinstance(request, Check) and request.seconds is not None)
+        timeouts = 2 if brief else 2 + len(request.programs)
         return timeouts * request.timing.timeout + request.timing.cooldown_interval + linking + 2
 
 
