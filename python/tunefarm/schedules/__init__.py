@@ -1,0 +1,1 @@
+"""Spaces of programs for a tensor function, chosen by the structure of its computation."""
