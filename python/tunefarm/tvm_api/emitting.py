@@ -5,7 +5,19 @@ from functools import cache
 from typing import Any
 
 from tunefarm.kernels.tir.compiler import tvm
-from tunefarm.tvm_api.expressions import Buffer, Const, Expr, Load, Op, Read, Var, is_float, nodes, size_of
+from tunefarm.tvm_api.expressions import (
+    INDEX,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Read,
+    Var,
+    is_float,
+    nodes,
+    size_of,
+)
 from tunefarm.tvm_api.reading import BINARY_NODES
 from tunefarm.tvm_api.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
 
@@ -90,6 +102,11 @@ def _to_bfloat16(value: Any, lanes: int) -> Any:
     return tirx.Let(single, value, tirx.Cast(_type("uint16", lanes), tirx.RShift(rounded, number(16))))
 
 
+def _as_number(truth: Any, dtype: str, lanes: int) -> Any:
+    """TVM fails where it looks for the bounds of a vector of booleans, as it does under a Bind or a Cast."""
+    return tirx.Select(truth, *(_spread(tirx.const(each, dtype), lanes) for each in (1, 0)))
+
+
 def _select_after(condition: Any, then: Any, otherwise: Any) -> Any:
     """TVM simplifies each side of a Select as if its condition held, which would unmask a load there."""
     a, b = tirx.Var("then", then.ty), tirx.Var("otherwise", then.ty)
@@ -103,13 +120,17 @@ class _Emitter:
         self.done: dict[Expr, Any] = {}
 
     def block(self, statements: Sequence[Statement], first: Sequence[Any] = ()) -> Any:
-        made = [*first, *map(self.statement, statements)]
+        made = list(first)
+        for each in map(self.statement, statements):
+            made += each if isinstance(each, list) else [each]
         if not made or isinstance(made[-1], tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer):
             made.append(tirx.Evaluate(0))
         return made[0] if len(made) == 1 else tirx.SeqStmt(made)
 
     def statement(self, node: Statement) -> Any:
         match node:
+            case Let(name, value) if (name.dtype, name.lanes) != (INDEX, 1):
+                return self.hold(name, value)
             case Let(name, value):
                 return tirx.Bind(self.declare(name), self.value(value))
             case Store():
@@ -125,6 +146,14 @@ class _Emitter:
                 )
             case Prefetch(address, level):
                 return tirx.Evaluate(_call("prefetch", "void", self.value(address), 0, 4 - level, 1))
+
+    def hold(self, name: Var, value: Expr) -> list[Any]:
+        """Keeps a value in a register. TVM would copy a Bind's value to each use, which takes exponential
+        time, and then cancel floats as in (x + c) - c."""
+        buffer = Buffer(name.name, name.dtype, (name.lanes,))
+        made = [self.allocate(Allocate(buffer, name.lanes)), self.store(Store(buffer, Const(0), value))]
+        self.done[name] = self.read(Read(buffer, 0, name.lanes))
+        return made
 
     def declare(self, name: Var) -> Any:
         self.done[name] = tirx.Var(name.name, _type(name.dtype, name.lanes))
@@ -151,7 +180,7 @@ class _Emitter:
         buffer, lanes = self.buffers[node.buffer], node.value.lanes
         value, place = self.value(node.value), self.place(node.buffer, node.offset, lanes)
         if node.buffer.dtype == "bool":
-            value = tirx.Cast(_type("int8", lanes), value)
+            value = _as_number(value, "int8", lanes)
         if node.mask is None:
             return tirx.BufferStore(buffer, value, [place])
         if lanes == 1:
@@ -170,7 +199,8 @@ class _Emitter:
             mask, zero = self.value(node.args[1]), _spread(tirx.const(0, _stored(node.dtype)), node.lanes)
             # TVM leaves the other lanes as LLVM's poison.
             value = _select_after(mask, tirx.op.masked_load(dtype, buffer, place, mask), zero)
-        return tirx.Cast(_type("bool", node.lanes), value) if node.dtype == "bool" else value
+        is_truth = node.dtype == "bool"
+        return tirx.NE(value, _spread(tirx.const(0, "int8"), node.lanes)) if is_truth else value
 
     def value(self, node: Expr) -> Any:
         if node not in self.done:
@@ -212,6 +242,8 @@ class _Emitter:
         match name:
             case "not":
                 return tirx.BitwiseNot(args[0])
+            case "cast" if node.args[0].dtype == "bool" and node.lanes > 1:
+                return _as_number(args[0], dtype, node.lanes)
             case "cast":
                 return args[0] if str(args[0].ty.dtype) == full else tirx.Cast(full, args[0])
             case "broadcast":
