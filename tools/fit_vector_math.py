@@ -47,3 +47,4 @@ if __name__ == "__main__":
     fit("_ERF", over_root(math.erf), 0, 3.9**2, 5, 5)
     fit("_TANH", over_root(math.tanh), 0, 9.0**2, 4, 4)
     fit("_SIN", over_root(math.sin), 0, 1.6**2, 4)
+    fit("_ATAN", over_root(math.atan), 0, 1, 8)

@@ -35,6 +35,17 @@ _TANH = (
     (1.0, 0.46717304, 0.02589021, 0.00032910402, 7.804738e-07),
 )
 _SIN = (1.0, -0.16666658, 0.008333035, -0.00019807159, 2.6001708e-06)
+_ATAN = (
+    1.0,
+    -0.33333153,
+    0.19993773,
+    -0.14211056,
+    0.106660046,
+    -0.07552214,
+    0.04321185,
+    -0.016367923,
+    0.002920691,
+)
 
 # Adding this rounds a small number to a whole one, and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**23
@@ -102,14 +113,18 @@ def _exp2(body: Body, x: Expr) -> Expr:
     return _scaled(body, _polynomial(rest, _EXP2), _bits(rounded))
 
 
-def _logarithm(body: Body, x: Expr, base: float) -> Expr:
+def _split_power(body: Body, x: Expr) -> tuple[Expr, Expr]:
+    """(n, f), where x = 2 ** n * (1 + f), with 1 + f between the square roots of 1/2 and 2."""
     is_denormal = body.let(x < 2.0**-126)
     bits = body.let(_bits(select(is_denormal, x * 2.0**23, x)))
-    # x is 2 ** power * (1 + f), with 1 + f between the square roots of 1/2 and 2.
     power = body.let((bits - 0x3F3504F3) >> 23)
-    f = body.let(_float(bits - (power << 23)) - 1)
-    fraction = fma(f * f, _polynomial(f, _LOG[1:]), f)
     whole = cast(power, "float32") - select(is_denormal, Const(23, "float32"), 0)
+    return whole, body.let(_float(bits - (power << 23)) - 1)
+
+
+def _logarithm(body: Body, x: Expr, base: float) -> Expr:
+    whole, f = _split_power(body, x)
+    fraction = fma(f * f, _polynomial(f, _LOG[1:]), f)
     scaled = fraction if base == math.e else fraction * (1 / math.log(base))
     finite = select(x < math.inf, fma(whole, math.log(2, base), scaled), x)
     return select(x > 0, finite, select(equal(x, 0), -math.inf, _not_a_number(x.lanes)))
@@ -168,6 +183,49 @@ def _power(body: Body, x: Expr, exponent: float) -> Expr | None:
     return None
 
 
+def _any_power(body: Body, x: Expr, y: Expr) -> Expr:
+    """The logarithm is in float64, since the exponential magnifies its error."""
+    size = body.let(_magnitude(x))
+    whole, f = (body.let(cast(each, "float64")) for each in _split_power(body, size))
+    ratio = body.let(f / (f + 2))
+    series = _polynomial(body.let(ratio * ratio), [2 / math.log(2) / n for n in range(1, 13, 2)])
+    wide = body.let(cast(size, "float64"))
+    logarithm = select(wide < math.inf, select(wide > 0, fma(ratio, series, whole), -math.inf), wide)
+    exponent = _at_most(body, _at_least(body, logarithm * cast(y, "float64"), -160), 129)
+    rounded = body.let(cast(exponent, "float32") + (_ROUNDER + 254))
+    rest = body.let(cast(exponent - cast(body.let(rounded - (_ROUNDER + 254)), "float64"), "float32"))
+    power = select(equal(size, 1), 1, _scaled(body, _polynomial(rest, _EXP2), _bits(rounded)))
+
+    def is_whole(value: Expr) -> Expr:
+        return equal(call_math("trunc", value), value)
+
+    sign = select(is_whole(y) & ~is_whole(body.let(y * 0.5)), _bits(x) & _SIGN, 0)
+    is_undefined = (x < 0) & (x > -math.inf) & ~is_whole(y)
+    return select(equal(y, 0), 1, select(is_undefined, _not_a_number(x.lanes), _float(_bits(power) | sign)))
+
+
+def _with_sign_of(x: Expr, size: Expr) -> Expr:
+    return _float(_bits(size) | (_bits(x) & _SIGN))
+
+
+def _hyperbolic(body: Body, x: Expr, name: str) -> Expr:
+    """From the root of the exponential, which does not overflow before the result does."""
+    size = body.let(_magnitude(x))
+    root = body.let(_exp(body, size * 0.5))
+    half = body.let(root * 0.5 * root)
+    if name == "cosh":
+        return half + 0.25 / half
+    series = size * _polynomial(body.let(x * x), [1 / math.factorial(n) for n in range(1, 11, 2)])
+    return _with_sign_of(x, select(size < 1, series, half - 0.25 / half))
+
+
+def _arctangent(body: Body, x: Expr) -> Expr:
+    size = body.let(_magnitude(x))
+    small = body.let(select(size > 1, 1 / size, size))
+    angle = body.let(small * _polynomial(body.let(small * small), _ATAN))
+    return _with_sign_of(x, select(size > 1, math.pi / 2 - angle, angle))
+
+
 def _square_root(x: Expr) -> Expr:
     return call_llvm("llvm.sqrt", x.dtype, x.lanes, x)
 
@@ -186,6 +244,10 @@ _FLOAT32: dict[str, Callable[[Body, Expr], Expr]] = {
     "log1p": _log1p,
     "erf": lambda body, x: _saturating(body, x, 3.9, _ERF),
     "tanh": lambda body, x: _saturating(body, x, 9.0, _TANH),
+    "sinh": lambda body, x: _hyperbolic(body, x, "sinh"),
+    "cosh": lambda body, x: _hyperbolic(body, x, "cosh"),
+    "atan": _arctangent,
+    "exp10": lambda body, x: _any_power(body, Const(10, "float32", x.lanes), x),
     "sigmoid": lambda body, x: 1 / (_exp(body, -x) + 1),
 }
 # TVM gives these an instruction or plain arithmetic, at any width.
@@ -200,10 +262,14 @@ def expand(body: Body, name: str, args: Sequence[Expr], dtype: str, has_fma: boo
         return call_math(name, *args)
     if name == "pow" and isinstance(args[1], Const) and (power := _power(body, x, args[1].value)) is not None:
         return power
+    if x.dtype == "float32" and name == "pow":
+        return _any_power(body, *args)
     if x.dtype == "float32" and name in _FLOAT32:
         return _FLOAT32[name](body, x)
     if x.dtype == "float32" and name in ("sin", "cos") and has_fma:
         return body.let(_sine(body, x, name))
+    if x.dtype == "float32" and name == "tan" and has_fma:
+        return body.let(_sine(body, x, "sin")) / _sine(body, x, "cos")
     return per_lane(body, name.removesuffix("_nonpositive"), args, dtype)
 
 

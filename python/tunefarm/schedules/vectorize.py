@@ -1,8 +1,12 @@
 """Turns a scalar expression into vector code."""
 
+import operator
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import copy
+from functools import reduce
+from itertools import chain, pairwise
 
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.schedules.indices import bounds, linear, simplify, stride
@@ -97,6 +101,22 @@ def _fits_int32(index: Expr) -> bool:
     )
 
 
+def _conjuncts(condition: Expr) -> list[Expr]:
+    if not is_op(condition, "and"):
+        return [condition]
+    return [each for side in condition.args for each in _conjuncts(side)]
+
+
+def _covering(steps: list[int], width: int) -> Iterator[range]:
+    """Loads that cover the sorted steps. None goes beyond the ends of a run of nearby ones."""
+    gaps = [n for n in range(1, len(steps)) if steps[n] - steps[n - 1] > LARGEST_SHUFFLED_STRIDE]
+    for first, end in pairwise([0, *gaps, len(steps)]):
+        low, span = steps[first], steps[end - 1] - steps[first] + 1
+        size = min(width, 1 << span.bit_length() - 1)
+        for each in range(0, span, size):
+            yield range(low + min(each, span - size), low + min(each + size, span))
+
+
 class _Vectorizer:
     """What is the same in every lane stays a scalar."""
 
@@ -104,13 +124,15 @@ class _Vectorizer:
         self.body, self.cpu, self.lane, self.lanes, self.known = body, cpu, lane, lane.extent, known
         self.uses = Counter([*roots, *(arg for node in nodes(*roots) for arg in node.args)])
         self.mask: Expr | None = None  # The lanes whose value is wanted, where not all are.
+        self.wanted: list[int] | None = list(range(self.lanes))  # Those lanes, if they are known now.
         self.done: dict[Expr, Expr] = dict(known)
         self.widened: dict[Expr, Expr] = {}
 
-    def nested(self, mask: Expr | None) -> "_Vectorizer":
+    def nested(self, mask: Expr | None, wanted: list[int] | None) -> "_Vectorizer":
         """For one side of a condition, whose temporaries must not be used outside it."""
         inner = copy(self)
-        inner.mask, inner.done, inner.widened = mask, dict(self.done), dict(self.widened)
+        inner.mask, inner.wanted = mask, wanted
+        inner.done, inner.widened = dict(self.done), dict(self.widened)
         return inner
 
     def varies(self, node: Expr) -> bool:
@@ -175,39 +197,72 @@ class _Vectorizer:
         return ~args[0] if node.name == "not" else binary(node.name, *args)
 
     def choose(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-        test = self.body.let(self.value(condition))
         if not (may_fault(then) or may_fault(otherwise)):
-            return select(test, self.value(then), self.value(otherwise))
-        if test.lanes > 1:
-            masks = [each if self.mask is None else each & self.mask for each in (test, ~test)]
-            first, second = (self.nested(self.body.let(mask)) for mask in masks)
-            return select(test, first.value(then), second.value(otherwise))
+            return select(self.value(condition), self.value(then), self.value(otherwise))
+        shared = [each for each in _conjuncts(condition) if not self.varies(each)]
+        by_lane = [each for each in _conjuncts(condition) if self.varies(each)]
+        if not shared:
+            return self.choose_by_lane(condition, then, otherwise)
+        if by_lane:
+            then = select(reduce(operator.and_, by_lane), then, otherwise, lazy=True)
+        test = self.value(reduce(operator.and_, shared))
+        if test.lanes > 1:  # It was computed under a mask.
+            return self.choose_by_lane(reduce(operator.and_, shared), then, otherwise)
         is_vector = self.mask is not None or self.varies(then) or self.varies(otherwise)
         result = self.body.register(Const(0, then.dtype, self.lanes if is_vector else 1))
         with self.body.when(test):
-            self.body.assign(result, self.nested(self.mask).value(then))
+            self.body.assign(result, self.nested(self.mask, self.wanted).value(then))
         with self.body.otherwise():
-            self.body.assign(result, self.nested(self.mask).value(otherwise))
+            self.body.assign(result, self.nested(self.mask, self.wanted).value(otherwise))
         return self.body.let(result)
+
+    def choose_by_lane(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+        sides = self.settled(condition)
+        if sides is not None and not all(sides):
+            return self.value(then if sides[0] else otherwise)
+        test = self.body.let(self.value(condition))
+        masks = [self.body.let(each if self.mask is None else each & self.mask) for each in (test, ~test)]
+        first, second = map(self.nested, masks, sides or (None, None))
+        return select(test, first.value(then), second.value(otherwise))
+
+    def settled(self, condition: Expr) -> tuple[list[int], list[int]] | None:
+        """The wanted lanes in which it holds and those in which it does not, if that is known now."""
+        if self.wanted is None:
+            return None
+        sides: tuple[list[int], list[int]] = ([], [])
+        for each in self.wanted:
+            answer = simplify(substitute(condition, {self.lane: each}))
+            if not isinstance(answer, Const):
+                return None
+            sides[not answer.value].append(each)
+        return sides
 
     def read(self, node: Read) -> Expr:
         buffer, offset = node.buffer, node.args[0]
         if node.lanes > 1:
             raise TypeError(f"{node} is a vector already. Give it in `known`.")
-        is_safe = self.mask is None or _is_inside(buffer, offset)
+        is_inside = self.mask is None or _is_inside(buffer, offset)
+        wanted = list(range(self.lanes)) if is_inside else self.wanted
         if not self.varies(offset):
-            return self.gather(buffer, self.value(offset), is_safe)
-        by_lane = not any(each in self.known for each in nodes(offset))
-        if by_lane and (steps := self.steps(offset)) is not None:
-            start = self.value(simplify(substitute(offset, {self.lane: 0})))
-            if start.lanes == 1 and steps == list(range(self.lanes)):
-                return Read(buffer, start, self.lanes, None if is_safe else self.mask)
-            if start.lanes == 1 and is_safe and (picked := self.pick(buffer, start, steps)) is not None:
-                return picked
-        if by_lane and self.mask is None:
+            return self.gather(buffer, self.value(offset), wanted is not None)
+        if any(each in self.known for each in nodes(offset)):
+            return self.gather(buffer, self.value(offset), is_inside)
+        if (steps := self.steps(offset)) is not None:
+            origin = wanted[0] if wanted else 0
+            start = self.value(simplify(substitute(offset, {self.lane: origin})))
+            is_dense = steps == list(range(self.lanes))
+            if start.lanes == 1 and is_dense and (wanted is None or len(wanted) == self.lanes):
+                return Read(buffer, start, self.lanes, self.mask if wanted is None else None)
+            if start.lanes == 1 and wanted is not None:
+                return self.pick(buffer, start, [steps[n] - steps[origin] for n in self.filled(wanted)])
+        if self.mask is None:
             places = [simplify(substitute(offset, {self.lane: each})) for each in range(self.lanes)]
             return concatenate([Read(buffer, self.value(place)) for place in places])
-        return self.gather(buffer, self.value(offset), is_safe)
+        return self.gather(buffer, self.value(offset), is_inside)
+
+    def filled(self, wanted: list[int]) -> list[int]:
+        """For each lane, itself or a wanted lane near it."""
+        return [wanted[min(bisect_left(wanted, each), len(wanted) - 1)] for each in range(self.lanes)]
 
     def steps(self, offset: Expr) -> list[int] | None:
         """Each lane's distance from the first, if those are constants."""
@@ -218,21 +273,19 @@ class _Vectorizer:
             return None
         return [form.constant - forms[0].constant for form in forms]
 
-    def pick(self, buffer: Buffer, start: Expr, steps: list[int]) -> Expr | None:
-        """Whole vectors are loaded and shuffled, a register at a time. None goes past the last element."""
-        width = min(self.cpu.lanes(buffer.dtype), self.lanes)
+    def pick(self, buffer: Buffer, start: Expr, steps: list[int]) -> Expr:
+        """Runs of nearby elements are loaded as vectors and shuffled, a register at a time."""
+        width = self.cpu.lanes(buffer.dtype)
         pieces = []
         for first in range(0, self.lanes, width):
             wanted = steps[first : first + width]
-            low, span = min(wanted), max(wanted) - min(wanted) + 1
-            if span > LARGEST_SHUFFLED_STRIDE * width:
-                return None
-            size = min(width, 1 << span.bit_length() - 1)
-            starts = [min(each, span - size) for each in range(0, span, size)]
-            vectors = [Read(buffer, start + (low + each), size) for each in starts]
-            sources = [(step - low) // size for step in wanted]
-            picks = [n * size + step - low - starts[n] for n, step in zip(sources, wanted, strict=True)]
-            pieces.append(self.body.let(shuffle(vectors, picks)))
+            loaded = list(_covering(sorted(set(wanted)), width))
+            vectors = [Read(buffer, simplify(start + each.start), len(each)) for each in loaded]
+            places = {step: place for place, step in enumerate(chain(*loaded))}
+            if len(places) == 1:
+                pieces.append(broadcast(vectors[0], len(wanted)))
+            else:
+                pieces.append(self.body.let(shuffle(vectors, [places[step] for step in wanted])))
         return concatenate(pieces)
 
     def gather(self, buffer: Buffer, offsets: Expr, is_safe: bool) -> Expr:

@@ -255,6 +255,8 @@ class _Emitter:
             case "select":
                 return tirx.Select(*args)
             case "shuffle":
+                # TVM wants at least as many lanes to pick from as are picked.
+                args *= -(-node.lanes // sum(each.lanes for each in node.args))
                 return tirx.Shuffle(args, [tirx.IntImm("int32", lane) for lane in node.detail])
             case "fma" if is_float(dtype):
                 return _call("call_llvm_pure_intrin", full, _intrinsic("llvm.fmuladd"), *args)

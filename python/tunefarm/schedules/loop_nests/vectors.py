@@ -1,0 +1,35 @@
+"""What the kinds of nest share: the width of a vector, and moving one to and from memory."""
+
+from collections.abc import Mapping
+
+from tunefarm.schedules.cpu import Cpu
+from tunefarm.schedules.indices import simplify, stride
+from tunefarm.schedules.loop_nests.choices import Choices
+from tunefarm.schedules.loop_nests.nests import Nest
+from tunefarm.schedules.vectorize import reads
+from tunefarm.tvm_api.expressions import Buffer, Expr, Var, shuffle, size_of, substitute
+from tunefarm.tvm_api.statements import Body
+
+_LINE_BYTES = 64
+
+
+def vector_lanes(nest: Nest, cpu: Cpu, choices: Choices) -> int:
+    lanes = cpu.lanes(nest.widest_type)
+    return choices.scaled("width_scale", lanes) if cpu.vector_bytes > 32 else lanes
+
+
+def store_lanes(body: Body, buffer: Buffer, offset: Expr, lane: Var, vector: Expr) -> None:
+    # TVM would let a direct copy share its source's memory, which overlapping tiles cannot bear.
+    vector = body.let(vector)
+    if lane.extent == 1 or stride(offset, lane) == 1:
+        body.store(buffer, simplify(substitute(offset, {lane: 0})), vector)
+        return
+    for each in range(lane.extent):
+        body.store(buffer, simplify(substitute(offset, {lane: each})), shuffle([vector], [each]))
+
+
+def prefetch_upcoming(body: Body, nest: Nest, place: Mapping[Var, Expr], lane: Var) -> None:
+    for read in reads(*nest.upcoming):
+        offset = substitute(read.args[0], place)
+        for each in range(0, lane.extent, _LINE_BYTES // size_of(read.dtype)):
+            body.prefetch(read.buffer, simplify(substitute(offset, {lane: each})))
