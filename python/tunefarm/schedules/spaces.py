@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunefarm.errors import InputError
+from tunefarm.schedules.contractions.space import contraction_part
 from tunefarm.schedules.cpu import Cpu, describe_cpu
-from tunefarm.schedules.parts import Config, Part, plain_part
+from tunefarm.schedules.loop_nests.part import loop_nest_part
+from tunefarm.schedules.parts import Config, Part
 from tunefarm.tvm_api.dataflow import Program
 from tunefarm.tvm_api.emitting import emit_function
 from tunefarm.tvm_api.reading import read_program
@@ -21,22 +24,46 @@ class Match:
     _function: Any
     _program: Program
     _part: Part
+    _constants: tuple[int, ...] = ()
 
     def build(self, config: Config) -> Any:
-        """A PrimFunc with the parameters of the original."""
+        """A PrimFunc with the parameters of the original, except that constants are as `pack` gives them."""
+        body = self._body(config)
+        taken = [body.packings[p].buffer if p in body.packings else p for p in self._program.parameters]
+        return emit_function(body, taken, self._function)
+
+    def pack(self, config: Config, position: int, array: Any) -> Any:
+        """The NumPy array to pass at this position to what `build` gives for the same configuration.
+
+        Its shape and type may differ from the original's. It is `array` itself if that is read as it is.
+        """
+        parameter = self._program.parameters[position]
+        if (tuple(array.shape), str(array.dtype)) != (parameter.shape, parameter.dtype):
+            raise InputError(
+                f"Parameter {position} is {parameter.dtype}{list(parameter.shape)}, "
+                f"but the array to pack is {array.dtype}{list(array.shape)}."
+            )
+        packing = self._body(config).packings.get(parameter) if position in self._constants else None
+        return array if packing is None else packing.convert(array)
+
+    def _body(self, config: Config) -> Body:
         body = Body()
         self._part.emit(body, config)
-        return emit_function(body, self._program.parameters, self._function)
+        return body
 
 
 def match(function: Any, target: dict[str, Any], constants: Sequence[int] = ()) -> Match | None:
-    """The space for an unscheduled PrimFunc on an LLVM target, or None if it is not understood."""
+    """The space for an unscheduled PrimFunc on an LLVM target, or None if it is not understood.
+
+    `constants` are the positions of parameters whose values never change. Pass each through `Match.pack`.
+    """
     program = read_program(function) if target.get("kind") == "llvm" else None
     if program is None:
         return None
-    part = _other_stages(program, describe_cpu(target))
-    return Match(part.knobs, part.first, function, program, part)
+    cpu, fixed = describe_cpu(target), [program.parameters[position] for position in constants]
+    part = contraction_part(program, cpu, fixed, _other_stages) or _other_stages(program, cpu)
+    return Match(part.knobs, part.first, function, program, part, tuple(constants))
 
 
 def _other_stages(program: Program, cpu: Cpu) -> Part:
-    return plain_part(program)
+    return loop_nest_part(program, cpu)

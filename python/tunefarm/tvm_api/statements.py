@@ -1,8 +1,9 @@
 """Low-level statements as plain data, and the builder that writes them. Nothing here loads TVM."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tunefarm.tvm_api.expressions import Buffer, Const, Expr, Op, Operand, Read, Var, as_index, broadcast
 
@@ -53,11 +54,24 @@ class Branch:
 Statement = Let | Store | Allocate | Prefetch | Loop | Branch
 
 
+@dataclass(frozen=True)
+class Packing:
+    """The form in which a constant parameter is passed, and the function that gives it from a NumPy array."""
+
+    buffer: Buffer
+    convert: Callable[[Any], Any]
+
+
 class Body:
     """Collects statements. A `Read` is evaluated where it is used: `let` it before overwriting its source."""
 
     def __init__(self) -> None:
         self.statements: list[Statement] = []
+        self.packings: dict[Buffer, Packing] = {}
+
+    def take_packed(self, parameter: Buffer, packed: Buffer, convert: Callable[[Any], Any]) -> None:
+        """The function takes `packed` in the parameter's place."""
+        self.packings[parameter] = Packing(packed, convert)
 
     @contextlib.contextmanager
     def _inside(self, block: list[Statement]) -> Iterator[None]:

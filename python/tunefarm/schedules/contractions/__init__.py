@@ -1,0 +1,1 @@
+"""Programs for sums of products: matrix products, convolutions and their like."""
