@@ -8,7 +8,7 @@ from tunefarm.schedules.loop_nests.choices import Choices
 from tunefarm.schedules.loop_nests.combiners import Combiner
 from tunefarm.schedules.loop_nests.nests import Nest, for_blocks, power_of_two_below
 from tunefarm.schedules.loop_nests.rewriting import is_costly
-from tunefarm.schedules.loop_nests.vectors import prefetch_upcoming, store_lanes, vector_lanes
+from tunefarm.schedules.loop_nests.vectors import store_lanes, vector_lanes, vector_step
 from tunefarm.schedules.vectorize import HALF_FLOATS, vectorize_all
 from tunefarm.tvm_api.expressions import Const, Expr, Read, Var, broadcast, ramp, select, shuffle, substitute
 from tunefarm.tvm_api.statements import Body
@@ -24,7 +24,7 @@ def emit_any_order(body: Body, nest: Nest, axis: Var, combiner: Combiner, cpu: C
     chains = _CHAINS // 2 if is_long else _CHAINS
     *others, row_axis = nest.axes or (Var("row", 1),)
     # Short rows share the cost of combining lanes. Long ones are best read one after another.
-    wanted = chains if nest.steps <= 16 * lanes else chains // 4
+    wanted = chains if nest.steps <= (4 if is_long else 16) * lanes else chains // 4
     rows = power_of_two_below(min(choices.scaled("row_scale", wanted), row_axis.extent, lanes))
 
     with body.loops([each.extent for each in others]) as point:
@@ -88,13 +88,8 @@ class _Rows:
         lane = Var("lane", rows[0][0].lanes)
         for registers, row in zip(rows, places, strict=True):
             place = {**row, self.axis: start + lane}
-            prefetch_upcoming(body, self.nest, place, lane)
-            terms = vectorize_all(
-                body, [substitute(each, place) for each in self.combiner.terms], lane, self.cpu
-            )
-            updated = [
-                body.let(each) for each in self.combiner.combine(registers, list(map(body.let, terms)))
-            ]
+            terms = vector_step(body, self.nest, self.combiner.terms, place, lane, self.cpu)
+            updated = [body.let(each) for each in self.combiner.combine(registers, terms)]
             for register, value in zip(registers, updated, strict=True):
                 is_new = ramp(Const(0, "int32"), 1, lane.extent) >= repeated
                 is_exact = self.combiner.is_repeatable or not repeated

@@ -11,6 +11,7 @@ KNOBS: dict[str, list[Any]] = {
     "depth_scale": [0.5, 1, 2, 8],  # Rows that a reduction of columns reads at once.
     "span_scale": [0.0625, 0.25, 1, 4, 64],  # The width of a transpose's strips.
     "width_scale": [0.5, 1],  # Lanes in a vector.
+    "separable": [0, 1],  # Whether a window is reduced one axis at a time.
     "prefetch": [0, 1],
     "parallel": [0, 1],
 }

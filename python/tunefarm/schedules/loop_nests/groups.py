@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from tunefarm.schedules.indices import linear, simplify, stride
 from tunefarm.schedules.loop_nests.nests import Nest, nest_of
 from tunefarm.schedules.loop_nests.rewriting import work_of
+from tunefarm.schedules.loop_nests.transposes import transposed_axis
+from tunefarm.schedules.vectorize import reads
 from tunefarm.tvm_api.dataflow import Program, Stage
-from tunefarm.tvm_api.expressions import Buffer, Expr, Load, Var, loads, rewrite
+from tunefarm.tvm_api.expressions import Buffer, Expr, Load, Var, loads, rewrite, substitute
 
 Dimensions = dict[Var, int]  # For each row axis, the dimension of a stage that runs along it.
 
@@ -53,7 +56,34 @@ class Group:
             parts = {stage.axes[dimensions[row]]: (row, Var(row.name, counts[row])) for row in self.rows}
             indices = {axis: starts[row] + part for axis, (row, part) in parts.items()}
             nests.append(nest.with_indices(indices, {axis: (part,) for axis, (_, part) in parts.items()}))
-        return [buffer for buffer, _ in scratch.values()], nests
+        return [buffer for buffer, _ in scratch.values()], _with_terms_kept(nests)
+
+
+def _with_terms_kept(nests: list[Nest]) -> list[Nest]:
+    """A nest whose every element the next one reduces is computed in that one's loop."""
+    fused = nests[:1]
+    for nest in nests[1:]:
+        if (both := _fused(fused[-1], nest)) is None:
+            fused.append(nest)
+        else:
+            fused[-1] = both
+    return fused
+
+
+def _fused(writer: Nest, reader: Nest) -> Nest | None:
+    found = [read for read in reads(*reader.values, *reader.initial) if read.buffer in writer.outputs]
+    if writer.accumulators or len(found) != 1 or reads(*reader.initial) or transposed_axis(writer):
+        return None
+    offset, axes = found[0].args[0], (*reader.axes, *reader.reduced)
+    by_stride = {(stride(offset, axis), axis.extent): axis for axis in axes}
+    same = {axis: by_stride.get((stride(writer.offset, axis), axis.extent), 0) for axis in writer.axes}
+    if not reader.reduced or set(same.values()) != set(axes) or len(same) != len(axes):
+        return None
+    if linear(substitute(writer.offset, same)) != linear(offset):
+        return None
+    value = simplify(substitute(writer.values[0], same))
+    values = tuple(substitute(each, {found[0]: value}) for each in reader.values)
+    return replace(reader, values=values, kept=(value,), kept_at=(found[0],))
 
 
 def find_groups(program: Program) -> list[Group]:

@@ -13,7 +13,7 @@ from tunefarm.schedules.indices import Linear, linear, simplify, stride
 from tunefarm.schedules.loop_nests.choices import Choices
 from tunefarm.schedules.loop_nests.nests import Nest, for_blocks, power_of_two_below
 from tunefarm.schedules.loop_nests.rewriting import is_costly
-from tunefarm.schedules.loop_nests.vectors import prefetch_upcoming, store_lanes, vector_lanes
+from tunefarm.schedules.loop_nests.vectors import store_lanes, vector_lanes, vector_step
 from tunefarm.schedules.vectorize import vectorize_all
 from tunefarm.tvm_api.expressions import (
     COMPARISONS,
@@ -56,13 +56,14 @@ def emit_in_order(body: Body, nest: Nest, axis: Var | None, cpu: Cpu, choices: C
 
 def _tiles(extent: int, lanes: int, width: int, overlap: bool) -> Iterator[tuple[int, int, int]]:
     """(start, width, how many) of runs of tiles. With `overlap`, the last may redo some elements."""
+    lanes = min(lanes, power_of_two_below(extent))
     whole = extent // lanes * lanes
     if whole >= width:
         yield 0, width, whole // width
     if whole % width:
         yield whole - whole % width, whole % width, 1
     if rest := extent - whole:
-        last = power_of_two_below(2 * rest - 1) if overlap and whole else rest
+        last = power_of_two_below(2 * rest - 1) if overlap else rest
         yield extent - last, last, 1
 
 
@@ -156,25 +157,20 @@ def _unrolled_axes(nest: Nest) -> Sequence[Var]:
 
 
 def _emit_tile(body: Body, nest: Nest, place: Mapping[Var, Expr], lane: Var, cpu: Cpu) -> None:
-    def vectors(values: Sequence[Expr], at: Mapping[Var, Expr], totals: Sequence[Expr] = ()) -> list[Expr]:
-        known: dict[Expr, Expr] = dict(zip(nest.accumulators, totals, strict=False))
-        made = vectorize_all(body, [substitute(each, at) for each in values], lane, cpu, known)
-        return [body.let(each) for each in made]
-
     if nest.accumulators:
-        registers = [body.register(each) for each in vectors(nest.initial, place)]
+        starts = vectorize_all(body, [substitute(each, place) for each in nest.initial], lane, cpu)
+        registers = [body.register(each) for each in starts]
         unrolled = _unrolled_axes(nest)
         with body.loops([each.extent for each in nest.reduced if each not in unrolled]) as step:
             totals: Sequence[Expr] = registers
             for rest in itertools.product(*(range(each.extent) for each in unrolled)):
                 at = dict(zip(nest.reduced, (*step, *map(Const, rest)), strict=True))
-                prefetch_upcoming(body, nest, {**place, **at}, lane)
-                totals = vectors(nest.values, {**place, **at}, totals)
+                known: dict[Expr, Expr] = dict(zip(nest.accumulators, totals, strict=True))
+                totals = vector_step(body, nest, nest.values, {**place, **at}, lane, cpu, known)
             for register, total in zip(registers, totals, strict=True):
                 body.assign(register, total)
         results: Sequence[Expr] = registers
     else:
-        prefetch_upcoming(body, nest, place, lane)
-        results = vectors(nest.values, place)
+        results = vector_step(body, nest, nest.values, place, lane, cpu)
     for output, result in zip(nest.outputs, results, strict=True):
         store_lanes(body, output, simplify(substitute(nest.offset, place)), lane, result)

@@ -28,7 +28,8 @@ from tunefarm.tvm_api.statements import Body
 class Nest:
     """As a `Stage`, but written at `offset`. Expressions may use the indices of enclosing loops.
 
-    `upcoming` are elements that a later nest needs, which this one can prefetch as it goes.
+    `upcoming` are elements that a later nest needs, which this one can prefetch as it goes. A reduction also
+    stores each of `kept` at the same position of `kept_at`, for every term.
     """
 
     outputs: tuple[Buffer, ...]
@@ -39,6 +40,8 @@ class Nest:
     accumulators: tuple[Var, ...] = ()
     initial: tuple[Expr, ...] = ()
     upcoming: tuple[Expr, ...] = ()
+    kept: tuple[Expr, ...] = ()
+    kept_at: tuple[Expr, ...] = ()
 
     @property
     def points(self) -> int:
@@ -50,7 +53,7 @@ class Nest:
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        return (self.offset, *self.values, *self.initial)
+        return (self.offset, *self.values, *self.initial, *self.kept_at)
 
     @property
     def widest_type(self) -> str:
@@ -77,6 +80,8 @@ class Nest:
             values=changed(*self.values),
             initial=changed(*self.initial),
             upcoming=changed(*self.upcoming),
+            kept=changed(*self.kept),
+            kept_at=changed(*self.kept_at),
         )
 
     def sliced(self, axis: Var, start: Expr, count: int) -> "Nest":

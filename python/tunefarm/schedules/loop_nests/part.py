@@ -21,11 +21,10 @@ _COSTLY = 4  # An element with a division or a function in it, in cheap ones.
 
 
 def loop_nest_part(program: Program, cpu: Cpu) -> Part:
-    program = rewritten(program)
-    groups = find_groups(program) if program.stages else []
-
     def write(body: Body, choices: Choices) -> None:
-        for buffer in program.temporaries:
+        ready = rewritten(program, choices)
+        groups = find_groups(ready) if ready.stages else []
+        for buffer in ready.temporaries:
             if not any(buffer in group.private for group in groups):
                 body.allocate(buffer)
         for group in groups:
@@ -43,7 +42,8 @@ def _emit_group(body: Body, group: Group, cpu: Cpu, choices: Choices) -> None:
     may_share = cpu.threads > 1 and work * 8 >= _LEAST_SHARED_WORK
     is_shared = may_share and choices.switch("parallel", work >= _LEAST_SHARED_WORK)
     if len(group.stages) == 1:
-        (emit_shared_nest if is_shared else emit_nest)(body, nest_of(*group.stages), cpu, choices)
+        nest = nest_of(*group.stages)
+        (emit_shared_nest if is_shared else emit_nest)(body, nest, cpu, choices)
         return
     sizes = _block_sizes(group, cpu, choices, cpu.threads if is_shared else 1)
     with body.loops([-(-row.extent // sizes[row]) for row in group.rows], parallel=is_shared) as blocks:

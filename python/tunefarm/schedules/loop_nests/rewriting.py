@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tunefarm.schedules.indices import simplify
+from tunefarm.schedules.indices import linear, simplify
+from tunefarm.schedules.loop_nests.choices import Choices
 from tunefarm.schedules.loop_nests.combiners import term_of
 from tunefarm.schedules.vectorize import HALF_FLOATS, flatten, may_fault
 from tunefarm.tvm_api.dataflow import Program, Stage
@@ -33,8 +34,9 @@ _SMOOTH_FUNCTIONS = ("erf", "tanh", "sigmoid", "exp")
 _LEAST_REUSE = 4  # A value that is used less often than this is not worth a table.
 
 
-def rewritten(program: Program) -> Program:
+def rewritten(program: Program, choices: Choices) -> Program:
     program = _each_stage(program, _with_one_output)
+    program = _each_stage(program, lambda stage: _separated(stage, choices))
     program = _inlined(_each_stage(program, _with_wide_totals))
     program = _each_stage(program, lambda stage: [_with_bounded_exponentials(stage, program)])
     program = _each_stage(program, lambda stage: [_with_reciprocals(stage, program)])
@@ -75,6 +77,36 @@ def _with_one_output(stage: Stage) -> list[Stage]:
         return [stage]
     return [
         Stage((out,), stage.axes, (value,)) for out, value in zip(stage.outputs, stage.values, strict=True)
+    ]
+
+
+def _separated(stage: Stage, choices: Choices) -> list[Stage]:
+    """Windows that overlap are reduced down the columns first, which neighbours then share."""
+    if len(stage.reduced) < 2 or len(stage.accumulators) != 1:
+        return [stage]
+    (total,), (start,), (*down, across) = stage.accumulators, stage.initial, stage.reduced
+    name, term = term_of(stage.values[0], total, [total]) or ("", start)
+    is_rounded = name == "add" and total.dtype in HALF_FLOATS
+    if name not in ("add", "min", "max") or is_rounded or not isinstance(term, Load) or variables(start):
+        return [stage]
+    sliding = [index for index in term.args if across in variables(index)]
+    form = linear(sliding[0] if len(sliding) == 1 else Const(0))
+    along = next((axis for axis in stage.axes if axis in form.terms), None)
+    if along is None or len(form.terms) != 2 or form.terms.get(across) != 1 or form.constant:
+        return [stage]
+    step, column = form.terms[along], Var("column", int(form.bounds()[1]) + 1)
+    in_column = Load(term.buffer, [column if index is sliding[0] else index for index in term.args])
+    if not 0 < step < across.extent or along in variables(in_column):
+        return [stage]
+    if not choices.switch("separable", _count(down) * step + across.extent + 2 < _count(stage.reduced)):
+        return [stage]
+    axes = tuple(column if axis is along else axis for axis in stage.axes)
+    columns = Buffer("columns", total.dtype, tuple(axis.extent for axis in axes))
+    neutral = Const(0, total.dtype) if name == "add" else start
+    shared = substitute(_place(columns, axes), {column: sliding[0]})
+    return [
+        Stage((columns,), axes, (binary(name, total, in_column),), tuple(down), (total,), (neutral,)),
+        replace(stage, values=(binary(name, total, shared),), reduced=(across,)),
     ]
 
 

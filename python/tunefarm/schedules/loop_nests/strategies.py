@@ -15,6 +15,7 @@ from tunefarm.tvm_api.expressions import Expr, Read, Var, nodes
 from tunefarm.tvm_api.statements import Body
 
 _FOLD_COST = 8  # Of combining one row's lanes, in vector operations.
+_EVEN = 1.15  # The largest share may be this many times the mean.
 
 
 def emit_nest(body: Body, nest: Nest, cpu: Cpu, choices: Choices) -> None:
@@ -48,7 +49,9 @@ def _cost(nest: Nest, axis: Var, cpu: Cpu) -> float:
         return 2 * lanes if step is None or abs(step) > LARGEST_SHUFFLED_STRIDE else abs(step)
 
     arithmetic = 1 + sum(getattr(node, "name", "") == "math" for node in nodes(*nest.values)) * 10
-    each_step = (arithmetic + sum(moving(read.args[0]) for read in reads(*nest.values))) / lanes
+    each_step = (
+        arithmetic + sum(moving(read.args[0]) for read in reads(*nest.values, *nest.kept_at))
+    ) / lanes
     if axis in nest.reduced:
         return each_step + _FOLD_COST / nest.steps
     return each_step + (1 / lanes if stride(nest.offset, axis) == 1 else 4) / nest.steps
@@ -64,15 +67,18 @@ def emit_shared_nest(body: Body, nest: Nest, cpu: Cpu, choices: Choices) -> None
         return min(-(-axis.extent // (threads * unit)) * unit, axis.extent)
 
     def waste(axis: Var) -> float:
-        return max(share(axis) * threads / axis.extent, 1.15)
+        return max(share(axis) * threads / axis.extent, _EVEN)
+
+    def is_read_across(axis: Var) -> bool:
+        return _cost(nest, axis, cpu) < _cost(nest, nest.reduced[-1], cpu)
 
     axis = min(nest.axes, key=waste, default=None)
     combiner = _combiner(nest)
-    if combiner and nest.steps > 64 * nest.points and (axis is None or nest.points < 4 * lanes * threads):
-        if axis is None or waste(axis) > 1.15 or _cost(nest, axis, cpu) < _cost(nest, nest.reduced[-1], cpu):
-            axis = min(nest.reduced, key=waste)
-            _emit_partial_totals(body, nest, axis, share(axis), combiner, cpu, choices)
-            return
+    has_few_outputs = nest.steps > 64 * nest.points and nest.points < 4 * lanes * threads
+    if combiner and has_few_outputs and (axis is None or waste(axis) > _EVEN or is_read_across(axis)):
+        axis = min(nest.reduced, key=waste)
+        _emit_partial_totals(body, nest, axis, share(axis), combiner, cpu, choices)
+        return
     if axis is None:
         emit_nest(body, nest, cpu, choices)
         return

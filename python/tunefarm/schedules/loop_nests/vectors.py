@@ -1,12 +1,12 @@
 """What the kinds of nest share: the width of a vector, and moving one to and from memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.schedules.indices import simplify, stride
 from tunefarm.schedules.loop_nests.choices import Choices
 from tunefarm.schedules.loop_nests.nests import Nest
-from tunefarm.schedules.vectorize import reads
+from tunefarm.schedules.vectorize import reads, vectorize_all
 from tunefarm.tvm_api.expressions import Buffer, Expr, Var, shuffle, size_of, substitute
 from tunefarm.tvm_api.statements import Body
 
@@ -28,7 +28,25 @@ def store_lanes(body: Body, buffer: Buffer, offset: Expr, lane: Var, vector: Exp
         body.store(buffer, simplify(substitute(offset, {lane: each})), shuffle([vector], [each]))
 
 
-def prefetch_upcoming(body: Body, nest: Nest, place: Mapping[Var, Expr], lane: Var) -> None:
+def vector_step(
+    body: Body,
+    nest: Nest,
+    values: Sequence[Expr],
+    place: Mapping[Var, Expr],
+    lane: Var,
+    cpu: Cpu,
+    known: Mapping[Expr, Expr] | None = None,
+) -> list[Expr]:
+    """The values at one vector of the nest's points. It also prefetches and keeps what the nest asks."""
+    _prefetch_upcoming(body, nest, place, lane)
+    made = vectorize_all(body, [substitute(each, place) for each in (*values, *nest.kept)], lane, cpu, known)
+    made = [body.let(each) for each in made]
+    for read, vector in zip(reads(*nest.kept_at), made[len(values) :], strict=True):
+        store_lanes(body, read.buffer, simplify(substitute(read.args[0], place)), lane, vector)
+    return made[: len(values)]
+
+
+def _prefetch_upcoming(body: Body, nest: Nest, place: Mapping[Var, Expr], lane: Var) -> None:
     for read in reads(*nest.upcoming):
         offset = substitute(read.args[0], place)
         for each in range(0, lane.extent, _LINE_BYTES // size_of(read.dtype)):
