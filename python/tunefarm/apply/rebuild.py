@@ -3,23 +3,25 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from tunefarm.builder.worker import Order
-from tunefarm.errors import InputError
-from tunefarm.execute.request import Blobs, Problem
-from tunefarm.kernels.blueprint import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
+from tunefarm.checking.arguments import Blobs
+from tunefarm.kernels.spec import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, MeasureInput, Task, load_task
 from tunefarm.kernels.tir.kernel import UNTUNED
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.naming import label
-from tunefarm.records.results import BuildResult
+from tunefarm.records.results import BuildResult, Config
+from tunefarm.support.errors import InputError
 
 _logger = logging.getLogger("tunefarm")
 
@@ -107,6 +109,29 @@ class Rebuilder:
                     raise
                 _logger.warning("%s Meanwhile, answers are checked against the program in the log.", error)
         return run_reference(_problem_of_stored, self.info)
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A logged trial as a session's candidate."""
+
+    rebuilder: Rebuilder
+    trial: Trial
+
+    @property
+    def info(self) -> WorkloadInfo:
+        return self.rebuilder.info
+
+    @property
+    def config(self) -> Config:
+        return self.trial.config
+
+    @property
+    def order(self) -> Order:
+        return self.rebuilder.order(self.trial)
+
+    def job(self, build: BuildResult) -> Job:
+        return self.rebuilder.job(self.trial, build)
 
 
 def run_reference(make: Callable[..., tuple[Problem, Blobs]], *arguments: Any) -> tuple[Problem, Blobs]:

@@ -12,12 +12,13 @@ from tunefarm.records import naming
 from tunefarm.records.lines import Confirmation, Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target, time_text
-from tunefarm.records.output import refuse_overwriting, whole_file
+from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.queries import Best, Summary, group_failures
 from tunefarm.report import analysis, plots
 from tunefarm.report.markup import Markup, element, table
 from tunefarm.report.tables import config_text, counted, failure_text, interval_text
 from tunefarm.search.evaluation import held_out_scores, pairwise_accuracy
+from tunefarm.support.files import whole_file
 
 MAX_DETAILED_WORKLOADS = 6
 _TOP = 10
@@ -59,17 +60,14 @@ def write_report(
     trials: dict[str, list[Trial]] = {
         each.key: [] for each in chosen[:MAX_DETAILED_WORKLOADS] if each.records
     }
-    confirmations: dict[str, Confirmation] = {}
     for line in log.lines():
         if isinstance(line, Trial) and line.workload in trials:
             trials[line.workload].append(msgspec.structs.replace(line, recipe={}))
-        elif isinstance(line, Confirmation) and line.finalists:
-            confirmations[line.workload] = line
     winners = log.winners(None, target, _TOP)
 
     sections = [
         _workload(
-            infos[key], own, [best for best in winners if best.workload.key == key], confirmations.get(key)
+            infos[key], own, [best for best in winners if best.workload.key == key], log.confirmation(key)
         )
         for key, own in trials.items()
     ]

@@ -7,18 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tunefarm.errors import InputError, require_positive
 from tunefarm.kernels.space import config_key
 from tunefarm.records.lines import Trial
 from tunefarm.records.naming import Target, label
 from tunefarm.records.results import MeasureResult
 from tunefarm.search import evaluation
 from tunefarm.search.catalogue import strategy_factory
-from tunefarm.search.journal import LogLike, as_log
 from tunefarm.search.loop import Budget, Search, Stop, batch_size
 from tunefarm.search.model import CostModel
-from tunefarm.search.recorded import ListedSpace, RecordedPipeline
+from tunefarm.search.recorded import ListedSpace, RecordedMeasurer
 from tunefarm.search.strategies import StrategyFactory, random_search
+from tunefarm.session.journal import LogLike, as_log
+from tunefarm.support.errors import InputError, require_positive
 
 WITHIN = 1.05
 CURVE_TRIALS = 128  # A repeat goes at least this far, and on until it is within 5% of the best.
@@ -120,7 +120,7 @@ def replay_once(
     # A log's order gives away the good ones, so it is first forgotten and then shuffled.
     configs = sorted((trial.config for trial in recorded), key=config_key)
     random.Random(f"order {seed}").shuffle(configs)
-    pipeline = RecordedPipeline({config_key(trial.config): trial.result for trial in recorded})
+    pipeline = RecordedMeasurer({config_key(trial.config): trial.result for trial in recorded})
     search = Search(factory(ListedSpace(configs), model(), seed), pipeline)
     limit = trials or len(configs)
     while (done := search.tally.trials) < limit:

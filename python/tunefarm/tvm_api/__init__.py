@@ -1,1 +1,1 @@
-"""The only package that imports TVM or spells its names."""
+"""The only package that imports TVM, with our workarounds for it."""

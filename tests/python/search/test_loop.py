@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from support import ROOT
 from tunefarm import CostModel, InputError, MeasureErrorNo, MeasureResult, Space
 from tunefarm.kernels.space import config_key
-from tunefarm.runner.base import farm_fault
+from tunefarm.records.failures import farm_fault
 from tunefarm.search import experience
 from tunefarm.search.catalogue import STRATEGIES
 from tunefarm.search.evaluation import pairwise_accuracy, top_k_recall
 from tunefarm.search.features import knob_features
 from tunefarm.search.loop import Budget, Search, Stop
-from tunefarm.search.recorded import RecordedPipeline
+from tunefarm.search.recorded import RecordedMeasurer
 
 POWERS = [2**power for power in range(10)]
 LARGE = Space(dict.fromkeys("abcde", POWERS))
@@ -45,7 +45,7 @@ class Landscape(dict):
 
 def search_of(space, function=bowl, strategy="model", seed=0, model=None, overlaps=False):
     landscape = Landscape(function)
-    pipeline = RecordedPipeline(landscape)
+    pipeline = RecordedMeasurer(landscape)
     pipeline.overlaps = overlaps
     return Search(STRATEGIES[strategy](space, model or CostModel(), seed), pipeline), landscape
 
