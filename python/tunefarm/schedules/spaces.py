@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunefarm.errors import InputError
+from tunefarm.support.errors import InputError
 from tunefarm.schedules.contractions.space import contraction_part
 from tunefarm.schedules.cpu import Cpu, describe_cpu
 from tunefarm.schedules.loop_nests.part import loop_nest_part
