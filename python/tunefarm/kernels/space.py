@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 import msgspec
 
+from tunefarm.kernels.admitted import Positions, admitted, config_at
 from tunefarm.records.results import Config
-from tunefarm.support.errors import InputError
+from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.mistakes import blamed_on_user
 
-MAX_REJECTIONS_IN_A_ROW = 1_000_000
+_GROWTH_PENALTY = 100
 _LISTED_NEIGHBOURS = 8  # A knob with no more values than this has all of them for neighbours.
 
 
@@ -65,7 +66,7 @@ class Space:
         return math.prod(len(values) for values in self.knobs.values())
 
     def __iter__(self) -> Iterator[Config]:
-        return self._admitted(itertools.takewhile(self.size.__gt__, itertools.count()))
+        return self._admitted(itertools.takewhile(self.size.__gt__, itertools.count()), random.Random(0))
 
     def __contains__(self, config: Config) -> bool:
         listed = config.keys() == self.knobs.keys() and all(
@@ -74,7 +75,7 @@ class Space:
         return listed and self._admits(config)
 
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
-        return self._admitted(_lazy_permutation(self.size, rng))
+        return self._admitted(_lazy_permutation(self.size, rng), rng)
 
     def sample(self, count: int, seed: int | None = None) -> list[Config]:
         """Up to `count` different configurations, at random."""
@@ -100,28 +101,36 @@ class Space:
         matched = {name: _closest(values, config.get(name)) for name, values in self.knobs.items()}
         return matched if self._admits(matched) else None
 
+    def refusal(self, config: Config) -> str | None:
+        """Why a configuration from elsewhere may not be measured. Values beyond those listed are fine."""
+        if unknown := self.knobs and [name for name in config if name not in self.knobs]:
+            return str(unknown_name("knob", unknown[0], self.knobs))
+        is_refused = config.keys() == self.knobs.keys() and not self._admits(config)
+        return f"where= refuses {config}. Choose other values, or loosen it." if is_refused else None
+
     def _admits(self, config: Config) -> bool:
-        if self.where is None:
-            return True
+        return self.where is None or self._where_holds(dict(config))
+
+    def _where_holds(self, config: Config) -> bool:
         try:
-            return bool(self.where(dict(config)))
+            return self.where is None or bool(self.where(config))
         except Exception as error:
             raise blamed_on_user(error, f"where= failed on {config}", self.where) from None
 
-    def _admitted(self, indices: Iterable[int]) -> Iterator[Config]:
-        rejected = 0
-        backwards = list(reversed(self.knobs.items()))
-        for index in indices:
-            chosen = {}
-            for name, values in backwards:
-                index, position = divmod(index, len(values))
-                chosen[name] = values[position]
-            config = dict(reversed(chosen.items()))
-            if self._admits(config):
-                rejected = 0
-                yield config
-            elif (rejected := rejected + 1) >= MAX_REJECTIONS_IN_A_ROW:
-                return
+    def _admitted(self, indices: Iterable[int], rng: random.Random) -> Iterator[Config]:
+        backwards = [len(values) for values in reversed(self.knobs.values())]
+
+        def positions_of(index: int) -> Positions:
+            positions = []
+            for count in backwards:
+                index, position = divmod(index, count)
+                positions.append(position)
+            return tuple(reversed(positions))
+
+        every = map(positions_of, indices)
+        if self.where is None:
+            return (config_at(self.knobs, each) for each in every)
+        return admitted(self.knobs, self._where_holds, every, rng)
 
     def _steps_of(self, name: str, config: Config) -> list[Any]:
         key = (name, msgspec.json.encode(config.get(name)))
@@ -216,8 +225,10 @@ def _closest(values: Sequence[Any], wanted: Any) -> Any:
 def _distance(value: Any, wanted: Any) -> float:
     if _is_tiling(value) and _is_tiling(wanted) and len(value) == len(wanted):
         # Inner tiles fit the machine and carry over between sizes; the outermost takes up the slack.
+        # They are rounded down, since a larger one may overflow the registers or the cache.
         return sum(
-            level * abs(math.log(a / b)) for level, (a, b) in enumerate(zip(value, wanted, strict=True))
+            level * abs(math.log(a / b)) * (_GROWTH_PENALTY if a > b else 1)
+            for level, (a, b) in enumerate(zip(value, wanted, strict=True))
         )
     if isinstance(value, int | float) and isinstance(wanted, int | float):
         return abs(math.asinh(value) - math.asinh(wanted))

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import random
+import time
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -18,6 +19,7 @@ from tunefarm.support.errors import TunefarmError
 FIRST_SAMPLES = 8
 SMALL_SPACE = 1500  # One this small is forecast whole.
 RANDOM_PROPOSALS = 200
+DRAWING_SECONDS = 0.3  # Under a tight where=, fewer are drawn.
 PARENTS = 12
 GENERATIONS = 2
 OFFSPRING = 200
@@ -159,7 +161,12 @@ class GuidedSearch:
         else:
             source = self._space.shuffled(self._random) if keep else self._shuffled
         untaken = (config for config in source if config_key(config) not in self._taken)
-        return list(itertools.islice(untaken, max(count, 0)))
+        deadline, drawn = time.thread_time() + DRAWING_SECONDS, []
+        for config in itertools.islice(untaken, max(count, 0)):
+            drawn.append(config)
+            if time.thread_time() > deadline:
+                break
+        return drawn
 
     def _fresh(self, configs: Iterable[Config]) -> list[Config]:
         return list({key: each for each in configs if (key := config_key(each)) not in self._taken}.values())

@@ -82,3 +82,31 @@ def test_targets_in_every_spelling():
     for wrong in ("", "{", "opencl", "llvm -mcpu", "llvm '"):
         with pytest.raises(InputError):
             buildable_target(wrong)
+
+
+def test_the_few_that_a_tight_restriction_admits_are_all_found():
+    n = 65536
+    space = Space({"a": range(1, n + 1), "b": range(1, n + 1)}, lambda c: n % (c["a"] * c["b"]) == 0)
+    wanted = sorted((1 << i, 1 << j) for i in range(17) for j in range(17 - i))
+    assert sorted((c["a"], c["b"]) for c in space.sample(1000, seed=0)) == wanted
+    assert sorted((c["a"], c["b"]) for c in space) == wanted
+
+
+def test_conditions_are_met_one_after_another():
+    knobs = {name: range(1, 1001) for name in "abcdef"}
+    space = Space(knobs, lambda c: c["a"] + c["b"] == 777 and c["c"] * c["d"] == 360 and c["e"] == c["f"] + 9)
+    found = space.sample(20, seed=1)
+    assert len({tuple(each.values()) for each in found}) == 20
+    assert all(each in space for each in found)
+
+
+def test_a_tile_from_another_size_is_rounded_down():
+    space = Space({"tile": [[512 // inner, inner] for inner in (1, 2, 4, 8, 16)]})
+    assert space.nearest({"tile": [64, 6]}) == {"tile": [128, 4]}
+
+
+def test_a_refusal_names_the_misspelt_knob_or_the_restriction():
+    space = Space({"TILE": [8, 16], "UNROLL": [1]}, lambda c: c["TILE"] > 8)
+    assert "UNROLL" in space.refusal({"TILE": 16, "UNROL": 1})
+    assert "where=" in space.refusal({"TILE": 8, "UNROLL": 1})
+    assert space.refusal({"TILE": 64, "UNROLL": 1}) is None
