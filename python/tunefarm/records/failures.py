@@ -11,6 +11,7 @@ class CandidateFailure(Exception):
         self, error_no: MeasureErrorNo, stage: Stage, cause: Cause, message: str, output: str = ""
     ) -> None:
         super().__init__(message)
+        self.signal: int | None = None
         self.error_no, self.stage, self.cause, self.output = error_no, stage, cause, output
 
     def result(self) -> MeasureResult:
@@ -19,6 +20,7 @@ class CandidateFailure(Exception):
             error_msg=str(self),
             stage=self.stage.value,
             cause=self.cause.value,
+            signal=self.signal,
             output=self.output,
         )
 
@@ -43,4 +45,4 @@ def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
 
 
 def artifact_gone(error: OSError) -> MeasureResult:
-    return farm_fault(Cause.EXCEPTION, f"The artifact is gone ({error}). Build it again.")
+    return farm_fault(Cause.EXCEPTION, f"The artifact cannot be read ({error}). Build it again.")

@@ -9,7 +9,7 @@ from tunefarm.checking.arguments import Blobs
 from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
-from tunefarm.protocol.requests import Confirm, Reply, Work
+from tunefarm.protocol.requests import Confirm, Describe, Description, Reply, Work
 from tunefarm.runner.base import MAX_DEVICES, Runner
 from tunefarm.runner.rpc.dispatch import Dispatcher, Farm
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
@@ -56,6 +56,10 @@ class RPCRunner(Runner):
         )
         self._dispatcher: Dispatcher | None = None
         self._starting = threading.Lock()
+
+    def describe(self) -> Description | None:
+        reply = self._started().submit(Describe(), {}).result()
+        return reply if isinstance(reply, Description) else None
 
     def close(self) -> None:
         with self._starting:
