@@ -1,5 +1,6 @@
 """Turns low-level statements into a PrimFunc that needs no scheduling."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -117,6 +118,7 @@ class _Emitter:
     def __init__(self) -> None:
         self.buffers: dict[Buffer, Any] = {}
         self.registers: set[Buffer] = set()
+        self.sizes: set[int] = set()
         self.done: dict[Expr, Any] = {}
 
     def block(self, statements: Sequence[Statement], first: Sequence[Any] = ()) -> Any:
@@ -163,7 +165,10 @@ class _Emitter:
         buffer, dtype = node.buffer, _stored(node.buffer.dtype)
         if not node.lanes:
             # TVM puts up to 1 KiB on the stack, and takes the rest from a pool that keeps its pages.
-            self.buffers[buffer] = tirx.decl_buffer((_index(buffer.size),), dtype, buffer.name, layout=None)
+            # It lets a loop overwrite an input of the same size, which is wrong where steps overlap.
+            size = next(n for n in itertools.count(buffer.size) if n * size_of(dtype) not in self.sizes)
+            self.sizes.add(size * size_of(dtype))
+            self.buffers[buffer] = tirx.decl_buffer((_index(size),), dtype, buffer.name, layout=None)
             return tirx.AllocBuffer(self.buffers[buffer])
         # TVM would let an allocation share an array's memory, and LLVM could not keep that in a register.
         made = tirx.decl_buffer((1,), _type(dtype, node.lanes), buffer.name, layout=None)

@@ -9,7 +9,7 @@ from tunefarm.schedules.contractions.methods import SMALLEST_PARALLEL_WORK, Sett
 from tunefarm.schedules.contractions.recognition import Contraction, Operand
 from tunefarm.schedules.contractions.staging import Span, plain_read, stage, staged_extents
 from tunefarm.schedules.cpu import Cpu
-from tunefarm.tvm_api.expressions import Const, Var, size_of, variables
+from tunefarm.tvm_api.expressions import Var, size_of, variables
 from tunefarm.tvm_api.statements import Body
 
 LEAST_REUSE_TO_STAGE = 16
@@ -36,7 +36,9 @@ def blocks(
     windowed = variables(*(index for operand in copied for index in operand.windows.values()))
 
     def staged_bytes(axis: Var) -> int:
-        sizes = (math.prod(staged_extents(o, extents)) * size_of(o.value.dtype) for o in copied if axis in o.axes)
+        sizes = (
+            math.prod(staged_extents(o, extents)) * size_of(o.value.dtype) for o in copied if axis in o.axes
+        )
         return sum(sizes)
 
     def shrink(axis: Var, wanted: float) -> None:
@@ -69,7 +71,11 @@ def blocks(
         a, b = (Operand(value, tuple(variables(value)), {}) for value in values)
         axes = tuple(span.inner for span in spans.values())
         yield replace(
-            problem, axes=axes, operands=(a, b), result=at(problem.result, point), place=at(problem.place, point)
+            problem,
+            axes=axes,
+            operands=(a, b),
+            result=at(problem.result, point),
+            place=at(problem.place, point),
         )
 
 

@@ -9,7 +9,13 @@ from tunefarm.schedules.vectorize import reads
 from tunefarm.tvm_api.expressions import Buffer, Const, Expr, Op, Read, Var, nodes
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "floordiv": np.floor_divide, "floormod": np.mod},
+    **{
+        "add": np.add,
+        "sub": np.subtract,
+        "mul": np.multiply,
+        "floordiv": np.floor_divide,
+        "floormod": np.mod,
+    },
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
     **{"eq": np.equal, "ne": np.not_equal, "min": np.minimum, "max": np.maximum},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "select": np.where, "if": np.where, "cast": np.asarray},

@@ -12,7 +12,6 @@ from tunefarm.schedules.contractions.axes import (
     chunks,
     even_chunks,
     first_step,
-    uses,
     volume,
 )
 from tunefarm.schedules.contractions.blocks import blocks, is_worth_staging, points
@@ -115,7 +114,9 @@ def _emit(
         most = {tile.column: ceiling(tile.column.extent, ceiling(tile.column.extent, max(widest, lanes)))}
     # Staged copies end in spare elements, so that a partial vector can be read whole.
     is_padded = all(s or tile.column not in o.axes for o, s in zip(problem.operands, staged, strict=True))
-    is_padded &= all(_step(o, s, tile.column) in (0, 1, 2) for o, s in zip(problem.operands, staged, strict=True))
+    is_padded &= all(
+        _step(o, s, tile.column) in (0, 1, 2) for o, s in zip(problem.operands, staged, strict=True)
+    )
 
     for block in blocks(body, cpu, problem, staged, sizes, settings, most):
         inner = dict(zip(problem.axes, block.axes, strict=True))
@@ -139,7 +140,9 @@ def _emit_plane(
         for _, top, rows in even_chunks(body, row.extent, tile.rows):
             for left, columns in chunks(body, column.extent, tile.vectors * lanes):
                 parts = [(left + n, min(lanes, columns - n)) for n in range(0, columns, lanes)]
-                cells = [({**point, row: top + r, column: x}, count) for r in range(rows) for x, count in parts]
+                cells = [
+                    ({**point, row: top + r, column: x}, count) for r in range(rows) for x, count in parts
+                ]
                 widths = [1 << (count - 1).bit_length() if is_padded else count for _, count in cells]
                 totals = [body.register(Const(0, block.dtype, width)) for width in widths]
                 if sums is not None and is_split:
@@ -159,7 +162,14 @@ def _emit_plane(
 
 
 def _accumulate(
-    body: Body, cpu: Cpu, block: Contraction, tile: _Tile, cells: list[Point], totals: list[Read], depth: int, index: Expr
+    body: Body,
+    cpu: Cpu,
+    block: Contraction,
+    tile: _Tile,
+    cells: list[Point],
+    totals: list[Read],
+    depth: int,
+    index: Expr,
 ) -> None:
     first, unrolled = block.reduced[0], tile.unrolled
     looped = [axis for axis in block.reduced[1:] if axis is not unrolled]

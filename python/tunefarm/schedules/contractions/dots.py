@@ -39,7 +39,9 @@ class _Tile:
 
 def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
     small, large = sorted(problem.operands, key=lambda operand: volume(operand.axes))
-    depths = [axis for axis in problem.reduced if axis in large.axes and source_step(large.inlined, axis) == 1]
+    depths = [
+        axis for axis in problem.reduced if axis in large.axes and source_step(large.inlined, axis) == 1
+    ]
     columns = [axis for axis in problem.axes if axis in large.axes]
     if not depths or not columns:
         return
@@ -47,12 +49,16 @@ def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
     column = max(columns, key=lambda axis: (axis not in small.axes, min(axis.extent, 4), columns.index(axis)))
     rows = [axis for axis in problem.axes if axis not in large.axes]
     order = sorted(small.coordinates, key=lambda each: depth in variables(small.windows.get(each, each)))
-    product = choose_product(cpu, replace(small, coordinates=tuple(order)), large, problem.reduced, shift=False)
+    product = choose_product(
+        cpu, replace(small, coordinates=tuple(order)), large, problem.reduced, shift=False
+    )
     problem = replace(problem, operands=product.operands)
     staged = [is_worth_staging(problem, operand) for operand in product.operands]
     staged[0] |= source_step(small.inlined, depth) not in (0, 1)
     staged[1] &= bool(large.windows)
-    plan = _Plan(problem, product, staged, depth, column, max(rows, key=lambda axis: axis.extent, default=None))
+    plan = _Plan(
+        problem, product, staged, depth, column, max(rows, key=lambda axis: axis.extent, default=None)
+    )
     tiles = sorted(_tiles(plan, cpu), key=lambda tile: tile.cost)
     yield Method("dots", tiles[0].cost, partial(_emit, plan, cpu, tiles))
 
@@ -61,7 +67,11 @@ def _tiles(plan: _Plan, cpu: Cpu) -> Iterator[_Tile]:
     problem, (small, large) = plan.problem, plan.problem.operands
     width = cpu.lanes(problem.dtype) * plan.product.group
     extent = 1 if plan.row is None else plan.row.extent
-    steps = volume(problem.reduced) // plan.depth.extent * (plan.depth.extent // width + 3 * bool(plan.depth.extent % width))
+    steps = (
+        volume(problem.reduced)
+        // plan.depth.extent
+        * (plan.depth.extent // width + 3 * bool(plan.depth.extent % width))
+    )
     small_bytes = extent * volume(problem.reduced) * size_of(small.value.dtype)
     small_load = 1 if small_bytes <= cpu.l1_bytes else 3 if small_bytes <= cpu.l2_bytes // 2 else 6
     large_load = 1.5 + (source_step(large.inlined, plan.depth) == 1 and large.value.dtype == "int16")
@@ -94,17 +104,23 @@ def _emit(plan: _Plan, cpu: Cpu, tiles: list[_Tile], body: Body, settings: Setti
                     write_sums(body, cpu, block, column, list(zip(starts, folded, strict=True)), columns)
 
 
-def _accumulate(body: Body, cpu: Cpu, plan: _Plan, block: Contraction, cells: list[Point], unroll: int) -> list[Expr]:
+def _accumulate(
+    body: Body, cpu: Cpu, plan: _Plan, block: Contraction, cells: list[Point], unroll: int
+) -> list[Expr]:
     lanes, depth = cpu.lanes(block.dtype), plan.depth
     width = lanes * plan.product.group
-    totals: list[list[Read]] = [[body.register(Const(0, block.dtype, lanes)) for _ in cells] for _ in range(unroll)]
+    totals: list[list[Read]] = [
+        [body.register(Const(0, block.dtype, lanes)) for _ in cells] for _ in range(unroll)
+    ]
     for step in points(body, [axis for axis in block.reduced if axis is not depth]):
         for start, count in chunks(body, depth.extent, unroll * width):
             for sums, shift in zip(totals, range(0, count, width), strict=False):
                 lane = Var("lane", min(width, count - shift))
                 loaded: dict[Expr, Expr] = {}
                 for cell, total in zip(cells, sums, strict=True):
-                    values = [at(o.value, {**cell, **step, depth: start + shift + lane}) for o in block.operands]
+                    values = [
+                        at(o.value, {**cell, **step, depth: start + shift + lane}) for o in block.operands
+                    ]
                     for value in values:
                         if value not in loaded:
                             loaded[value] = body.let(padded_lanes(vectorize(body, value, lane, cpu), width))

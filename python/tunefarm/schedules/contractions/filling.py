@@ -76,10 +76,13 @@ def transpose(body: Body, rows: Sequence[Expr]) -> list[Expr]:
     half, parts = part // 2, size // part
     groups = [[body.let(row) for row in rows[first : first + part]] for first in range(0, size, part)]
     zips = [
-        [n // part * part + side * half + n % part // 2 + n % 2 * size for n in range(size)] for side in (0, 1)
+        [n // part * part + side * half + n % part // 2 + n % 2 * size for n in range(size)]
+        for side in (0, 1)
     ]
     for _ in range(part.bit_length() - 1):
-        groups = [[body.let(shuffle([g[n], g[n + half]], z)) for n in range(half) for z in zips] for g in groups]
+        groups = [
+            [body.let(shuffle([g[n], g[n + half]], z)) for n in range(half) for z in zips] for g in groups
+        ]
     columns = [list(each) for each in zip(*groups, strict=True)]
     unzips = [[(n // part * 2 + side) * part + n % part for n in range(size)] for side in (0, 1)]
     for _ in range(parts.bit_length() - 1):
@@ -155,7 +158,9 @@ def fill(
                 rows = [padded_lanes(row, size) for row in rows]
                 rows += [Const(0, target.dtype, size)] * (size - count)
                 for n, column in enumerate(transpose(body, rows)[:depth]):
-                    store({**point, across: first + n}, start, column if pad else leading_lanes(column, count))
+                    store(
+                        {**point, across: first + n}, start, column if pad else leading_lanes(column, count)
+                    )
 
 
 def _points(body: Body, axes: Sequence[Var], counts: Mapping[Var, Expr], parallel: bool) -> Iterator[Point]:
@@ -204,5 +209,7 @@ def _evaluate(
         lane = Var("lane", count * group)
         value = substitute(value, {axis: start + lane // group, within: lane % group})
         return reinterpret(vectorize(body, value, lane, cpu), dtype)
-    parts = [vectorize(body, substitute(value, {axis: start + lane, within: n}), lane, cpu) for n in range(group)]
+    parts = [
+        vectorize(body, substitute(value, {axis: start + lane, within: n}), lane, cpu) for n in range(group)
+    ]
     return reinterpret(shuffle(parts, [n % group * count + n // group for n in range(count * group)]), dtype)

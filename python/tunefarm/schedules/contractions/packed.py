@@ -29,7 +29,12 @@ from tunefarm.schedules.contractions.methods import SMALLEST_PARALLEL_WORK, Meth
 from tunefarm.schedules.contractions.panels import Panels
 from tunefarm.schedules.contractions.products import Product, choose_product
 from tunefarm.schedules.contractions.recognition import Contraction, Operand
-from tunefarm.schedules.contractions.staging import LINE_BYTES, padded_layout, plain_read, stage, staged_offset
+from tunefarm.schedules.contractions.staging import (
+    padded_layout,
+    plain_read,
+    stage,
+    staged_offset,
+)
 from tunefarm.schedules.contractions.tiles import (
     MOST_ROWS,
     Lookahead,
@@ -51,7 +56,6 @@ from tunefarm.tvm_api.expressions import (
     Expr,
     Read,
     Var,
-    cast,
     size_of,
     substitute,
     variables,
@@ -90,7 +94,9 @@ def packed_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]
             yield Method(name, _cost(plan), partial(_emit, plan))
 
 
-def _plan(problem: Contraction, cpu: Cpu, a: Operand, b: Operand, constants: Collection[Buffer]) -> _Plan | None:
+def _plan(
+    problem: Contraction, cpu: Cpu, a: Operand, b: Operand, constants: Collection[Buffer]
+) -> _Plan | None:
     columns = [axis for axis in problem.axes if axis not in a.axes and axis in b.axes]
     if not columns:
         return None
@@ -114,9 +120,13 @@ def _plan(problem: Contraction, cpu: Cpu, a: Operand, b: Operand, constants: Col
     offset = staged_offset(product.operands[0]) if scalars is None else scalars.args[0]
     most_rows = MOST_ROWS if stride(at(offset, rows), row) is not None else MOST_SCATTERED_ROWS
     tiles = tile_shapes(cpu, row.extent, ceiling(column.extent, lanes), product.spare_registers, most_rows)
-    others = {each.buffer for each in reads(a.value, problem.result, *(o for o in product.offsets if o is not None))}
+    others = {
+        each.buffer for each in reads(a.value, problem.result, *(o for o in product.offsets if o is not None))
+    }
     constant = sole_constant(product.operands[1].value, set(constants) - others)
-    return _Plan(cpu, problem, product, batch, repeats, row, rows, column, reduced, turn, scalars, constant, tiles)
+    return _Plan(
+        cpu, problem, product, batch, repeats, row, rows, column, reduced, turn, scalars, constant, tiles
+    )
 
 
 def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list[Var], Read | None]:
@@ -191,9 +201,13 @@ def _blocks(plan: _Plan, settings: Settings) -> _Blocks:
         depth = min(even_size(first, first * wanted / panel_bytes, 16 if first > 256 else 1), first)
     panel_bytes = panel_bytes * depth // first
 
-    scalar_bytes = volume(plan.product.operands[0].coordinates) // volume(plan.batch) * size // plan.product.group
+    scalar_bytes = (
+        volume(plan.product.operands[0].coordinates) // volume(plan.batch) * size // plan.product.group
+    )
     is_near = scalar_bytes <= cpu.l2_bytes // 2
-    block_bytes = cpu.l1_bytes if is_near and plan.constant else cpu.l2_bytes / (4 if is_near or plan.constant else 2)
+    block_bytes = (
+        cpu.l1_bytes if is_near and plan.constant else cpu.l2_bytes / (4 if is_near or plan.constant else 2)
+    )
     count = even_size(panel_count, block_bytes * settings.width / 100 / panel_bytes)
 
     threads = cpu.threads if problem.products >= SMALLEST_PARALLEL_WORK else 1
@@ -203,7 +217,9 @@ def _blocks(plan: _Plan, settings: Settings) -> _Blocks:
         def time(option: tuple[int, int]) -> float:
             panels, parts = option
             rounds = ceiling(batch * ceiling(panel_count, panels) * parts, threads)
-            return rounds * (panels * (all_rows / parts + (2 if plan.constant else 8)) + 0.02 * all_rows / parts)
+            return rounds * (
+                panels * (all_rows / parts + (2 if plan.constant else 8)) + 0.02 * all_rows / parts
+            )
 
         options = [(n, parts) for n in range(count, 0, -1) for parts in range(1, min(threads, all_rows) + 1)]
         count, shares = min(options, key=time)
@@ -284,7 +300,9 @@ class _Task:
         problem = self.with_offsets(row_sums)
         local = [Var("row", height), Var("column", panels.count * panels.width)]
         place, size = padded_layout(local, problem.dtype)
-        sums = Read(body.scratch(problem.dtype, size, name="sums"), place) if self.blocks.is_buffered else None
+        sums = (
+            Read(body.scratch(problem.dtype, size, name="sums"), place) if self.blocks.is_buffered else None
+        )
 
         outer = [*plan.repeats, Var("rows", ceiling(plan.row.extent, height))]
         turns = ceiling(volume(outer), self.blocks.shares)
@@ -334,7 +352,9 @@ class _Task:
             total += y * (row_sums if x is None else row_sums + at(x, plan.rows) * volume(plan.reduced))
         return replace(problem, result=substitute(problem.result, {problem.total: total}))
 
-    def lookahead(self, turn: Expr, turns: int, tile: Expr, panel: Expr, depth_block: Expr) -> Lookahead | None:
+    def lookahead(
+        self, turn: Expr, turns: int, tile: Expr, panel: Expr, depth_block: Expr
+    ) -> Lookahead | None:
         """Constants come from far away, so the tiles of one block share the fetching of the next."""
         panels = self.blocks.panels
         tiles = ceiling(self.blocks.height, self.blocks.tile.rows)
@@ -348,7 +368,12 @@ class _Task:
         return Lookahead(self.packed, start, tiles)
 
     def multiply(
-        self, points: Sequence[Point | None], panel: Expr, columns: int, depth_block: Expr, ahead: Lookahead | None
+        self,
+        points: Sequence[Point | None],
+        panel: Expr,
+        columns: int,
+        depth_block: Expr,
+        ahead: Lookahead | None,
     ) -> list[list[Read]]:
         plan, panels, offset = self.plan, self.blocks.panels, self.scalars.args[0]
         extents = panels.extents
@@ -360,13 +385,19 @@ class _Task:
         size = panels.width
         for n in reversed(range(len(extents))):
             count = extents[n] - (skipped if n == 0 else Const(0))
-            if loops and isinstance(inner := loops[0].count, Const) and inner.value * loops[0].scalar_step == steps[n]:
+            if (
+                loops
+                and isinstance(inner := loops[0].count, Const)
+                and inner.value * loops[0].scalar_step == steps[n]
+            ):
                 loops[0] = replace(loops[0], count=count * inner)
             else:
                 loops.insert(0, Reduction(count, steps[n], size))
             size *= extents[n]
         origin: Point = {**dict.fromkeys(plan.reduced, Const(0)), plan.reduced[0]: depth_block * panels.depth}
-        scalars = [None if p is None else Read(self.scalars.buffer, at(offset, {**p, **origin})) for p in points]
+        scalars = [
+            None if p is None else Read(self.scalars.buffer, at(offset, {**p, **origin})) for p in points
+        ]
         start = self.start + panel * panels.panel_size + skipped * (size // extents[0])
         if plan.constant is not None:
             start += depth_block * panels.block_size
@@ -375,7 +406,12 @@ class _Task:
         return multiply(self.body, plan.product, plan.problem.dtype, scalars, vectors, loops, ahead)
 
     def write(
-        self, problem: Contraction, points: Sequence[Point], panel: Expr, columns: int, totals: list[list[Read]]
+        self,
+        problem: Contraction,
+        points: Sequence[Point],
+        panel: Expr,
+        columns: int,
+        totals: list[list[Read]],
     ) -> None:
         column, whole = self.plan.column, columns // self.lanes
         for count, picked in ((self.lanes, range(whole)), (columns % self.lanes, [whole])):
@@ -388,13 +424,21 @@ class _Task:
                 write_sums(self.body, self.plan.cpu, problem, column, sums, count)
 
     def keep(
-        self, sums: Read, local: list[Var], top: Expr, panel: Expr, totals: list[list[Read]], depth_block: Expr
+        self,
+        sums: Read,
+        local: list[Var],
+        top: Expr,
+        panel: Expr,
+        totals: list[list[Read]],
+        depth_block: Expr,
     ) -> None:
         body, panels = self.body, self.blocks.panels
         corner = body.let(at(sums.args[0], {local[0]: top, local[1]: panel * panels.width}))
         pitch = stride(sums.args[0], local[0]) or 0
         places = {
-            total: corner + (r * pitch + n * self.lanes) for r, row in enumerate(totals) for n, total in enumerate(row)
+            total: corner + (r * pitch + n * self.lanes)
+            for r, row in enumerate(totals)
+            for n, total in enumerate(row)
         }
         if panels.depth_blocks > 1:
             with body.when(depth_block > 0):

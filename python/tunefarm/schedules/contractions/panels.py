@@ -71,7 +71,9 @@ class Panels:
         left = whole - block * self.count
         return Const(self.count) if bounds(left)[0] >= self.count else maximum(minimum(left, self.count), 0)
 
-    def pack(self, body: Body, cpu: Cpu, target: Buffer, point: Point, block: Expr, depth_block: Expr) -> None:
+    def pack(
+        self, body: Body, cpu: Cpu, target: Buffer, point: Point, block: Expr, depth_block: Expr
+    ) -> None:
         steps = [Var(axis.name, n) for axis, n in zip(self.reduced, self.extents, strict=True)]
         point = {**point, **dict(zip(self.reduced, steps, strict=True))}
         point[self.reduced[0]] += self.depth_start(depth_block)
@@ -84,18 +86,44 @@ class Panels:
             moved = {**point, self.column: (block * self.count + panel) * self.width + column}
             options: dict[str, Any] = {"counts": counts, "pad": columns < self.width}
             if self.group == 1:
-                fill(body, cpu, [*outer, *steps, column], substitute(self.value, moved), target, place, **options)
+                fill(
+                    body,
+                    cpu,
+                    [*outer, *steps, column],
+                    substitute(self.value, moved),
+                    target,
+                    place,
+                    **options,
+                )
                 return
             if groups:
                 whole = Var(last.name, groups)
                 value = substitute(self.value, {**moved, last: whole * self.group + within})
                 axes = [*outer, *steps[:-1], whole, column]
-                fill(body, cpu, axes, value, target, substitute(place, {steps[-1]: whole}), within=within, **options)
+                fill(
+                    body,
+                    cpu,
+                    axes,
+                    value,
+                    target,
+                    substitute(place, {steps[-1]: whole}),
+                    within=within,
+                    **options,
+                )
             if ragged:
                 value = substitute(self.value, {**moved, last: groups * self.group + within})
                 value = select(within < ragged, value, 0, lazy=True)
                 axes = [*outer, *steps[:-1], column]
-                fill(body, cpu, axes, value, target, substitute(place, {steps[-1]: groups}), within=within, **options)
+                fill(
+                    body,
+                    cpu,
+                    axes,
+                    value,
+                    target,
+                    substitute(place, {steps[-1]: groups}),
+                    within=within,
+                    **options,
+                )
 
         whole, rest = divmod(self.column.extent, self.width)
         count = self.whole_in(block)
@@ -120,7 +148,9 @@ class Panels:
         steps[0] = steps[0] + np.minimum(depth_block * self.depth, self.reduced[0].extent - self.depth)
         steps[-1] = steps[-1] * self.group + within
         column = (block * self.count + panel) * self.width + column
-        indices = dict(zip([*batch, *self.reduced, self.column], [*grid[: len(batch)], *steps, column], strict=True))
+        indices = dict(
+            zip([*batch, *self.reduced, self.column], [*grid[: len(batch)], *steps, column], strict=True)
+        )
         packed = np.zeros([*(axis.extent for axis in batch), *shape], self.value.dtype)
         is_inside = (column < self.column.extent) & (steps[-1] < self.reduced[-1].extent)
         np.copyto(packed, evaluate(self.value, array, dict(indices.items())), where=is_inside)

@@ -52,7 +52,9 @@ class Product:
         return Const(1, self.operands[side].value.dtype, lanes * self.group)
 
 
-def choose_product(cpu: Cpu, a: Operand, b: Operand, reduced: tuple[Var, ...], *, shift: bool = True) -> Product:
+def choose_product(
+    cpu: Cpu, a: Operand, b: Operand, reduced: tuple[Var, ...], *, shift: bool = True
+) -> Product:
     """The quickest that is exact. `b` is the cheaper to convert. Without `shift`, there are no offsets."""
     if a.value.dtype != WORD:
         return Product((a, b))

@@ -218,7 +218,9 @@ def _epilogue(program: Program, stage: Stage, taken: set[Stage]) -> list[Stage]:
             continue
         if each in taken or not _is_elementwise(each) or any(b in program.parameters for b in (sums, *run)):
             break
-        is_closed = all(reader in (*run.values(), each) for b in (sums, *run) for reader in program.readers(b))
+        is_closed = all(
+            reader in (*run.values(), each) for b in (sums, *run) for reader in program.readers(b)
+        )
         if is_closed and _consumer_point(stage, each, _inline(each.values[0], run)) is not None:
             best = [*run.values(), each]
         run[each.outputs[0]] = each
@@ -302,7 +304,9 @@ def _operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Stage])
     for window, index in windows.items():
         wanted = linear(index)
         indices = {node: linear(node) for node in nodes(value) if node.dtype == INDEX}
-        shifts = {node: f.constant - wanted.constant for node, f in indices.items() if f.terms == wanted.terms}
+        shifts = {
+            node: f.constant - wanted.constant for node, f in indices.items() if f.terms == wanted.terms
+        }
         value = substitute(value, {node: window + shift for node, shift in shifts.items()})
     covered = [axis for index in windows.values() for axis in variables(index)]
     if len(set(covered)) < len(covered) or uses(value, *covered):

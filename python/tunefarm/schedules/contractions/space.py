@@ -8,6 +8,7 @@ from tunefarm.schedules.contractions.dots import dot_methods
 from tunefarm.schedules.contractions.methods import Method, Settings
 from tunefarm.schedules.contractions.packed import packed_methods
 from tunefarm.schedules.contractions.recognition import Contraction, Fused, find_contractions
+from tunefarm.schedules.contractions.winograd import winograd_methods
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.schedules.parts import Config, Part
 from tunefarm.schedules.vectorize import reads
@@ -60,7 +61,9 @@ def contraction_part(
             part.emit(body, {name: config[prefix + name] for name in part.knobs})
 
     knobs = {prefix + name: values for prefix, part in named for name, values in part.knobs.items()}
-    return Part(knobs, {prefix + name: each for prefix, part in named for name, each in part.first.items()}, emit)
+    return Part(
+        knobs, {prefix + name: each for prefix, part in named for name, each in part.first.items()}, emit
+    )
 
 
 def _inputs(step: Contraction | list[Stage]) -> list[Buffer]:
@@ -70,7 +73,9 @@ def _inputs(step: Contraction | list[Stage]) -> list[Buffer]:
 
 
 def _outputs(step: Contraction | list[Stage]) -> list[Buffer]:
-    return [step.output] if isinstance(step, Contraction) else [each for stage in step for each in stage.outputs]
+    return (
+        [step.output] if isinstance(step, Contraction) else [each for stage in step for each in stage.outputs]
+    )
 
 
 def _steps(program: Program, found: list[Fused]) -> list[Contraction | list[Stage]]:
@@ -94,7 +99,12 @@ def _steps(program: Program, found: list[Fused]) -> list[Contraction | list[Stag
 
 def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> list[Method]:
     """The most promising first."""
-    found = [*packed_methods(problem, cpu, constants), *direct_methods(problem, cpu), *dot_methods(problem, cpu)]
+    found = [
+        *packed_methods(problem, cpu, constants),
+        *direct_methods(problem, cpu),
+        *dot_methods(problem, cpu),
+    ]
+    found += winograd_methods(problem, cpu, constants)
     found.sort(key=lambda method: method.cost)
     return [method for method in found if method.cost <= SLOWEST_RIVAL * found[0].cost]
 
@@ -105,4 +115,6 @@ def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Part
     def emit(body: Body, config: Config) -> None:
         methods[config["method"]].emit(body, Settings(**{name: config[name] for name in KNOBS}))
 
-    return Part({"method": list(methods), **KNOBS}, {"method": next(iter(methods)), **asdict(Settings())}, emit)
+    return Part(
+        {"method": list(methods), **KNOBS}, {"method": next(iter(methods)), **asdict(Settings())}, emit
+    )

@@ -42,7 +42,8 @@ def staged_extents(operand: Operand, extents: Mapping[Var, int]) -> list[int]:
     """The extent of each coordinate when axes have these extents."""
     forms = [linear(operand.windows.get(each, each)) for each in operand.coordinates]
     return [
-        1 + sum(abs(step) * (extents.get(a, a.extent) - 1) for a, step in f.terms.items() if isinstance(a, Var))
+        1
+        + sum(abs(step) * (extents.get(a, a.extent) - 1) for a, step in f.terms.items() if isinstance(a, Var))
         for f in forms
     ]
 

@@ -102,7 +102,12 @@ def multiply(
                 if lookahead and len(loops) == 1:
                     for line in range(0, share, LINE_BYTES // size_of(lookahead.buffer.dtype)):
                         body.prefetch(lookahead.buffer, ahead + k * share + line, 2)
-                steps(loops[1:], scalar + k * first.scalar_step, vector + k * first.panel_step, ahead + k * share)
+                steps(
+                    loops[1:],
+                    scalar + k * first.scalar_step,
+                    vector + k * first.panel_step,
+                    ahead + k * share,
+                )
             return
         vectors = [body.let(Read(each.buffer, each.args[0] + vector, lanes)) for each in panel]
         for row, start, sums in zip(scalars, starts, totals, strict=True):
