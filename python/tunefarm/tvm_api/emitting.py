@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from tunefarm.kernels.tir.compiler import tvm
 from tunefarm.tvm_api.expressions import (
     INDEX,
     Buffer,
@@ -19,6 +18,7 @@ from tunefarm.tvm_api.expressions import (
     nodes,
     size_of,
 )
+from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.reading import BINARY_NODES
 from tunefarm.tvm_api.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
 

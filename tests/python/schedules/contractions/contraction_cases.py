@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import ml_dtypes  # noqa: F401
 import numpy as np
-from tunefarm.kernels.tir.compiler import tvm
+from tvm import te, topi
 
-te, topi = tvm.te, __import__("importlib").import_module("tvm.topi")
 SIZES = [1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 31, 32, 33, 48, 67, 80, 131]
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
-from tunefarm.kernels.tir.compiler import tvm
 
 from tunefarm.schedules import spaces
 from tunefarm.schedules.contractions import blocks, filling, packed, space
 from tunefarm.schedules.cpu import describe_cpu
 from tunefarm.tvm_api.expressions import Const, Expr, Read, nodes
+from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.statements import Allocate, Branch, Loop, Prefetch, Store
 
 
