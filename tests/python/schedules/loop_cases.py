@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tunefarm.kernels.tir.compiler import tvm
+from tunefarm.tvm_api.modules import tvm
 
 te = tvm.te
 topi = __import__("tvm.topi").topi

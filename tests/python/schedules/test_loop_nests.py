@@ -9,7 +9,7 @@ import pytest
 
 from schedules.guarded import Guarded
 from schedules.loop_cases import CASES, te, tvm
-from tunefarm.kernels.tir.compiler import complete_target
+from tunefarm.kernels.tir.building import complete_target
 from tunefarm.schedules.cpu import describe_cpu
 from tunefarm.schedules.spaces import match
 
