@@ -1,4 +1,4 @@
-"""Building a logged trial again: from its trace where it has one, and else from its workload's file."""
+"""Building a logged trial again: from its trace or program where it has one, else from its workload's file."""
 
 import logging
 import os
@@ -13,6 +13,7 @@ from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.spec import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, MeasureInput, Task, load_task
+from tunefarm.kernels.tir.generated import GeneratedOrder
 from tunefarm.kernels.tir.kernel import UNTUNED
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
@@ -69,6 +70,8 @@ class Rebuilder:
         """As timed, a kernel may expect repacked weights; otherwise it repacks them itself."""
         if self.info.module is not None and (trace := trace_of(trial)):
             return TraceOrder(self.info, trace, as_timed)
+        if self.info.module is not None and "generated" in trial.recipe:
+            return GeneratedOrder(self.info, trial.config, trial.recipe)
         return MeasureInput(self.task, trial.config).order
 
     def job(self, trial: Trial, build: BuildResult) -> Job:

@@ -17,7 +17,7 @@ from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan, Workload
 from tunefarm.records.results import Config
-from tunefarm.support.errors import InputError, unknown_name
+from tunefarm.support.errors import InputError, InvalidConfig, unknown_name
 from tunefarm.support.mistakes import is_the_users, users_code
 from tunefarm.support.text import read_text
 
@@ -104,12 +104,15 @@ class CandidateOrder(msgspec.Struct, frozen=True):
 
     spec: BuildSpec
     config: Config
+    refusal: str | None = None  # Why the workload's space does not hold it.
 
     @property
     def preload(self) -> tuple[str, ...]:
         return self.spec.source.preload
 
     def plan(self, toolchain: Toolchain) -> Plan:
+        if self.refusal:
+            raise InvalidConfig(self.refusal)
         return self.spec.source.load().kernel.plan(self.spec, self.config, toolchain)
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from tunefarm.kernels.prepare import Task as Task
 from tunefarm.kernels.prepare import prepare
+from tunefarm.kernels.space import Space
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, CandidateOrder, Source, WorkloadLike
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
@@ -82,7 +83,10 @@ class MeasureInput:
 
     @property
     def order(self) -> CandidateOrder:
-        return CandidateOrder(self.task.spec, self.config)
+        task = self.task
+        if isinstance(task.space, Space) and self.config != task.baseline:
+            return CandidateOrder(task.spec, self.config, task.space.refusal(self.config))
+        return CandidateOrder(task.spec, self.config)
 
     def job(self, build: BuildResult) -> Job:
         task, kind = self.task, self.info.kind

@@ -116,6 +116,13 @@ class Leaderboard:
             programs[trial.recipe.get("program") or trial.id] = trial
         return list(programs.values())
 
+    def would_be_finalist(self, result: MeasureResult) -> bool:
+        if not is_rankable(result) or not (finalists := self.finalists):
+            return is_rankable(result)
+        times = sorted(map(_seconds, finalists))
+        bar = times[-1] if len(times) >= FINALISTS else times[0] * FINALIST_RATIO
+        return (result.seconds or 0) <= bar
+
     @property
     def _confirmed(self) -> list[Finalist]:
         return self.confirmation.finalists if self.confirmation else []

@@ -59,6 +59,7 @@ class Trial(_Line, frozen=True, kw_only=True, tag="trial"):
     result: MeasureResult
     run: str = ""
     # TIR: {"trace": [instructions, decisions]}, as MetaSchedule stores it. C and CUDA: {"flags": [...]}.
+    # Our own TIR: {"generated": its hash}, and in a possible winner "function": TVM's JSON, as xz in base64.
     recipe: dict[str, Any] = {}
     predicted: float | None = None  # The model's score when it chose this; higher means faster.
 

@@ -11,6 +11,7 @@ from tunefarm.builder.pool import BuildPool
 from tunefarm.kernels.space import config_key
 from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.task import Task
+from tunefarm.kernels.tir.generated import is_generated
 from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.pool import TaskTimeout, WorkerDied
 from tunefarm.records.results import Config
@@ -34,6 +35,9 @@ def _inspect(spec: BuildSpec, configs: Sequence[Config]) -> list[Inspection | No
     scheduler = kernel.scheduler(spec)
     found: list[Inspection | None] = []
     for config in configs:
+        if is_generated(config) and scheduler.is_automatic:  # Always valid, and TVM's features need blocks.
+            found.append(Inspection(hash(config_key(config)), np.zeros(FEATURE_COUNT, np.float32)))
+            continue
         try:
             schedule = scheduler.apply(config)
             found.append(Inspection(program_hash(schedule.mod), scheduler.features(schedule)))

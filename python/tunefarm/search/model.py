@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,7 @@ from tunefarm.support.text import read_text
 MODEL_VERSION = 1
 MAX_MODEL_BYTES = 64 << 20
 MIN_SAMPLES = 4
-_RECALLED_FAVOURITES = 12
+_RECALLED_FAVOURITES = 4  # Half of the first samples. The rest are what a cold start would try.
 
 Candidates = Sequence[MeasureInput | Config]
 
@@ -148,15 +148,25 @@ class CostModel:
                     sample.config, sample.weight = config, sample.weight / (1 + distance)
                     sample.seconds = sample.seconds and sample.seconds / best
                     earlier.samples.append(sample)
-                    if sample.seconds and len(self.favourites) < _RECALLED_FAVOURITES:
+                    is_wanted = len(self.favourites) < _RECALLED_FAVOURITES and config not in self.favourites
+                    if sample.seconds and is_wanted:
                         self.favourites.append(config)
         thin(earlier.samples, self._random)
 
     def prior(self, configs: Sequence[Config]) -> Vector:
-        """What is believed before any result, from 0 to 1: from earlier logs, else from how CPUs work."""
+        """What is believed before any result, from 0 to 1: from how CPUs work, and from earlier logs."""
+        prior = np.array(cpu_prior(self._task, configs) if self._task else [0.0] * len(configs))
         if self._earlier and self._earlier.trained and configs:
-            return self._earlier.predict(configs)
-        return np.array(cpu_prior(self._task, configs) if self._task else [0.0] * len(configs))
+            return (prior + self._earlier.predict(configs)) / 2
+        return prior
+
+    def for_part(self, belongs: Callable[[Config], bool], inspects: bool) -> "CostModel":
+        """An untrained model of some of the configurations. It shares this one's inspector and warm start."""
+        part = CostModel()
+        part._task, part._earlier, part._scores = self._task, self._earlier, self._scores
+        part.inspector = self.inspector if inspects else None
+        part.favourites = list(filter(belongs, self.favourites))
+        return part
 
     def forecast(self, configs: Sequence[Config], inspect: bool = False) -> Forecast:
         """With `inspect`, from the scheduled programs too, which costs milliseconds for each."""

@@ -41,7 +41,7 @@ class SearchPlanner:
         progress: Callable[[Progress], None] | None = None,
     ) -> None:
         self._factory, self._seed = strategy_factory(strategy), seed
-        self._impatient = strategy == "model" and build_timeout is None
+        self._impatient = strategy in ("model", "metaschedule") and build_timeout is None
         logs = [warm_start] if isinstance(warm_start, Log | str | os.PathLike) else warm_start
         self._earlier = EarlierLogs(logs) if logs else None
         self.progress = progress or (lambda _: None)
@@ -54,7 +54,7 @@ class SearchPlanner:
             settings={"strategy": name, "seed": seed, "build_timeout": build_timeout},
         )
         self._importing = ThreadPoolExecutor(1)
-        if strategy == "model":  # A slow import, best done while the workers do theirs.
+        if strategy in ("model", "metaschedule"):  # A slow import, best done while the workers do theirs.
             self._importing.submit(importlib.import_module, "xgboost")
 
     def tuners(self, tasks: Sequence[Task], progress: Callable[[Progress], None]) -> list[Tuner]:

@@ -1,4 +1,4 @@
-"""A first guess at which of MetaSchedule's CPU tilings are fast, from how vector units work.
+"""A first guess at which CPU programs are fast: those near the analytic choice, or with good tiles.
 
 It only steers where a search begins. Results soon outweigh it.
 """
@@ -7,12 +7,14 @@ import math
 from collections.abc import Sequence
 
 from tunefarm.kernels.task import Task
+from tunefarm.kernels.tir.generated import is_generated
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.records.results import Config
 
 _SPATIAL_LEVELS, _REDUCTION_LEVELS = 4, 2  # MetaSchedule tiles a CPU loop nest as SSRSRS.
 _ACCUMULATORS_TO_HIDE_LATENCY = 8
 _STEPS_TO_PAY_FOR_LOADING = 16
+_KEPT_BY_A_CHANGE = 0.85  # Of the speed, for each knob that leaves its analytic value.
 
 
 def cpu_prior(task: Task, configs: Sequence[Config]) -> list[float]:
@@ -23,7 +25,13 @@ def cpu_prior(task: Task, configs: Sequence[Config]) -> list[float]:
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if "avx512f" in features or task.problem.machine == "aarch64" else 16
     bits = int("".join(filter(str.isdigit, task.problem.arguments[-1].dtype.split("_")[0])) or 8)
-    return [_share_of_peak(config, max(vector_bytes * 8 // bits, 1), registers) for config in configs]
+    lanes, first = max(vector_bytes * 8 // bits, 1), task.space.first or {}
+    return [
+        _KEPT_BY_A_CHANGE ** sum(value != first.get(name) for name, value in config.items())
+        if is_generated(config)
+        else _share_of_peak(config, lanes, registers)
+        for config in configs
+    ]
 
 
 def _share_of_peak(config: Config, lanes: int, registers: int) -> float:

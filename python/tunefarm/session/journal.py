@@ -24,7 +24,8 @@ def as_log(log: LogLike) -> Log:
 def slimmed(trial: Trial) -> Trial:
     """Without the bulk of its recipe, which only a rebuild from the log needs."""
     return msgspec.structs.replace(
-        trial, recipe={key: trial.recipe[key] for key in trial.recipe.keys() & {"program"}}
+        trial,
+        recipe={key: trial.recipe[key] for key in trial.recipe.keys() & {"program", "generated", "function"}},
     )
 
 

@@ -17,6 +17,7 @@ import msgspec
 from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.task import Job, MeasureInput, Task
+from tunefarm.kernels.tir.generated import GeneratedOrder
 from tunefarm.records import codec, log
 from tunefarm.records.leaderboard import Leaderboard
 from tunefarm.records.lines import (
@@ -30,6 +31,7 @@ from tunefarm.records.lines import (
     trial_id,
 )
 from tunefarm.records.results import BuildResult, Config, MeasureResult
+from tunefarm.records.status import Cause
 from tunefarm.session.journal import slimmed
 from tunefarm.session.pipeline import Attempt, Pipeline
 from tunefarm.timing.routine import Standing
@@ -181,6 +183,9 @@ class Session:
     def _build(self, candidate: Candidate, worthwhile_seconds: float | None = None) -> "Future[BuildResult]":
         if isinstance(order := candidate.order, BuildResult):
             return _finished(order)
+        logged = self.trials.get(trial_id(self.info.key, codec.as_stored(candidate.config)))
+        if logged and "generated" in logged.recipe:  # The generator may have changed since.
+            order = GeneratedOrder(self.info, logged.config, logged.recipe)
         return self.pipeline.builder.submit(order, worthwhile_seconds)
 
     def _prepare(self, candidate: Candidate, build: BuildResult) -> Job | MeasureResult:
@@ -202,8 +207,11 @@ class Session:
         result = msgspec.structs.replace(result, timestamp=time.time())
         if build.cached:  # The cost model would learn that this candidate is free to build.
             result = msgspec.structs.replace(result, build_seconds=0.0)
-        trial = log.as_trial(candidate, result, build, self._run, predicted)
         with self._lock:
+            if not self.board.would_be_finalist(result):  # A whole program is too large to log every time.
+                small = {key: value for key, value in build.recipe.items() if key != "function"}
+                build = msgspec.structs.replace(build, recipe=small)
+            trial = log.as_trial(candidate, result, build, self._run, predicted)
             self._write(log.line_for(trial))
             self._builds[trial.id] = (candidate, build)
             self._builds = {each: kept for each, kept in self._builds.items() if each in self.board}
@@ -275,6 +283,8 @@ class Session:
             if not (build := future.result()).error_no:
                 with contextlib.suppress(OSError):  # An artifact that was built elsewhere, and is gone.
                     jobs[identity] = candidate.job(build)
+            elif build.cause == Cause.INVALID_CONFIG and identity in self.board:
+                self.revise(identity, MeasureResult.of_failed_build(build))
         return jobs
 
     def _meet(self, field: list[Candidate | None]) -> bool:

@@ -39,6 +39,7 @@ def ffi() -> Any:
     with torch_hidden():
         import tvm_ffi
     load_library("tvm_runtime")
+    load_library("tvm_runtime_extra")  # Functions that kernels call, such as sorting, and the random fill.
     return tvm_ffi
 
 

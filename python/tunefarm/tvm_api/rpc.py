@@ -57,7 +57,6 @@ class Remote:
 def prepare_server() -> None:
     """Loads what stock clients ask for. None of it starts CUDA or TVM's thread pool."""
     ffi()
-    load_library("tvm_runtime_extra")  # The random fill of the stock runner.
     with contextlib.suppress(OSError):
         load_library("tvm_runtime_cuda")
 

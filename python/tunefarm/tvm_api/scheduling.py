@@ -92,6 +92,7 @@ class Scheduler:
 
     def __init__(self, module: Any, target: Target, template: Callable[[Any, Config], object] | None) -> None:
         self.original, self.target, self._template = module, target, template
+        self.is_automatic = template is None
         # With this attribute TVM would time a kernel that expects its weights in another layout.
         self.module = tvm.IRModule({"main": module["main"].without_attr("layout_free_buffers")})
 

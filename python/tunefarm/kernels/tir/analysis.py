@@ -7,24 +7,27 @@ import numpy as np
 from tunefarm.checking.check import Array, is_inexact, numpy_dtype
 from tunefarm.checking.problem import poisoned, random_tensor
 from tunefarm.kernels.space import Space
+from tunefarm.kernels.tir.generated import GENERATOR, GENERATOR_VERSION
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
+from tunefarm.schedules.spaces import Match
 from tunefarm.tvm_api import functions
 from tunefarm.tvm_api.compiler import cpu_features
 from tunefarm.tvm_api.scheduling import Scheduler, stored_form
 
 
-def analyse(scheduler: Scheduler, template: str | None, untuned: Config, has_reference: bool) -> Analysis:
+def analyse(
+    scheduler: Scheduler, template: str | None, untuned: Config, has_reference: bool, match: Match | None
+) -> Analysis:
     module = scheduler.module
     function = module["main"]
     tensors = functions.tensors_of(function)
     outputs = functions.written_arguments(function)
     reference = functions.unscheduled_reference(module, outputs)
-    knobs = scheduler.knobs()
     return Analysis(
         identity=(functions.as_text(module), template),
-        space=None if knobs is None else ScheduleSpace([Space(each) for each in knobs]),
+        space=_space(scheduler, match),
         baseline=untuned,
         inputs=lambda rng: sound_inputs(
             rng, tensors, outputs, None if has_reference else reference, functions.may_index(function)
@@ -36,6 +39,16 @@ def analyse(scheduler: Scheduler, template: str | None, untuned: Config, has_ref
         module=stored_form(scheduler.original),
         cpu_features=cpu_features(scheduler.target),
     )
+
+
+def _space(scheduler: Scheduler, match: Match | None) -> ScheduleSpace | None:
+    if (knobs := scheduler.knobs()) is None:
+        return None
+    sketches = [Space(each) for each in knobs]
+    if match is None:
+        return ScheduleSpace(sketches)
+    generated = Space({GENERATOR: [GENERATOR_VERSION], **match.knobs})
+    return ScheduleSpace(sketches, generated, {GENERATOR: GENERATOR_VERSION, **match.first})
 
 
 def sound_inputs(

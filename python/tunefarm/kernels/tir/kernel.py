@@ -1,5 +1,6 @@
 """Kernels in TensorIR, compiled by TVM."""
 
+import logging
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tunefarm.kernels.python import code_identity
+from tunefarm.kernels.tir import generated
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
 from tunefarm.records.results import Config
@@ -15,16 +17,19 @@ from tunefarm.support.mistakes import users_code
 from tunefarm.tvm_api.values import is_ir
 
 if TYPE_CHECKING:
+    from tunefarm.schedules.spaces import Match
     from tunefarm.tvm_api.scheduling import Scheduler
 
 UNTUNED: Config = {"untuned": True}
+
+_logger = logging.getLogger("tunefarm")
 
 
 class TirKernel(Kernel):
     """`make_func(**sizes)` gives a PrimFunc, an IRModule or TE tensors; a PrimFunc itself will do too.
 
-    With no `schedule` the space is MetaSchedule's generated one. `schedule(sch, config)` makes it a
-    template over the workload's Space.
+    With no `schedule` the space holds our own generated programs and MetaSchedule's. `schedule(sch, config)`
+    makes it a template over the workload's Space.
     """
 
     kind = "tir"
@@ -53,7 +58,7 @@ class TirKernel(Kernel):
 
         template = code_identity(self._schedule, spec) if self._schedule else None
         has_reference = spec.source.load().reference is not None
-        return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference)
+        return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference, self._match(spec))
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building
@@ -62,11 +67,28 @@ class TirKernel(Kernel):
         scheduler = self.scheduler(spec)
         if config == UNTUNED:
             return building.plan(scheduler.module, spec.target, toolchain, {})
+        if generated.is_generated(config) and not self._schedule:
+            module = generated.generate(self._match(spec), config)
+            return building.plan(module, spec.target, toolchain, generated.recipe_of(module))
         schedule = scheduler.apply(config)
         return building.plan(schedule.mod, spec.target, toolchain, {"trace": scheduling.trace_json(schedule)})
 
     def scheduler(self, spec: Spec) -> "Scheduler":
         return _scheduler(self, msgspec.json.encode((spec.sizes, spec.target)))
+
+    def _match(self, spec: Spec) -> "Match | None":
+        return None if self._schedule else _match(self.scheduler(spec))
+
+
+@lru_cache(maxsize=64)
+def _match(scheduler: "Scheduler") -> "Match | None":
+    from tunefarm.schedules.spaces import match
+
+    try:
+        return match(scheduler.module["main"], scheduler.target)
+    except Exception as error:  # The function still has MetaSchedule's space, and its untuned form.
+        _logger.warning("The generators failed on this function (%s: %s).", type(error).__name__, error)
+        return None
 
 
 @lru_cache(maxsize=64)

@@ -1,28 +1,40 @@
-"""MetaSchedule's generated space as plain knobs, so that a search can move in it without TVM."""
+"""A TIR function's space as plain knobs, so that a search can move in it without TVM."""
 
 import itertools
 import random
 from collections.abc import Iterator, Sequence
 
 from tunefarm.kernels.space import Space
+from tunefarm.kernels.tir.generated import is_generated
 from tunefarm.records.results import Config
 
 
 class ScheduleSpace:
-    """A Space for each sketch, which is one shape of schedule. The knob "sketch" says which."""
+    """A Space for each of MetaSchedule's sketches, which the knob "sketch" tells apart, and `generated` for
+    our own programs, of which `first` is the analytic choice."""
 
-    def __init__(self, sketches: Sequence[Space]) -> None:
-        self._sketches = list(sketches)
+    def __init__(
+        self, sketches: Sequence[Space], generated: Space | None = None, first: Config | None = None
+    ) -> None:
+        self.sketches, self.generated, self.first = list(sketches), generated, first
+        self._parts = [*filter(None, [generated]), *sketches]
 
     @property
     def size(self) -> int:
-        return sum(sketch.size for sketch in self._sketches)
+        return sum(part.size for part in self._parts)
 
     def __iter__(self) -> Iterator[Config]:
-        return itertools.chain.from_iterable(self._sketches)
+        return self._after_first(itertools.chain.from_iterable(self._parts))
 
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
-        streams = [sketch.shuffled(rng) for sketch in self._sketches]
+        return self._after_first(self._mixed(rng))
+
+    def _after_first(self, configs: Iterator[Config]) -> Iterator[Config]:
+        yield from filter(None, [self.first])
+        yield from (config for config in configs if config != self.first)
+
+    def _mixed(self, rng: random.Random) -> Iterator[Config]:
+        streams = [part.shuffled(rng) for part in self._parts]
         while streams:
             stream = rng.choice(streams)
             if (config := next(stream, None)) is None:
@@ -35,18 +47,27 @@ class ScheduleSpace:
         return list(itertools.islice(self.shuffled(random.Random(seed)), count))
 
     def neighbours(self, config: Config) -> list[Config]:
-        own = self._sketch_of(config)
-        reshaped = (sketch.nearest(config) for sketch in self._sketches if sketch is not own)
-        return [*own.neighbours(config), *filter(None, reshaped)]
+        if (own := self._part_of(config)) is None:
+            return []
+        others = () if own is self.generated else (sketch for sketch in self.sketches if sketch is not own)
+        return [*own.neighbours(config), *filter(None, (sketch.nearest(config) for sketch in others))]
 
     def mutate(self, config: Config, rng: random.Random) -> Config | None:
-        if rng.random() < 0.15:
-            return rng.choice(self._sketches).nearest(config)
-        return self._sketch_of(config).mutate(config, rng)
+        own = self._part_of(config)
+        if own is not None and own is not self.generated and rng.random() < 0.15:
+            return rng.choice(self.sketches).nearest(config)
+        return own and own.mutate(config, rng)
 
     def nearest(self, config: Config) -> Config | None:
-        return self._sketch_of(config).nearest(config)
+        own = self._part_of(config)
+        if own is not None and own is self.generated and self.first:
+            # A knob or a method that the other space lacks takes its analytic value.
+            config = self.first | {k: v for k, v in config.items() if v in own.knobs.get(k, ())}
+        return own and own.nearest(config)
 
-    def _sketch_of(self, config: Config) -> Space:
+    def _part_of(self, config: Config) -> Space | None:
+        if is_generated(config):
+            return self.generated
         number = config.get("sketch")
-        return self._sketches[number if isinstance(number, int) and 0 <= number < len(self._sketches) else 0]
+        is_known = isinstance(number, int) and 0 <= number < len(self.sketches)
+        return self.sketches[config["sketch"]] if is_known else next(iter(self.sketches), None)
