@@ -186,6 +186,9 @@ class _Emitter:
         value, place = self.value(node.value), self.place(node.buffer, node.offset, lanes)
         if node.buffer.dtype == "bool":
             value = _as_number(value, "int8", lanes)
+        elif node.buffer.dtype == INDEX and lanes > 1:
+            # TVM may narrow a vector of indices to int32, and then stores it without widening it again.
+            value = _call("reinterpret", _type(INDEX, lanes), tirx.Cast(_type("uint64", lanes), value))
         if node.mask is None:
             return tirx.BufferStore(buffer, value, [place])
         if lanes == 1:

@@ -1,0 +1,127 @@
+"""Random shapes, targets and knob values against NumPy, and what is matched."""
+
+import os
+import shutil
+import subprocess
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from schedules.contractions import contraction_cases as cases
+from schedules.contractions.contraction_cases import te, topi
+from schedules.contractions.contraction_rig import assert_right, check_on_host, random_program, tvm
+from tunefarm import InputError
+from tunefarm.schedules.cpu import describe_cpu
+from tunefarm.schedules.spaces import match
+from tunefarm.tvm_api.compiler import checked_target
+from tunefarm.tvm_api.runtime import NATIVE
+
+HOST = checked_target({"kind": "llvm"})
+OLDER = ["x86-64", "haswell"] if describe_cpu(HOST).has("avx2") else []
+TARGETS = [HOST, HOST, *({"kind": "llvm", "mcpu": name} for name in OLDER)]
+ROUNDS = int(os.environ.get("TUNEFARM_TEST_ROUNDS", "2"))
+CROSS, QEMU = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
+PLAIN_METHODS = ["packed", "packed_swapped", "direct", "dots"]
+KINDS = [
+    *((kind, method) for kind in ("einsum", "convolution", "integer_einsum") for method in PLAIN_METHODS),
+    ("integer_convolution", "packed"),
+    ("small_window", "winograd4"),
+    ("small_window", "winograd6"),
+    *((kind, None) for kind in ("transposed_convolution", "attention", "gated_layers")),
+]
+
+
+def generator(*names):
+    return np.random.default_rng(zlib.crc32(repr(names).encode()))
+
+
+@pytest.mark.parametrize("turn", range(ROUNDS))
+@pytest.mark.parametrize(("kind", "method"), KINDS)
+def test_agrees_with_numpy(kind, method, turn):
+    rng = generator(kind, method, turn)
+    target = {**cases.pick(rng, TARGETS), "num-cores": cases.pick(rng, [1, 1, 2, 3])}
+    check_on_host(rng, getattr(cases, kind)(rng), target, method, check_bounds=turn % 2 == 0)
+
+
+@pytest.mark.skipif(not (CROSS and QEMU), reason="needs aarch64-linux-gnu-gcc and qemu-aarch64")
+@pytest.mark.parametrize("turn", range(ROUNDS // 2))
+@pytest.mark.parametrize(
+    ("kind", "method", "cpu"),
+    [
+        ("einsum", "packed", "cortex-a72"),
+        ("convolution", "direct", "cortex-a72"),
+        ("small_window", "winograd6", "cortex-a72"),
+        ("integer_einsum", "packed", "cortex-a72"),
+        ("integer_einsum", "dots", "neoverse-n1"),
+        ("integer_einsum", "packed", "neoverse-n1"),
+        ("integer_convolution", "packed", "neoverse-n1"),
+    ],
+)
+def test_agrees_with_numpy_on_neon(tmp_path, kind, method, cpu, turn):
+    rng = generator(kind, method, cpu, turn)
+    case, target = getattr(cases, kind)(rng), {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": cpu}
+    function, arrays, description = random_program(rng, case, target, method, check_bounds=False)
+    tvm.tirx.build(function, tvm.target.Target(target)).write_to_file(str(tmp_path / "kernel.o"))
+    sources = [Path(__file__).with_name("aarch64_driver.c"), tmp_path / "kernel.o"]
+    subprocess.run([CROSS, "-static", f"-I{NATIVE}", *sources, "-lm", "-o", tmp_path / "driver"], check=True)
+    given = b""
+    for array in arrays:
+        code = {"i": 0, "u": 1, "f": 2, "b": 4}[array.dtype.name[0]]
+        given += np.array([code, 8 * array.itemsize, array.ndim, *array.shape]).tobytes() + array.tobytes()
+    done = subprocess.run(
+        [QEMU, tmp_path / "driver"], input=given, stdout=subprocess.PIPE, check=True, timeout=60
+    )
+    output = np.frombuffer(done.stdout[-arrays[-1].nbytes :], arrays[-1].dtype).reshape(arrays[-1].shape)
+    assert_right(case, np.frombuffer(done.stdout[:4], "int32"), output, description)
+
+
+def dense(rows, left="float32", right="float32", out="float32"):
+    x, w = te.placeholder((rows, 256), left), te.placeholder((128, 256), right)
+    k = te.reduce_axis((0, 256))
+    y = te.compute((rows, 128), lambda i, j: te.sum(x[i, k].astype(out) * w[j, k].astype(out), k))
+    return te.create_prim_func([x, w, y])
+
+
+@pytest.mark.parametrize(
+    ("target", "left", "instruction"),
+    [
+        ({"mcpu": "cascadelake"}, "uint8", "vpdpbusd"),
+        ({"mcpu": "cascadelake"}, "int8", "vpdpbusd"),
+        ({"mcpu": "alderlake"}, "uint8", "vpdpbusd"),
+        ({"mcpu": "haswell"}, "uint8", "vpmaddwd"),
+        ({"mcpu": "neoverse-n1", "mtriple": "aarch64-linux-gnu"}, "int8", "sdot"),
+        ({"mcpu": "neoverse-n1", "mtriple": "aarch64-linux-gnu"}, "uint8", "dot"),
+    ],
+)
+def test_integers_use_the_dot_product_instruction(target, left, instruction):
+    target = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", **target}
+    found = match(dense(96, left, "int8", "int32"), target, constants=[1])
+    assert instruction in tvm.tirx.build(found.build(found.first), tvm.target.Target(target)).inspect_source(
+        "asm"
+    )
+
+
+def test_the_first_method_follows_the_structure():
+    def convolution(groups, window):
+        x, w = te.placeholder((1, 64, 28, 28)), te.placeholder((64, 64 // groups, window, window))
+        return te.create_prim_func([x, w, topi.nn.group_conv2d_nchw(x, w, 1, window // 2, 1, groups)])
+
+    functions = [dense(1), dense(500), convolution(1, 1), convolution(1, 3), convolution(64, 3)]
+    firsts = [
+        match(each, {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}).first
+        for each in functions
+    ]
+    assert [each["method"] for each in firsts] == ["dots", "packed", "packed", "winograd6", "direct"]
+
+
+def test_only_constants_are_packed():
+    found = match(dense(96), HOST, constants=[1])
+    x, w = np.ones((96, 256), "float32"), np.ones((128, 256), "float32")
+    assert found.pack(found.first, 0, x) is x
+    packed = found.pack(found.first, 1, w)
+    assert packed.shape != w.shape
+    assert packed.shape == tuple(map(int, found.build(found.first).params[1].shape))
+    with pytest.raises(InputError, match=r"Parameter 1 is float32\[128, 256\]"):
+        found.pack(found.first, 1, x)
