@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from tunefarm.checking.check import Array
+import numpy as np
+
+from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.records.lines import fingerprint
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import as_module, plain, same_program
@@ -15,6 +17,8 @@ from tunefarm.tvm_api.modules import tvm, tvm_ffi
 
 _REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
+_ADDRESSES = ("buffer_data", "address_of", "tvm_access_ptr")
+_PROBES = 8  # A small output may by chance be written with what it held.
 
 
 def nodes(root: Any, kind: type) -> list[Any]:
@@ -27,6 +31,33 @@ def written_arguments(function: Any) -> list[int]:
     written = [store.buffer for store in nodes(function.body, tvm.tirx.BufferStore)]
     written += [region.source for block in nodes(function.body, tvm.s_tir.SBlock) for region in block.writes]
     return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, written))]
+
+
+def lent_arguments(function: Any) -> list[int]:
+    """Those whose address goes to an external function, which may or may not write to them."""
+    calls = [call for call in nodes(function.body, tvm.ir.Call) if _operator_name(call) in _ADDRESSES]
+    lent = [variable for call in calls for variable in nodes(call, tvm.tirx.Var)]
+    return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, lent))]
+
+
+def _operator_name(call: Any) -> str:
+    return str(getattr(call.op, "name", "")).rpartition(".")[2]
+
+
+def output_arguments(module: Any) -> list[int]:
+    """Those that `main` writes. Where it lends some out, it is run to see which change: use a worker."""
+    function = module["main"]
+    written = written_arguments(function)
+    if not (unsure := [index for index in lent_arguments(function) if index not in written]):
+        return written
+    run, rng = tvm.tirx.build(module, "llvm")["main"], np.random.default_rng(0)
+    for _ in range(_PROBES):
+        # Integers are 0 or 1, since they may be indices.
+        arrays = [(2 * rng.random(shape)).astype(numpy_dtype(dtype)) for dtype, shape in tensors_of(function)]
+        tensors = [tvm.runtime.tensor(np.asarray(array)) for array in arrays]
+        run(*tensors)
+        written += [index for index in unsure if tensors[index].numpy().tobytes() != arrays[index].tobytes()]
+    return sorted(set(written))
 
 
 def may_index(function: Any) -> bool:
@@ -86,9 +117,12 @@ def tensors_of(function: Any) -> list[tuple[str, tuple[int, ...]]]:
 
 
 def estimate_flops(module: Any) -> float | None:
+    loops = [loop for function in by_name(module).values() for loop in nodes(function.body, tvm.tirx.For)]
+    if not all(isinstance(loop.extent, tvm.tirx.IntImm) for loop in loops):  # TVM's count would be absurd.
+        return None
     try:
         flops = float(tvm.s_tir.analysis.estimate_tir_flops(module))
-    except (RuntimeError, TypeError, ValueError):  # It cannot count loops of variable extent.
+    except (RuntimeError, TypeError, ValueError):
         return None
     return flops if math.isfinite(flops) and flops > 0 else None
 

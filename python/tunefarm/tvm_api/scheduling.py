@@ -116,9 +116,15 @@ class Scheduler:
         """For each sketch, the values of each of its knobs. A template has none of its own."""
         if self._template:
             return None
+        try:
+            sketches = self._sketches
+        except (RuntimeError, ValueError, TypeError):
+            if self.target["kind"] != "llvm":  # Only a CPU can run the function with no schedule.
+                raise
+            sketches = []
         return [
             {"sketch": [number]} | {knob.name: knob.values for knob in sketch.knobs if len(knob.values) > 1}
-            for number, sketch in enumerate(self._sketches)
+            for number, sketch in enumerate(sketches)
         ]
 
     def apply(self, config: Config) -> Any:

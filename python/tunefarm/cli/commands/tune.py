@@ -32,7 +32,9 @@ def tune(
     warm_start: Annotated[
         list[Path] | None, _option("Learn from this log of other sizes first.", "LOG")
     ] = None,
-    strategy: Annotated[str, _option("model, random or grid.")] = "model",
+    strategy: Annotated[
+        str, _option("model, random, grid, or metaschedule for only its schedules.")
+    ] = "model",
     seed: Annotated[int, _option("The search's seed.")] = 0,
     cold: Annotated[bool, typer.Option("--cold", help="Evict the caches before every call.")] = False,
     build_timeout: Annotated[float | None, _option("Default: 30, or less for a straggler.", "S")] = None,

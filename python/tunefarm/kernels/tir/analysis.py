@@ -23,11 +23,11 @@ def analyse(
     module = scheduler.module
     function = module["main"]
     tensors = functions.tensors_of(function)
-    outputs = functions.written_arguments(function)
+    outputs = functions.output_arguments(module)
     reference = functions.unscheduled_reference(module, outputs)
     return Analysis(
         identity=(functions.as_text(module), template),
-        space=_space(scheduler, match),
+        space=_space(scheduler, match, untuned),
         baseline=untuned,
         inputs=lambda rng: sound_inputs(
             rng, tensors, outputs, None if has_reference else reference, functions.may_index(function)
@@ -41,12 +41,12 @@ def analyse(
     )
 
 
-def _space(scheduler: Scheduler, match: Match | None) -> ScheduleSpace | None:
+def _space(scheduler: Scheduler, match: Match | None, untuned: Config) -> ScheduleSpace | None:
     if (knobs := scheduler.knobs()) is None:
         return None
     sketches = [Space(each) for each in knobs]
     if match is None:
-        return ScheduleSpace(sketches)
+        return ScheduleSpace(sketches or [Space({name: [value] for name, value in untuned.items()})])
     generated = Space({GENERATOR: [GENERATOR_VERSION], **match.knobs})
     return ScheduleSpace(sketches, generated, {GENERATOR: GENERATOR_VERSION, **match.first})
 

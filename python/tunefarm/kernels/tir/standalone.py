@@ -32,7 +32,9 @@ def interface_of(module: Any, target: targets.Target) -> Interface:
     function = functions.entry_function(module)
     return Interface(
         signature=functions.signature_of(function),
-        outputs=tuple(functions.written_arguments(function)) or None,
+        outputs=None
+        if functions.lent_arguments(function)
+        else tuple(functions.written_arguments(function)) or None,
         layouts=functions.layouts_of(function),
         likeness=functions.likeness_of(function),
         cpu_features=compiler.cpu_features(target),
@@ -72,6 +74,8 @@ def checked_problem(key: str, function: Any, target: targets.Target) -> tuple[Pr
     """The problem whose answer is what `function` gives unscheduled. It runs a kernel: use a worker."""
     module = compiler.as_module(function)
     interface = msgspec.structs.replace(interface_of(module, target), layouts=())
+    if interface.signature and not interface.outputs:
+        interface = msgspec.structs.replace(interface, outputs=tuple(functions.output_arguments(module)))
     if not (interface.signature and interface.outputs):
         raise InputError("A TIR reference must take only tensors of fixed shape, and write at least one.")
     reference = functions.unscheduled_reference(module, list(interface.outputs))
