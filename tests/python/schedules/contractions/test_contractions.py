@@ -113,7 +113,7 @@ def test_the_first_method_follows_the_structure():
         match(each, {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell"}).first
         for each in functions
     ]
-    assert [each["method"] for each in firsts] == ["dots", "packed", "packed", "winograd6", "direct"]
+    assert [each["method"] for each in firsts] == ["dots", "packed", "packed_swapped", "winograd6", "direct"]
 
 
 def test_only_constants_are_packed():
