@@ -92,6 +92,7 @@ class Scheduler:
 
     def __init__(self, module: Any, target: Target, template: Callable[[Any, Config], object] | None) -> None:
         self.original, self.target, self._template = module, target, template
+        self.is_automatic = template is None
         # With this attribute TVM would time a kernel that expects its weights in another layout.
         self.module = tvm.IRModule({"main": module["main"].without_attr("layout_free_buffers")})
 
@@ -115,9 +116,15 @@ class Scheduler:
         """For each sketch, the values of each of its knobs. A template has none of its own."""
         if self._template:
             return None
+        try:
+            sketches = self._sketches
+        except (RuntimeError, ValueError, TypeError):
+            if self.target["kind"] != "llvm":  # Only a CPU can run the function with no schedule.
+                raise
+            sketches = []
         return [
             {"sketch": [number]} | {knob.name: knob.values for knob in sketch.knobs if len(knob.values) > 1}
-            for number, sketch in enumerate(self._sketches)
+            for number, sketch in enumerate(sketches)
         ]
 
     def apply(self, config: Config) -> Any:

@@ -6,35 +6,36 @@ from typing import Any
 from tunefarm.checking.derived import DerivedInputs
 from tunefarm.checking.problem import Checking
 from tunefarm.kernels.space import Space
+from tunefarm.kernels.tir.generated import GENERATOR, GENERATOR_VERSION
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
+from tunefarm.schedules.spaces import Match
 from tunefarm.tvm_api import domains, functions
 from tunefarm.tvm_api.compiler import cpu_features
 from tunefarm.tvm_api.reference import UnscheduledReference
 from tunefarm.tvm_api.scheduling import Scheduler, stored_form
 
 
-def analyse(scheduler: Scheduler, template: str | None, untuned: Config) -> Analysis:
+def analyse(scheduler: Scheduler, template: str | None, untuned: Config, match: Match | None) -> Analysis:
     module = scheduler.module
     function = module["main"]
-    reference = UnscheduledReference(module, functions.written_arguments(function))
+    outputs = functions.output_arguments(module)
+    reference = UnscheduledReference(module, outputs)
     inputs = DerivedInputs(functions.tensors_of(function), domains.uses_of(function), reference)
-    knobs = scheduler.knobs()
     return Analysis(
         identity=(functions.as_text(module), template),
-        space=None if knobs is None else ScheduleSpace([Space(each) for each in knobs]),
+        space=_space(scheduler, match, untuned),
         baseline=untuned,
         inputs=inputs,
-        checking=checking_of(function, reference, inputs),
+        checking=checking_of(function, outputs, reference, inputs),
         flops=functions.estimate_flops(module),
         module=stored_form(scheduler.original),
         cpu_features=cpu_features(scheduler.target),
     )
 
 
-def checking_of(function: Any, reference: Callable[..., Any] | None, inputs: DerivedInputs) -> Checking:
-    outputs = functions.written_arguments(function)
+def checking_of(function: Any, outputs: list[int], reference: Callable[..., Any] | None, inputs: DerivedInputs) -> Checking:
     return Checking(
         outputs=outputs,
         reference=reference,
@@ -43,3 +44,13 @@ def checking_of(function: Any, reference: Callable[..., Any] | None, inputs: Der
         sums_narrowly=domains.sums_narrowly(function, outputs),
         structural=inputs.structural,
     )
+
+
+def _space(scheduler: Scheduler, match: Match | None, untuned: Config) -> ScheduleSpace | None:
+    if (knobs := scheduler.knobs()) is None:
+        return None
+    sketches = [Space(each) for each in knobs]
+    if match is None:
+        return ScheduleSpace(sketches or [Space({name: [value] for name, value in untuned.items()})])
+    generated = Space({GENERATOR: [GENERATOR_VERSION], **match.knobs})
+    return ScheduleSpace(sketches, generated, {GENERATOR: GENERATOR_VERSION, **match.first})
