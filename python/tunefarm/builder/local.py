@@ -9,7 +9,9 @@ import psutil
 
 from tunefarm.builder import worker
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
+from tunefarm.builder.blame import BuildJudge
 from tunefarm.builder.cache import DEFAULT_MAX_BYTES
+from tunefarm.builder.control import build_control
 from tunefarm.builder.pool import BuildPool
 from tunefarm.kernels.toolchain import BuildFunc
 from tunefarm.pool import TaskFuture, TaskTimeout, WorkerDied
@@ -38,12 +40,23 @@ class LocalBuilder(Builder):
         self.build_pool = BuildPool(n_parallel, cores)
         self.n_parallel = self.build_pool.size
         self._memory_limit_bytes = memory_limit_bytes or psutil.virtual_memory().total // 2
+        self._judge = BuildJudge(self._attempt, self._control)
 
     def close(self) -> None:
+        judge, self._judge = self._judge, BuildJudge(self._attempt, self._control)
+        judge.close()
         self.build_pool.close()
         super().close()
 
     def _submit(self, order: worker.Order, worthwhile_seconds: float | None) -> "Future[BuildResult]":
+        return self._judge.submit(order, worthwhile_seconds)
+
+    def _control(self, preload: tuple[str, ...], known_good: worker.Order | None) -> "Future[str | None]":
+        arguments = (known_good, self.toolchain, self._cache)
+        limit = max(self.timeout, DEFAULT_TIMEOUT_SECONDS)
+        return self.build_pool.submit(preload, build_control, arguments, limit)
+
+    def _attempt(self, order: worker.Order, worthwhile_seconds: float | None) -> "Future[BuildResult]":
         limit = min(self.timeout, worthwhile_seconds or self.timeout)
         arguments = (order, self.toolchain, self._cache)
         task = self.build_pool.submit(order.preload, worker.build, arguments, limit, self._memory_limit_bytes)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -16,7 +17,7 @@ from tunefarm.kernels.cuda import find_nvcc
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.task import MeasureInput, load_task
 from tunefarm.kernels.toolchain import CompileError, Toolchain, host_compiler, run_tool
-from tunefarm.pool import ForkServer, Scratch
+from tunefarm.pool import ForkServer, Scratch, Worker
 from tunefarm.runner.local import LocalRunner
 from tunefarm.support.errors import SetupError, TunefarmError
 from tunefarm.support.machine import package_version
@@ -49,6 +50,8 @@ def examine() -> Iterator[Finding]:
         "cores": (_cores, ()),
         "kernel": (_kernel, ("linker", "tvm", "tvm-ffi", "cache", "cores")),
     }
+    if has_xgboost := importlib.util.find_spec("xgboost"):
+        checks["xgboost"] = (_xgboost, ())
     passed: set[str] = set()
     for name, (check, needs) in checks.items():
         if wanting := [need for need in needs if need not in passed]:
@@ -61,6 +64,8 @@ def examine() -> Iterator[Finding]:
         else:
             passed.add(name)
             yield Finding(name, "ok", detail)
+    if not has_xgboost:
+        yield _optional("xgboost", None, "A device needs none. To tune from here: pip install xgboost")
     yield _optional("nvcc", find_nvcc(), "For CUDA kernels: install the CUDA toolkit, or set CUDA_HOME.")
     for name, fix in _PROGRAMS.items():
         yield _optional(name, shutil.which(name), fix)
@@ -126,6 +131,22 @@ def _ffi() -> str:
     if problem := ffi_problem(version):
         raise SetupError(problem)
     return f"apache-tvm-ffi {version}"
+
+
+def _xgboost() -> str:
+    with Worker() as worker:  # A broken native library may crash whoever imports it.
+        try:
+            return worker.call(_import_xgboost, timeout=120)
+        except Exception as error:
+            raise SetupError(
+                f"XGBoost cannot be imported ({' '.join(str(error).split())[:300]}), so the search would be "
+                "random. Mend it with: pip install --force-reinstall xgboost"
+            ) from None
+
+
+def _import_xgboost() -> str:
+    sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]  # Slow to import, and never used.
+    return f"xgboost {importlib.import_module('xgboost').__version__}"
 
 
 def _cache() -> str:

@@ -3,8 +3,9 @@
 
 def main() -> None:
     try:
-        from tunefarm.cli import app
+        from tunefarm.cli import app, streams
 
+        streams.protect()
         app.main()
     except KeyboardInterrupt:
         raise SystemExit(130) from None

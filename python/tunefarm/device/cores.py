@@ -7,6 +7,7 @@ and it ends with its holder. TUNEFARM_LOCK_DIR names a folder of lock files to u
 import fcntl
 import math
 import os
+import random
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
@@ -21,6 +22,8 @@ from tunefarm.support.machine import CPU_ROOT
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MAX_CPU_NUMBER = 8191
 _RETRY_SECONDS = 0.002
+# Runs under a quota cannot see each other from their containers, so each picks its cores by chance.
+_QUOTA_OFFSET = random.SystemRandom().randrange(1 << 30)
 
 
 def parse_cores(text: str) -> list[int]:
@@ -58,7 +61,9 @@ def usable_cores() -> list[int]:
     quota = quota_cores()
     if quota >= len(allowed):
         return allowed
-    spread = physical_cores(allowed)
+    physical = physical_cores(allowed)
+    first = _QUOTA_OFFSET % len(physical)
+    spread = sorted(physical[first:] + physical[:first], key=_speed, reverse=True)
     spread += [core for core in allowed if core not in spread]
     return sorted(spread[: max(int(quota), 1)])
 
@@ -74,13 +79,30 @@ def physical_cores(cores: Iterable[int]) -> list[int]:
     return sorted({siblings(core): core for core in sorted(cores, reverse=True)}.values())
 
 
+def for_timing(cores: Iterable[int]) -> list[int]:
+    """The best first: performance cores, and among equals the high ones, which take fewer interrupts."""
+    return sorted(cores, key=lambda core: (_speed(core), core), reverse=True)
+
+
+def _speed(core: int) -> tuple[bool, int, int]:
+    """Higher for a performance core. Where the kernel does not say which those are, only they have SMT."""
+    return (*_kind(CPU_ROOT, core), len(siblings(core)))
+
+
+@cache
+def _kind(root: Path, core: int) -> tuple[bool, int]:
+    efficient = _read(root.parent.parent / "cpu_atom/cpus")  # Intel's; ARM gives capacities.
+    capacity = int(_read(root / f"cpu{core}/cpu_capacity") or 1024)
+    return not efficient or core not in parse_cores(efficient), round(capacity / 128)
+
+
 def split_cores(threads: int) -> tuple[list[int], list[int]]:
     """Cores for building and cores for timing. On a small machine they are the same, and take turns."""
     usable = usable_cores()
     physical = physical_cores(usable)
     if len(physical) - threads < 3:
         return usable, usable
-    timing = physical[-threads:]
+    timing = sorted(for_timing(physical)[:threads])
     taken = {sibling for core in timing for sibling in siblings(core)}
     return [core for core in usable if core not in taken], timing
 
@@ -101,7 +123,7 @@ class CoreLease:
         wait_seconds: float = 30.0,
     ) -> None:
         physical = physical_cores(cores)
-        self._offered = physical[::-1]  # The low cores take most interrupts.
+        self._offered = for_timing(physical)
         self._count = min(count or len(physical), len(physical))
         # More threads than physical cores spill onto the siblings of the leased ones.
         self._spill = [core for core in cores if core not in physical][: max((count or 0) - len(physical), 0)]

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import tarfile
-import tempfile
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,8 +16,6 @@ from tunefarm.support.machine import c_compiler
 from tunefarm.tvm_api.targets import Target, is_cross, machine_of
 
 BuildFunc = str | Callable[[str, list[str]], object]
-# A tool that has filled the disk removes what it wrote, so a little room is left afterwards.
-_FULL_DISK_BYTES = 8 << 20
 _COMPLAINT = re.compile(r"(^|\s)(error( #\S+)?\s*:|undefined (reference|symbol))", re.IGNORECASE)
 
 
@@ -41,10 +38,7 @@ def run_tool(*command: object, cwd: Path | None = None) -> bytes:
     except OSError as error:
         raise SetupError(f"Cannot run {command[0]}: {error.strerror}. Run tunefarm doctor.") from None
     if done.returncode:
-        output = done.stderr.decode(errors="replace")
-        if shutil.disk_usage(cwd or tempfile.gettempdir()).free < _FULL_DISK_BYTES:
-            raise SetupError(f"The disk is full. Free some space, or set TMPDIR. {output.strip()}")
-        raise CompileError(output)
+        raise CompileError(done.stderr.decode(errors="replace"))
     return done.stdout
 
 

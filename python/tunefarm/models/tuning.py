@@ -54,6 +54,7 @@ def tune_model(
     builder: Builder | None = None,
     runner: Runner | None = None,
     progress: Callable[[Progress], None] | None = None,
+    retry_failed: bool = False,
 ) -> ModelResult:
     """Tunes an ONNX file or a Relax module, resuming from `log`, and writes its library to `output`.
 
@@ -76,6 +77,7 @@ def tune_model(
         cold=cold,
         warm_start=warm_start,
         progress=progress,
+        retry_failed=retry_failed,
     )
     with planner.pipeline as pipeline, ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT):
         log_path = pipeline.journal.log.path if pipeline.journal.log else None

@@ -30,6 +30,7 @@ STARTUP_SECONDS = 120.0
 _MEMORY_POLL_SECONDS = 0.05
 _TRANSFER_GRACE_SECONDS = 2.0
 _READ_BYTES = 1 << 18
+_STALL_SECONDS = 1.0
 
 
 class Child:
@@ -188,7 +189,7 @@ class Child:
     def _pump(self, seconds: float) -> bool:
         """Waits for any event and handles it. Tells whether bytes of a message came."""
         received = False
-        for descriptor, events in self._poll.poll(1000 * min(max(seconds, 0), 3600)):
+        for descriptor, events in self._wait(min(max(seconds, 0), _STALL_SECONDS)):
             if descriptor in self._outputs:
                 self._read_output(descriptor)
             elif descriptor == self._lifeline.fileno():
@@ -199,6 +200,15 @@ class Child:
                 if events & ~select.POLLOUT:
                     received = self._read_channel()
         return received
+
+    def _wait(self, seconds: float) -> list[tuple[int, int]]:
+        """Waking far too late means that we were suspended, which time limits leave out like a pause."""
+        due = self._now() + seconds
+        events = self._poll.poll(1000 * seconds)
+        if (late := self._now() - due) > _STALL_SECONDS:
+            with self._lock:
+                self._paused_seconds += late
+        return events
 
     def _read_channel(self) -> bool:
         try:

@@ -16,6 +16,7 @@ class Job:
     program: Program
     blobs: Blobs = field(repr=False)
     build_seconds: float = 0.0
+    devices_lost: int = 0  # How many went down under it in earlier runs.
 
     @classmethod
     def of(

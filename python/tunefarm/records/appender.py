@@ -19,6 +19,7 @@ from pathlib import Path
 from tunefarm.records import codec
 from tunefarm.records.lines import Line, Trial, WorkloadInfo
 from tunefarm.records.source import CHUNK_BYTES, GZIP_MAGIC, Damage, blocks, wide_encoding
+from tunefarm.support.digests import DigestSet
 from tunefarm.support.errors import InputError, TunefarmError
 
 _OPENINGS = [
@@ -40,7 +41,7 @@ class Appender:
         self._forget()
 
     def _forget(self) -> None:
-        self._trial_ids: set[str] = set()
+        self._trial_ids = DigestSet()
         self._workload_keys: set[str] = set()
         self._indexed = 0  # The ids cover the bytes before this offset.
         self._line_count = 0
@@ -73,29 +74,30 @@ class Appender:
     def has_workload(self, key: str) -> bool:
         return key in self._workload_keys and key in self._offered
 
-    def new_lines(self) -> list[Line]:
-        with self._lock:
-            try:
-                fd = self._open(os.O_RDONLY)
-            except FileNotFoundError:
-                self._forget()
-                self._identity, self._unseen = None, []
-                return []
-            except OSError as error:
-                raise InputError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
-            try:
+    def new_lines(self) -> Iterator[Line]:
+        with contextlib.ExitStack() as stack:
+            with self._lock:
+                try:
+                    fd = self._open(os.O_RDONLY)
+                except FileNotFoundError:
+                    self._forget()
+                    self._identity, self._unseen = None, []
+                    return
+                except OSError as error:
+                    raise InputError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
+                stack.callback(_release, fd)
                 fcntl.flock(fd, fcntl.LOCK_SH)
                 self._notice_replacement(fd)
-                ranges = [(0, self._indexed)] if self._unseen is None else self._unseen
-                lines: list[Line] = []
-                for start, end in ranges:
-                    for block in self._blocks(fd, start, end):
-                        lines += filter(None, map(self._decoded, block.split(b"\n")))
-                self._catch_up(fd, lines)
-                self._unseen = []
-                return lines
-            finally:
-                _release(fd)
+                ranges, indexed = (
+                    [(0, self._indexed)] if self._unseen is None else self._unseen,
+                    self._indexed,
+                )
+                self._catch_up(fd)
+                ranges, self._unseen = [*ranges, (indexed, self._indexed)], []
+                fcntl.flock(fd, fcntl.LOCK_UN)  # Whole lines never change, so they are read with no lock.
+            for start, end in ranges:
+                for block in self._blocks(fd, start, end):
+                    yield from filter(None, map(self._decoded, block.split(b"\n")))
 
     def sync(self) -> None:
         if self.opened:
@@ -162,7 +164,7 @@ class Appender:
             self._forget()
         self._identity = identity
 
-    def _catch_up(self, fd: int, into: list[Line] | None = None) -> bool:
+    def _catch_up(self, fd: int) -> bool:
         """Indexes what others have added. True if a dead writer's fragment follows it."""
         start, size = self._indexed, os.fstat(fd).st_size
         if start == size:
@@ -180,8 +182,6 @@ class Appender:
                 if line := self._decoded(data):
                     found = True
                     self._remember(line)
-                    if into is not None:
-                        into.append(line)
                 elif _content(data):
                     damage.skip(str(self.path), number, "not a whole tunefarm record")
             if offset == 0 and damage.skipped and not found:

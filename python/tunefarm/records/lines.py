@@ -91,6 +91,7 @@ class FarmFault(_Line, frozen=True, kw_only=True, tag="farm_fault"):
     message: str
     cause: str | None = None
     device: str = ""
+    devices_lost: int | None = None  # How many have gone down under the candidate, earlier runs included.
     run: str = ""
     timestamp: float = msgspec.field(default_factory=time.time)
 
@@ -103,6 +104,10 @@ class Revision(_Line, frozen=True, kw_only=True, tag="revision"):
     trial: str
     result: MeasureResult
     run: str = ""
+    recipe: dict[str, Any] = {}  # For a trial that was built again.
+
+    def applied_to(self, trial: Trial) -> Trial:
+        return msgspec.structs.replace(trial, result=self.result, recipe=self.recipe or trial.recipe)
 
 
 Line = Run | WorkloadInfo | Trial | Confirmation | FarmFault | Revision

@@ -13,12 +13,13 @@ import msgspec
 from tunefarm.records import codec, naming, queries
 from tunefarm.records.appender import Appender
 from tunefarm.records.leaderboard import Leaderboard
-from tunefarm.records.lines import Confirmation, FarmFault, Line, Trial, WorkloadInfo, trial_id
+from tunefarm.records.lines import Confirmation, FarmFault, Line, Revision, Trial, WorkloadInfo, trial_id
 from tunefarm.records.naming import Target
 from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.reader import Reader
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.source import Damage, Source
+from tunefarm.records.status import Cause
 from tunefarm.support.errors import InputError
 
 __all__ = ["Best", "FailureGroup", "Log", "Summary"]
@@ -64,8 +65,25 @@ def line_for(trial: Trial) -> Trial | FarmFault:
         message=result.error_msg,
         cause=result.cause,
         device=result.device,
+        devices_lost=result.devices_lost,
         run=trial.run,
     )
+
+
+def revision_for(trial: Trial) -> Revision:
+    """For a candidate that has been measured again."""
+    return Revision(
+        workload=trial.workload, trial=trial.id, result=trial.result, run=trial.run, recipe=trial.recipe
+    )
+
+
+def note_devices_lost(fault: FarmFault, by_trial: dict[str, int]) -> None:
+    count = fault.devices_lost
+    if count is None and fault.cause == Cause.DEVICE_LOST and fault.device:
+        count = 2  # Release 0.1 gave no count, and as a rule gave up at the second loss.
+    if count:
+        identity = trial_id(fault.workload, fault.config)
+        by_trial[identity] = max(count, by_trial.get(identity, 0))
 
 
 class Log:
@@ -122,6 +140,10 @@ class Log:
 
     def new_lines(self) -> list[Line]:
         """Every line at the first call; after that, what other writers have added since the last."""
+        return list(self._appender.new_lines())
+
+    def stream_new_lines(self) -> Iterator[Line]:
+        """As `new_lines`, one at a time. Read it to its end, or the rest is lost."""
         return self._appender.new_lines()
 
     def lines(self) -> Iterator[Line]:
@@ -219,3 +241,14 @@ def logged_incumbent(workload_key: str) -> Trial | None:
         if board.incumbent:
             return board.incumbent
     return None
+
+
+def logged_devices_lost(workload_key: str) -> dict[str, int]:
+    """By trial id, from the logs that this process has open."""
+    by_trial: dict[str, int] = {}
+    for path in {log.path for log in list(_open_logs) if log.path.is_file()}:
+        with contextlib.suppress(InputError):
+            for line in itertools.chain.from_iterable(Log(path)._reader().brief_batches()):
+                if isinstance(line, FarmFault) and line.workload == workload_key:
+                    note_devices_lost(line, by_trial)
+    return by_trial

@@ -25,7 +25,6 @@ from tunefarm.records.lines import (
     WorkloadInfo,
     fingerprint,
 )
-from tunefarm.records.results import MeasureResult
 from tunefarm.records.source import Damage, Source, blocks
 from tunefarm.support.errors import InputError
 
@@ -160,11 +159,11 @@ class Reader:
                 found = self._salvage(data, number, error, unfinished=number == first + len(lines) - 1)
             for line in found:
                 if isinstance(line, Trial) and OUR_FORMAT in self.formats and line.id in self._revisions:
-                    line = msgspec.structs.replace(line, result=self._revisions[line.id])
+                    line = self._revisions[line.id].applied_to(line)
                 yield number, line
 
     @cached_property
-    def _revisions(self) -> dict[str, MeasureResult]:
+    def _revisions(self) -> dict[str, Revision]:
         """Found in a quick pass of their own, since each comes after the trial that it changes."""
         found: list[Revision] = []
         for block in blocks(self.source.chunks(Damage()), self.source.name):
@@ -172,7 +171,11 @@ class Reader:
                 for data in (data for data in block.split(b"\n") if _REVISION in data):
                     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                         found.append(msgspec.json.decode(_content(data), type=Revision))
-        return {each.trial: each.result for each in sorted(found, key=lambda each: each.result.timestamp)}
+        latest: dict[str, Revision] = {}
+        for each in sorted(found, key=lambda each: each.result.timestamp):
+            recipe = each.recipe or latest.get(each.trial, each).recipe
+            latest[each.trial] = msgspec.structs.replace(each, recipe=recipe)
+        return latest
 
     def _salvage(self, data: bytes, number: int, error: BadRecord, unfinished: bool) -> list[Line]:
         """Reports a damaged line, and keeps the records in it: `cat` joins files with no newline between."""

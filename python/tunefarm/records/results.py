@@ -53,6 +53,7 @@ class MeasureResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     signal: int | None = None  # The signal that ended the kernel's process, where the device tells.
     output: str = ""
     device: str = ""
+    devices_lost: int = 0  # How many went down under it, in all runs so far. Only in a farm fault.
     environment: str = ""  # Fingerprint of the machine or interpreter that ran it.
 
     @property

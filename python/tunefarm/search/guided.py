@@ -13,6 +13,7 @@ from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.model import CostModel
 from tunefarm.search.surrogate import Belief, Vector
+from tunefarm.support.digests import DigestSet
 from tunefarm.support.errors import TunefarmError
 
 FIRST_SAMPLES = 8
@@ -41,7 +42,7 @@ class GuidedSearch:
         self._whole = (
             {config_key(each): each for each in self._shuffled} if space.size <= SMALL_SPACE else None
         )
-        self._taken: set[bytes] = set()
+        self._taken = DigestSet()
         self._programs: set[int] = set()
         self._best_seconds, self._stale_trials = math.inf, 0
         self._libraries: ThreadpoolController | None = None

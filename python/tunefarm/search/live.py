@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import AbstractContextManager
 
@@ -50,8 +51,8 @@ class LiveMeasurer:
     def now(self) -> float:
         return time.monotonic()
 
-    def recalled(self) -> list[Outcome]:
-        return [Outcome(each.config, each.result) for each in self._session.recalled()]
+    def recalled(self) -> Iterator[Outcome]:
+        return (Outcome(each.config, each.result) for each in self._session.recalled())
 
     def thinking(self) -> AbstractContextManager[object]:
         return self._pipeline.thinking()

@@ -1,7 +1,7 @@
 """The loop that live tuning and replay share: ask, measure, tell."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -11,6 +11,7 @@ from tunefarm.kernels.space import config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.strategies import Strategy
 from tunefarm.search.tally import Tally
+from tunefarm.support.digests import DigestSet
 from tunefarm.support.errors import require_positive
 
 MAX_BATCH = 32
@@ -48,7 +49,7 @@ class Measurer(Protocol):
     def collect(self, deadline: float) -> list[Outcome]:
         """Waits for an outcome, but not long, and not past a deadline on `now`'s clock."""
 
-    def recalled(self) -> list[Outcome]:
+    def recalled(self) -> Iterable[Outcome]:
         """Results that came from elsewhere since the last call: an earlier run, or another writer."""
 
     def thinking(self) -> AbstractContextManager[object]:
@@ -92,8 +93,8 @@ class Search:
         self.tally = Tally()
         self.diagnosis = ""  # Why it stopped, if that was Stop.FAILING.
         self._strategy, self._measurer, self._observer = strategy, measurer, observer
-        self._asked: set[bytes] = set()
-        self._known: set[bytes] = set()
+        self._asked = DigestSet()
+        self._known = DigestSet()
         self._unfinished: dict[bytes, Config] = {}  # Given by the strategy, and cut short by a budget.
 
     def recall(self) -> None:

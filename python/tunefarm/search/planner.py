@@ -39,7 +39,9 @@ class SearchPlanner:
         cold: bool = False,
         warm_start: Sequence[LogLike] | LogLike = (),
         progress: Callable[[Progress], None] | None = None,
+        retry_failed: bool = False,
     ) -> None:
+        self._retry_failed = retry_failed
         self._factory, self._seed = strategy_factory(strategy), seed
         self._impatient = strategy == "model" and build_timeout is None
         logs = [warm_start] if isinstance(warm_start, Log | str | os.PathLike) else warm_start
@@ -65,6 +67,9 @@ class SearchPlanner:
 
     def _tuner(self, task: Task, progress: Callable[[Progress], None]) -> Tuner:
         session = Session(self.pipeline, task)
+        if self._retry_failed:
+            progress(Progress(task.info.name, "retrying failures"))
+            session.retry_failed()
         model = CostModel(task, build_pool=self.pipeline.build_pool)
         if self._earlier and (earlier := self._earlier.results_for(task.info)):
             model.warm_start(earlier)

@@ -8,6 +8,7 @@ from typing import Protocol
 from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.model import CostModel
+from tunefarm.support.digests import DigestSet
 
 
 class Strategy(Protocol):
@@ -23,7 +24,7 @@ StrategyFactory = Callable[[SearchSpace, CostModel, int], Strategy]  # The last 
 
 class _InOrder:
     def __init__(self, configs: Iterator[Config]) -> None:
-        self._told: set[bytes] = set()
+        self._told = DigestSet()
         self._untold = (config for config in configs if config_key(config) not in self._told)
 
     def ask(self, count: int) -> list[Config]:

@@ -37,11 +37,13 @@ def tune(
     builder: Builder | None = None,
     runner: Runner | None = None,
     progress: Callable[[Progress], None] | None = None,
+    retry_failed: bool = False,
 ) -> TuneResult:
     """Tunes a Workload, a workload file or a built-in, resuming from `log` if that holds trials of it.
 
     It stops at `trials` (those in the log count), after `time` seconds of searching, or after `plateau`
     trials with no gain; with none of these, at 128 trials. Then the finalists meet in fresh paired rounds.
+    With `retry_failed`, the log's failed trials are measured again first.
     """
     unbounded = trials is None and time is None and plateau is None
     budget = Budget(DEFAULT_TRIALS if unbounded else trials, time, plateau)
@@ -56,6 +58,7 @@ def tune(
         cold=cold,
         warm_start=warm_start,
         progress=progress,
+        retry_failed=retry_failed,
     )
     with planner.pipeline as pipeline:
         name = workload.name if isinstance(workload, Workload) else Path(str(workload)).stem

@@ -5,13 +5,15 @@ import platform
 import threading
 import uuid
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from tunefarm._version import __version__
-from tunefarm.records.lines import Confirmation, Line, Revision, Run, Trial, WorkloadInfo
+from tunefarm.records.lines import Line, Run, Trial, WorkloadInfo
 from tunefarm.records.log import Log
+from tunefarm.session.packed import PackedLines
 from tunefarm.support.machine import cpu_info, package_version
 
 LogLike = Log | str | os.PathLike[str]
@@ -43,20 +45,20 @@ class Journal:
         self.run = Run(id=uuid.uuid4().hex[:12], command=command, settings=settings, environment=environment)
         self._lock = threading.Lock()
         self._announced: set[str] = set()
-        self._unseen: dict[str, list[Line]] = defaultdict(list)
+        self._unseen: dict[str, PackedLines] = defaultdict(PackedLines)
 
     def open(self) -> None:
         """Creates the log. This waits for a workload that loads, so that a typo leaves no file."""
         if self.log is not None:
             self.log.open_for_writing()
 
-    def unseen(self, workload: str) -> list[Line]:
-        """The workload's trials, confirmations and revisions from others, since the last call."""
+    def unseen(self, workload: str) -> Iterable[Line]:
+        """The workload's trials, confirmations, revisions and faults from others, since the last call."""
         with self._lock:
-            for line in self.log.new_lines() if self.log else ():
-                if isinstance(line, Trial | Confirmation | Revision):
+            for line in self.log.stream_new_lines() if self.log else ():
+                if not isinstance(line, Run | WorkloadInfo):
                     self._unseen[line.workload].append(slimmed(line) if isinstance(line, Trial) else line)
-            return self._unseen.pop(workload, [])
+            return self._unseen.pop(workload, ())
 
     def write(self, info: WorkloadInfo, line: Line) -> None:
         """The run's line goes before its first record, so that a run with nothing to do adds nothing."""

@@ -2,10 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import itertools
 import threading
 import time
+from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +24,7 @@ from tunefarm.records import codec, log
 from tunefarm.records.leaderboard import Leaderboard
 from tunefarm.records.lines import (
     Confirmation,
+    FarmFault,
     Finalist,
     Line,
     Revision,
@@ -31,6 +35,7 @@ from tunefarm.records.lines import (
 )
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.session.journal import slimmed
+from tunefarm.session.packed import Trials
 from tunefarm.session.pipeline import Attempt, Pipeline
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
@@ -38,6 +43,7 @@ from tunefarm.timing.settings import Timing
 T = TypeVar("T")
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
 _REMEMBERED_PROGRAMS = 4096
+_RETRIED_AT_ONCE = 64
 
 
 class Candidate(log.Candidate, Protocol):
@@ -72,12 +78,13 @@ class Session:
         self.task = workload if isinstance(workload, Task) else None
         self.info = workload.info if isinstance(workload, Task) else workload
         self.board = Leaderboard()
-        self.trials: dict[str, Trial] = {}  # By id, earlier runs' included.
+        self.trials = Trials()  # By id, earlier runs' included.
         self._lock = threading.RLock()
         self._pending: dict[str, Future[Trial]] = {}
         self._builds: dict[str, tuple[Candidate, BuildResult]] = {}  # Of those on the leaderboard.
         self._by_program: OrderedDict[str, MeasureResult] = OrderedDict()
-        self._recalled: list[str] = []
+        self._recalled = array("q")  # Positions in `trials`.
+        self._devices_lost: dict[str, int] = {}  # By trial id: how many went down under that candidate.
         self._untuned_seconds: float | None = None
         self._resumed = False
         pipeline.threads = max(pipeline.threads, self.task.problem.threads if self.task else 1)
@@ -102,23 +109,26 @@ class Session:
                 return self._pending[identity]
             future = self._pending[identity] = Future()
         future.add_done_callback(lambda _: self._pending.pop(identity))
-        prepare, finish = partial(self._prepare, candidate), partial(self._record, candidate, predicted)
-        try:
-            building = self._build(candidate, worthwhile_seconds)
-            self.pipeline.submit(
-                Attempt(building, prepare, finish, timing or self.pipeline.runner.timing, future)
-            )
-        except BaseException:
-            future.cancel()
-            raise
-        return future
+        timing = timing or self.pipeline.runner.timing
+        return self._start(candidate, timing, future, worthwhile_seconds, predicted)
 
-    def recalled(self) -> list[Trial]:
+    def recalled(self) -> Iterator[Trial]:
         """Trials that came from elsewhere since the last call: an earlier run, or another writer."""
         with self._lock:
             self._recall()
-            recalled, self._recalled = self._recalled, []
-            return [self.trials[identity] for identity in recalled]
+            recalled, self._recalled = self._recalled, array("q")
+        return (self.trials[self.trials.at(position).id] for position in recalled)
+
+    def retry_failed(self) -> None:
+        """Measures the failed trials again, and forgets which candidates took devices down."""
+        self._devices_lost.clear()
+        self._by_program = OrderedDict(each for each in self._by_program.items() if each[1].ok)
+        self._resume()
+        failed = (self._candidate(each) for each in self.trials.values() if not each.result.ok)
+        while batch := list(itertools.islice(filter(None, failed), _RETRIED_AT_ONCE)):
+            futures = [self._start(each, self.pipeline.runner.timing, Future()) for each in batch]
+            for future in futures:
+                future.result()
 
     def untuned_seconds(self) -> float | None:
         """From the confirmation that stands; else a rough time, outside the log, as it may be very slow."""
@@ -178,6 +188,23 @@ class Session:
 
     # One candidate
 
+    def _start(
+        self,
+        candidate: Candidate,
+        timing: Timing,
+        future: "Future[Trial]",
+        worthwhile_seconds: float | None = None,
+        predicted: float | None = None,
+    ) -> "Future[Trial]":
+        prepare, finish = partial(self._prepare, candidate), partial(self._record, candidate, predicted)
+        try:
+            building = self._build(candidate, worthwhile_seconds)
+            self.pipeline.submit(Attempt(building, prepare, finish, timing, future))
+        except BaseException:
+            future.cancel()
+            raise
+        return future
+
     def _build(self, candidate: Candidate, worthwhile_seconds: float | None = None) -> "Future[BuildResult]":
         if isinstance(order := candidate.order, BuildResult):
             return _finished(order)
@@ -189,7 +216,8 @@ class Session:
             return MeasureResult.of_failed_build(build)
         if twin := self._by_program.get(self._program(candidate, build)):
             return msgspec.structs.replace(twin, all_cost=build.time_cost, build_seconds=build.time_cost)
-        return candidate.job(build)
+        lost = self._devices_lost.get(trial_id(self.info.key, codec.as_stored(candidate.config)), 0)
+        return dataclasses.replace(candidate.job(build), devices_lost=lost)
 
     def _record(
         self, candidate: Candidate, predicted: float | None, build: BuildResult, result: MeasureResult
@@ -204,7 +232,10 @@ class Session:
             result = msgspec.structs.replace(result, build_seconds=0.0)
         trial = log.as_trial(candidate, result, build, self._run, predicted)
         with self._lock:
-            self._write(log.line_for(trial))
+            line: Line = log.line_for(trial)
+            if isinstance(line, Trial) and trial.id in self.trials and not self.trials[trial.id].result.ok:
+                line = log.revision_for(line)
+            self._write(line)
             self._builds[trial.id] = (candidate, build)
             self._builds = {each: kept for each, kept in self._builds.items() if each in self.board}
         return trial
@@ -227,13 +258,18 @@ class Session:
     def _recall(self) -> None:
         for line in self.pipeline.journal.unseen(self.info.key) if self.task else ():
             if isinstance(line, Trial) and line.id not in self.trials:
-                self._recalled.append(line.id)
+                self._recalled.append(self.trials.next_position)
             self._tell(line)
 
     def _tell(self, line: Line) -> None:
         self.board.tell(line)
         if isinstance(line, Revision) and line.trial in self.trials:
-            line = msgspec.structs.replace(self.trials[line.trial], result=line.result)
+            earlier = self.trials[line.trial]
+            line = slimmed(line.applied_to(earlier))
+            if not earlier.result.ok:  # The leaderboard keeps no failures.
+                self.board.tell(line)
+        elif isinstance(line, FarmFault):
+            log.note_devices_lost(line, self._devices_lost)
         if isinstance(line, Trial):
             self.trials[line.id] = line
             if program := line.recipe.get("program"):
@@ -241,7 +277,7 @@ class Session:
                 if len(self._by_program) > _REMEMBERED_PROGRAMS:
                     self._by_program.popitem(last=False)
         else:
-            for identity in self.board.missing.intersection(self.trials):
+            for identity in filter(self.trials.__contains__, self.board.missing):
                 self.board.restore(self.trials[identity])
 
     def _resume(self) -> None:

@@ -6,6 +6,8 @@ import shutil
 from functools import cache
 from pathlib import Path
 
+from tunefarm.support.errors import SetupError
+
 CPU_ROOT = Path("/sys/devices/system/cpu")
 _ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
 
@@ -49,7 +51,12 @@ def cache_folder() -> Path:
     """Where built files are kept between runs."""
     if chosen := os.environ.get("TUNEFARM_CACHE_DIR"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tunefarm").absolute()
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tunefarm").absolute()
+    except RuntimeError:
+        raise SetupError(
+            "This user has no home folder to keep built files in. Set TUNEFARM_CACHE_DIR to a writable folder."
+        ) from None
 
 
 def c_compiler() -> str | None:

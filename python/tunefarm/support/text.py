@@ -10,6 +10,7 @@ from typing import Any
 from tunefarm.support.errors import InputError
 
 MAX_SETTINGS_BYTES = 1 << 20
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -35,9 +36,24 @@ def read_text(path: str | os.PathLike[str], max_bytes: int) -> str:
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    text = read_text(Path(path), MAX_SETTINGS_BYTES)
     try:
-        return tomllib.loads(read_text(Path(path), MAX_SETTINGS_BYTES))
+        if _DEEP_KEY.search(text):  # The parser's memory grows with the square of a key's depth.
+            raise RecursionError
+        document = tomllib.loads(text)
+        _check_integers(document)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Mend that line.") from None
     except RecursionError:
         raise InputError(f"{path} nests too deeply to be a settings file. Flatten it.") from None
+    except ValueError:
+        raise InputError(f"{path} has a whole number beyond TOML's 64 bits. Use a smaller one.") from None
+    return document
+
+
+def _check_integers(value: Any) -> None:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check_integers(each)
+    elif isinstance(value, int) and value.bit_length() > 64:
+        raise ValueError

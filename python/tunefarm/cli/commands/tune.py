@@ -32,6 +32,9 @@ def tune(
     warm_start: Annotated[
         list[Path] | None, _option("Learn from this log of other sizes first.", "LOG")
     ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="First measure the log's failed trials again.")
+    ] = False,
     strategy: Annotated[str, _option("model, random or grid.")] = "model",
     seed: Annotated[int, _option("The search's seed.")] = 0,
     cold: Annotated[bool, typer.Option("--cold", help="Evict the caches before every call.")] = False,
@@ -97,6 +100,7 @@ def tune(
             options |= {"sizes": parse_sizes(size), "target": target, "threads": threads}
             options |= {
                 "log": log,
+                "retry_failed": retry_failed,
                 "warm_start": warm_start or [],
                 "progress": stack.enter_context(ProgressDisplay()),
             }
