@@ -183,7 +183,9 @@ def main() -> None:
             libraries = tuned(name, operators[name], seconds, threads, folder)
             times = measure(name, operators[name], libraries, threads, peak)
             ratios.append(times["onnxruntime"] / times["ours"])
-            report.figure(name, ratios[-1], "x onnxruntime", at_least=0.8, detail=details(times, libraries[0]))
+            report.figure(
+                name, ratios[-1], "x onnxruntime", at_least=0.8, detail=details(times, libraries[0])
+            )
     report.figure("geometric mean", statistics.geometric_mean(ratios), "x onnxruntime", at_least=1.1)
     one = [aligned((1,), "float32") for _ in range(2)]
     empty = onnxruntime_call(Operator(((1,),), lambda x: x, "Relu"), one[:1], one[1])

@@ -33,6 +33,7 @@ class Job:
     program: Program
     blobs: Blobs = field(repr=False)
     build_seconds: float = 0.0
+    devices_lost: int = 0  # How many went down under it in earlier runs.
     layouts: tuple[Repacker, ...] = ()  # How the program's repackings were made, for other inputs.
 
     @property

@@ -170,7 +170,6 @@ class Read(_Request, frozen=True, kw_only=True, tag=True):
         return (self.program,)
 
 
-
 class Check(_Request, frozen=True, kw_only=True, tag=True):
     """The deep check. The answer is Checked, or Measured with the failure."""
 
@@ -192,6 +191,7 @@ class Check(_Request, frozen=True, kw_only=True, tag=True):
     @property
     def set_blobs(self) -> set[str]:
         return {name for each in self.input_sets for argument in each.arguments for name in argument.blobs}
+
 
 class Describe(_Request, frozen=True, kw_only=True, tag=True):
     pass

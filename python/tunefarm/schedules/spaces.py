@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunefarm.support.errors import InputError
 from tunefarm.schedules.contractions.space import contraction_part
 from tunefarm.schedules.cpu import Cpu, describe_cpu
 from tunefarm.schedules.loop_nests.part import loop_nest_part
 from tunefarm.schedules.parts import Config, Part
+from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.dataflow import Program
 from tunefarm.tvm_api.emitting import emit_function
 from tunefarm.tvm_api.reading import read_program

@@ -43,6 +43,9 @@ def tune(
     warm_start: Annotated[
         list[Path] | None, _option("Learn from this log of other sizes first.", "LOG")
     ] = None,
+    retry_failed: Annotated[
+        bool, typer.Option("--retry-failed", help="First measure the log's failed trials again.")
+    ] = False,
     strategy: Annotated[
         str, _option("model, random, grid, or metaschedule for only its schedules.")
     ] = "model",
@@ -110,6 +113,7 @@ def tune(
             options |= {"target": target, "threads": threads}
             options |= {
                 "log": log,
+                "retry_failed": retry_failed,
                 "warm_start": warm_start or [],
                 "progress": stack.enter_context(ProgressDisplay()),
             }

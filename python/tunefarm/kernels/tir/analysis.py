@@ -35,7 +35,9 @@ def analyse(scheduler: Scheduler, template: str | None, untuned: Config, match: 
     )
 
 
-def checking_of(function: Any, outputs: list[int], reference: Callable[..., Any] | None, inputs: DerivedInputs) -> Checking:
+def checking_of(
+    function: Any, outputs: list[int], reference: Callable[..., Any] | None, inputs: DerivedInputs
+) -> Checking:
     return Checking(
         outputs=outputs,
         reference=reference,

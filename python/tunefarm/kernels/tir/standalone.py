@@ -78,7 +78,7 @@ def _inputs_and_checking(
     inputs = DerivedInputs(interface.signature, uses, reference)
     if function is None:
         return inputs, Checking(outputs=interface.outputs, reference=reference, structural=inputs.structural)
-    return inputs, analysis.checking_of(function, reference, inputs)
+    return inputs, analysis.checking_of(function, list(interface.outputs or ()), reference, inputs)
 
 
 def checked_problem(key: str, function: Any, target: targets.Target) -> tuple[Problem, Blobs]:
