@@ -67,9 +67,10 @@ def split_divided(axes: Sequence[Var], values: Sequence[Expr]) -> tuple[Var, Var
         if isinstance(divisor := node.args[1], Const) and divisor.value > 1:
             for axis, step in linear(node.args[0]).terms.items():
                 inner = divisor.value // math.gcd(step, divisor.value)
-                if isinstance(axis, Var) and axis in axes and 1 < inner < axis.extent:
-                    if axis.extent % inner == 0:
-                        return axis, Var(axis.name, axis.extent // inner), Var(axis.name, inner)
+                if not isinstance(axis, Var) or axis not in axes:
+                    continue
+                if 1 < inner < axis.extent and axis.extent % inner == 0:
+                    return axis, Var(axis.name, axis.extent // inner), Var(axis.name, inner)
     return None
 
 

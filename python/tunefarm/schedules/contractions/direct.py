@@ -1,4 +1,4 @@
-"""Vectors along an axis of the output, with nothing packed: for depthwise and other work with little reuse."""
+"""Vectors along an axis of the output, with nothing packed: for work with little reuse."""
 
 import itertools
 from collections.abc import Iterator
@@ -73,7 +73,8 @@ def _tiles(problem: Contraction, cpu: Cpu, staged: list[bool], column: Var) -> I
     writing = 2 if first_step(problem.place, column) == 1 else 2 * lanes
     fixed = sum(3 * volume(o.coordinates) / lanes for o, s in zip(problem.operands, staged, strict=True) if s)
 
-    for row in [axis for axis in problem.axes if axis is not column] or [None]:
+    others: list[Var | None] = [axis for axis in problem.axes if axis is not column]
+    for row in others or [None]:
         extent = row.extent if row is not None else 1
         windows = [variables(w) for o in problem.operands for w in o.windows.values() if row in variables(w)]
         partners = [axis for window in windows for axis in window if axis in problem.reduced]
@@ -180,7 +181,9 @@ def _accumulate(
             k.extent = depth
         for step in points(body, looped):
             step[first] = index * depth + k
-            taps = [{unrolled: Const(n)} for n in range(unrolled.extent)] if unrolled is not None else [{}]
+            taps: list[Point] = (
+                [{}] if unrolled is None else [{unrolled: Const(n)} for n in range(unrolled.extent)]
+            )
             loaded: dict[tuple[Expr, int], Expr] = {}
             for (cell, total), tap in itertools.product(zip(cells, totals, strict=True), taps):
                 lane, factors = lanes[total.lanes], []

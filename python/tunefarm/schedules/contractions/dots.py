@@ -48,7 +48,7 @@ def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
     depth = max(depths, key=lambda axis: axis.extent)
     column = max(columns, key=lambda axis: (axis not in small.axes, min(axis.extent, 4), columns.index(axis)))
     rows = [axis for axis in problem.axes if axis not in large.axes]
-    order = sorted(small.coordinates, key=lambda each: depth in variables(small.windows.get(each, each)))
+    order = sorted(small.coordinates, key=lambda each: depth in variables(small.index(each)))
     product = choose_product(
         cpu, replace(small, coordinates=tuple(order)), large, problem.reduced, shift=False
     )

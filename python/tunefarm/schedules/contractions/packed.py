@@ -139,9 +139,7 @@ def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list
         return product, reduced, scalars
     # Groups are neighbours in memory, along the axis that wastes least on padding.
     usable = [
-        axis
-        for axis in reduced
-        if any(linear(a.windows.get(each, each)).terms.get(axis) == 1 for each in a.coordinates)
+        axis for axis in reduced if any(linear(a.index(each)).terms.get(axis) == 1 for each in a.coordinates)
     ]
     last = min(
         usable or reduced,
@@ -150,7 +148,7 @@ def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list
     if not usable:
         a = Operand(a.inlined, tuple(dict.fromkeys([*a.axes, last])), {})
     if scalars is None or stride(offset, last) != 1 or last.extent % product.group:
-        order = sorted(a.coordinates, key=lambda each: last in variables(a.windows.get(each, each)))
+        order = sorted(a.coordinates, key=lambda each: last in variables(a.index(each)))
         a, scalars = replace(a, coordinates=tuple(order)), None
     return replace(product, operands=(a, b)), [*(n for n in reduced if n is not last), last], scalars
 

@@ -48,7 +48,10 @@ class Operand:
 
     @property
     def axes(self) -> list[Var]:
-        return variables(*(self.windows.get(each, each) for each in self.coordinates))
+        return variables(*map(self.index, self.coordinates))
+
+    def index(self, coordinate: Var) -> Expr:
+        return self.windows.get(coordinate, coordinate)
 
     def with_value(self, value: Expr) -> "Operand":
         return replace(self, value=value)

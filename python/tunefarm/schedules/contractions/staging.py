@@ -40,7 +40,7 @@ def staged_offset(operand: Operand) -> Expr:
 
 def staged_extents(operand: Operand, extents: Mapping[Var, int]) -> list[int]:
     """The extent of each coordinate when axes have these extents."""
-    forms = [linear(operand.windows.get(each, each)) for each in operand.coordinates]
+    forms = [linear(operand.index(each)) for each in operand.coordinates]
     return [
         1
         + sum(abs(step) * (extents.get(a, a.extent) - 1) for a, step in f.terms.items() if isinstance(a, Var))
@@ -67,7 +67,7 @@ def stage(
     source: Point = {}
     inside: Point = {}
     for coordinate, position in zip(operand.coordinates, local, strict=True):
-        index = operand.windows.get(coordinate, coordinate)
+        index = operand.index(coordinate)
         lowest: Point = {}
         for axis, step in linear(index).terms.items():
             assert isinstance(axis, Var)

@@ -14,7 +14,7 @@ from tunefarm.tvm_api.statements import Body
 Matrix = list[list[float]]
 
 # Points come in pairs of opposite sign, which share their sums. Points near 1 keep the error low.
-_POINTS = {4: [0, 1, -1], 6: [0, 0.625, -0.625, 1.5, -1.5]}
+_POINTS: dict[int, list[float]] = {4: [0, 1, -1], 6: [0, 0.625, -0.625, 1.5, -1.5]}
 SIZES = tuple(_POINTS)
 
 

@@ -1,7 +1,7 @@
-"""Convolutions of stride one by Winograd's method: transforms, a matrix product for each point, a transform back.
+"""Convolutions of stride one by Winograd's method: transform, multiply matrices, transform back.
 
-The error is a few times that of the plain sum, and is relative to the largest input of a patch. An infinity or
-a NaN spoils its whole patch of outputs.
+The error is a few times that of the plain sum, and is relative to the largest input of a patch. An infinity
+or a NaN spoils its whole patch of outputs.
 """
 
 import itertools
@@ -238,7 +238,7 @@ def _emit(plan: _Plan, body: Body, settings: Settings) -> None:
 def _transformed_constant(plan: _Plan, panels: Panels, array: Any) -> Any:
     values = panels.pack_constant(plan.groups, array)
     values = values.reshape(volume(plan.groups), -1, *panels.extents, panels.width)
-    matrix = np.ones((1, 1))
+    matrix: Any = np.ones((1, 1))
     for window in plan.windows:
         matrix = np.kron(matrix, transforms.weight_matrix(plan.size, window.tap.extent))
     lines = values.reshape(*values.shape[:3], -1, panels.width).astype("float64")
