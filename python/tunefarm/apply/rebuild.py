@@ -13,8 +13,8 @@ from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.spec import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, MeasureInput, Task, load_task
-from tunefarm.kernels.tir.generated import GeneratedOrder
 from tunefarm.kernels.tir.kernel import UNTUNED
+from tunefarm.kernels.tir.logged import GeneratedOrder
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied

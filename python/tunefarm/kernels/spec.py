@@ -14,6 +14,8 @@ import cloudpickle
 import msgspec
 
 from tunefarm.checking.arguments import Argument
+from tunefarm.kernels.preload import COMPILER_PRELOAD as COMPILER_PRELOAD
+from tunefarm.kernels.preload import PLAIN_PRELOAD as PLAIN_PRELOAD
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan, Workload
 from tunefarm.records.results import Config
@@ -23,8 +25,6 @@ from tunefarm.support.text import read_text
 
 MAX_WORKLOAD_FILE_BYTES = 4 << 20
 BUILT_INS = ("matmul", "batch_matmul", "dense_bias_relu", "conv2d", "depthwise_conv2d", "softmax")
-COMPILER_PRELOAD = (__name__, "tunefarm.kernels.tir.building")
-PLAIN_PRELOAD = (__name__,)
 # One worker is one core's worth of load.
 WORKER_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TVM_NUM_THREADS": "1", "TVM_BIND_THREADS": "0"}
 

@@ -20,7 +20,7 @@ import msgspec
 from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.task import Job, MeasureInput, Task
-from tunefarm.kernels.tir.generated import GeneratedOrder
+from tunefarm.kernels.tir.logged import GeneratedOrder
 from tunefarm.records import codec, log
 from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS, Leaderboard, is_rankable
 from tunefarm.records.lines import (

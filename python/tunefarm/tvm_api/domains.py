@@ -113,7 +113,8 @@ class _Flow:
             return self.bound(loaded, max(left, 1))
         values = [value for name, value in self._sources if name.same_as(getattr(index, "source", index))]
         if isinstance(index, tvm.ir.Var | tvm.ir.expr.TensorLoad) and len(values) == 1:
-            self._sources = [each for each in (sources := self._sources) if not each[1].same_as(values[0])]
+            sources = self._sources
+            self._sources = [each for each in sources if not each[1].same_as(values[0])]
             bound, self._sources = self.bound(values[0], extent), sources  # A sum is its own source.
             return bound
         return extent

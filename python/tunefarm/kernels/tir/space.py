@@ -56,14 +56,14 @@ class ScheduleSpace:
         own = self._part_of(config)
         if own is not None and own is not self.generated and rng.random() < 0.15:
             return rng.choice(self.sketches).nearest(config)
-        return own and own.mutate(config, rng)
+        return own.mutate(config, rng) if own else None
 
     def nearest(self, config: Config) -> Config | None:
         own = self._part_of(config)
         if own is not None and own is self.generated and self.first:
             # A knob or a method that the other space lacks takes its analytic value.
             config = self.first | {k: v for k, v in config.items() if v in own.knobs.get(k, ())}
-        return own and own.nearest(config)
+        return own.nearest(config) if own else None
 
     def _part_of(self, config: Config) -> Space | None:
         if is_generated(config):

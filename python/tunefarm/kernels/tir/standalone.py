@@ -11,7 +11,7 @@ from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.derived import DerivedInputs, Uses
 from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
 from tunefarm.kernels.input_recipe import code_hash, with_recipe
-from tunefarm.kernels.spec import COMPILER_PRELOAD
+from tunefarm.kernels.preload import COMPILER_PRELOAD
 from tunefarm.kernels.tir import analysis, building
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.kernels.toolchain import Toolchain
