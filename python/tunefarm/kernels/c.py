@@ -1,6 +1,7 @@
 """Kernels written in C or C++, with knobs as macros."""
 
 import contextlib
+import copy
 import os
 import re
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from tunefarm.kernels.toolchain import (
 )
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.pool import Scratch
+from tunefarm.records.code import Code
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support import machine
@@ -69,7 +71,7 @@ class CKernel(Kernel):
         return {**target, "kind": "c"}
 
     def analyse(self, spec: Spec) -> Analysis:
-        files = self._source.snapshot()
+        files = spec.files or self._source.snapshot()
         cpu_flags = [flag for flag in self._flags(spec.target) if flag.startswith(("-march=", "-mcpu="))]
         native = bool(cpu_flags) and cpu_flags[-1].endswith("=native")
         features = tuple(name for name in _TELLING_FEATURES if native and name in machine.cpu_features())
@@ -140,6 +142,11 @@ class CKernel(Kernel):
         if includes := self._source.live_includes(unit, spec.files):
             recipe["includes"] = includes
         return Plan(key, make, recipe)
+
+    def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
+        other = copy.copy(self)
+        other._source, spec = self._source.with_code(spec, code, ".cpp" if code.is_cxx else ".c")
+        return other.plan(spec, config, toolchain)
 
     def _flags(self, target: Target) -> list[str]:
         option = "-march" if targets.machine_of(target) == "x86_64" else "-mcpu"

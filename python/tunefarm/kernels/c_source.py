@@ -1,16 +1,21 @@
 """A C or CUDA source file with its local headers: found, snapshotted, and preprocessed with knobs."""
 
 import codecs
+import copy
 import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
+
+import msgspec
 
 from tunefarm.checking.arguments import Argument, blob_name
 from tunefarm.kernels.toolchain import CompileError, run_tool
+from tunefarm.kernels.workload import CODE_FOLDER, Spec
 from tunefarm.pool import Scratch
+from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 from tunefarm.support.text import encoding_of
@@ -100,6 +105,15 @@ class CSource:
                 waiting.extend(next(([place] for place in places if place.is_file()), []))
         return files
 
+    def with_code(self, spec: Spec, code: Code, suffix: str) -> tuple["CSource", Spec]:
+        """This source and `spec` with `code` in its place. The workload's headers can still be included."""
+        other = copy.copy(self)
+        other.path = Path(CODE_FOLDER, f"candidate{suffix}")
+        other._include_folders = [*self._include_folders, self.path.parent]
+        texts = {**code.headers, other.path.name: code.text}
+        files = {os.path.normpath(f"{CODE_FOLDER}/{name}"): text.encode() for name, text in texts.items()}
+        return other, msgspec.structs.replace(cast(Any, spec), files=spec.files | files)
+
     def unpack(self, files: dict[str, bytes], folder: Path) -> tuple[Path, list[str]]:
         """Writes a snapshot under `folder`. Gives the source's place there, and flags to find headers."""
         root = str(folder)
@@ -130,6 +144,16 @@ class CSource:
             for name in sorted(named.difference(files))
             if os.path.isfile(name)
         }
+
+
+def local_headers(path: Path) -> dict[str, str]:
+    """The files that a source includes from around itself, by their paths from its folder."""
+    source = CSource(path.absolute(), ())
+    return {
+        os.path.relpath(name, source.path.parent): data.decode(errors="replace")
+        for name, data in source.snapshot().items()
+        if name != str(source.path)
+    }
 
 
 def _as_utf8(data: bytes) -> bytes:

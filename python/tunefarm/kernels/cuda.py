@@ -1,5 +1,6 @@
 """Kernels written in CUDA. They build with nvcc on a host that has no GPU."""
 
+import copy
 import os
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
 from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
+from tunefarm.records.code import Code
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, SetupError
@@ -75,7 +77,7 @@ class CudaKernel(Kernel):
         return with_architecture(target)
 
     def analyse(self, spec: Spec) -> Analysis:
-        files = self._source.snapshot()
+        files = spec.files or self._source.snapshot()
         launch = spec.source.text or blob_name(spec.source.pickled or b"")
         contents = [blob_name(data) for data in files.values()]
         return Analysis((contents, self._function, self._source.given_flags, launch), files=files)
@@ -127,6 +129,11 @@ class CudaKernel(Kernel):
             "block": block,
         }
         return Plan(key, make, recipe)
+
+    def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
+        other = copy.copy(self)
+        other._source, spec = self._source.with_code(spec, code, ".cu")
+        return other.plan(spec, config, toolchain)
 
 
 def _dimensions(extent: Extent, values: Config) -> tuple[int, ...]:

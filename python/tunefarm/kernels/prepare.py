@@ -74,8 +74,9 @@ def _prepare(
     asked = {**target, "num-cores": threads}
     target = kernel.complete_target(asked)
     fitted = kernel.kind == "tir" and target.get("mattr") != asked.get("mattr")
-    spec = BuildSpec(source=source, sizes=_sizes(workload, sizes), target=target)
+    spec = BuildSpec(source=source, sizes=_sizes(workload, sizes), target=target, files=dict(source.files))
     analysis = kernel.analyse(spec)
+    spec = msgspec.structs.replace(spec, files=analysis.files)
 
     draw, checking = _inputs_and_checking(workload, analysis, spec.sizes)
     arguments, blobs = describe_arguments(list(draw(np.random.default_rng(INPUT_SEED))), checking)
@@ -114,7 +115,7 @@ def _prepare(
         ),
         space=space,
         baseline=baseline,
-        spec=msgspec.structs.replace(spec, arguments=arguments, files=analysis.files),
+        spec=msgspec.structs.replace(spec, arguments=arguments),
         problem=problem,
         blobs=all_blobs,
         imports=tuple(name for name in ("scipy", "torch") if sys.modules.get(name)),

@@ -12,8 +12,10 @@ import numpy as np
 
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.input_recipe import names_in
+from tunefarm.kernels.python_source import maker_of
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
+from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 
@@ -89,9 +91,18 @@ class PythonKernel(Kernel):
         name, data = (
             ("kernel.pickle", cloudpickle.dumps(self.make)) if text is None else ("kernel.py", text.encode())
         )
+        return _plan_of(name, data)
 
-        def make(folder: Path) -> Path:
-            (folder / name).write_bytes(data)
-            return folder / name
+    def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
+        return _plan_of("kernel.pickle", cloudpickle.dumps(self.maker_of(code, config)))
 
-        return Plan(blob_name(data), make)
+    def maker_of(self, code: Code, config: Config) -> Callable[..., Callable[..., Any]]:
+        return maker_of(code.text, config, getattr(self.make, "__name__", "make"))
+
+
+def _plan_of(name: str, data: bytes) -> Plan:
+    def make(folder: Path) -> Path:
+        (folder / name).write_bytes(data)
+        return folder / name
+
+    return Plan(blob_name(data), make)

@@ -3,9 +3,12 @@
 import io
 import linecache
 import os
+import re
 import sys
 import tokenize
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,8 +19,9 @@ import msgspec
 from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.preload import COMPILER_PRELOAD as COMPILER_PRELOAD
 from tunefarm.kernels.preload import PLAIN_PRELOAD as PLAIN_PRELOAD
-from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import Plan, Workload
+from tunefarm.kernels.toolchain import CompileError, Toolchain
+from tunefarm.kernels.workload import CODE_FOLDER, Plan, Workload
+from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, unknown_name
 from tunefarm.support.mistakes import is_the_users, users_code
@@ -38,9 +42,12 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     text: str | None = None
     pickled: bytes | None = None
     needs_compiler: bool = True  # Only a hint for what to preload.
+    files: tuple[tuple[str, bytes], ...] = ()  # The kernel's sources, if they come from a log.
 
     @classmethod
-    def of(cls, workload: WorkloadLike) -> "Source":
+    def of(cls, workload: "WorkloadLike | Source") -> "Source":
+        if isinstance(workload, Source):
+            return workload
         if isinstance(workload, Workload):
             with users_code("The workload cannot be sent to a worker"):
                 return cls(pickled=cloudpickle.dumps(workload), needs_compiler=workload.kernel.kind == "tir")
@@ -105,6 +112,8 @@ class CandidateOrder(msgspec.Struct, frozen=True):
     spec: BuildSpec
     config: Config
     refusal: str | None = None  # Why the workload's space does not hold it.
+    code: Code | None = None  # In place of the kernel's own.
+    name: str = ""  # Of that code, for the compiler's messages.
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -113,7 +122,29 @@ class CandidateOrder(msgspec.Struct, frozen=True):
     def plan(self, toolchain: Toolchain) -> Plan:
         if self.refusal:
             raise InvalidConfig(self.refusal)
-        return self.spec.source.load().kernel.plan(self.spec, self.config, toolchain)
+        kernel = self.spec.source.load().kernel
+        if self.code is None:
+            return kernel.plan(self.spec, self.config, toolchain)
+        with self._as_its_authors():
+            plan = kernel.plan_code(self.spec, self.code, self.config, toolchain)
+        return Plan(plan.key, self._as_its_authors()(plan.make), plan.recipe)
+
+    @contextmanager
+    def _as_its_authors(self) -> Iterator[None]:
+        """Puts the code's name into messages, and keeps its mistakes from passing for the workload's."""
+        try:
+            yield
+        except CompileError as error:
+            raise CompileError(with_name(error.output, self.name)) from None
+        except InputError as error:
+            raise InvalidConfig(str(error)) from None
+
+
+def with_name(message: str, name: str) -> str:
+    """`message` with a candidate's name where it mentions the file of its code."""
+    if name:
+        message = re.sub(rf"{CODE_FOLDER}/candidate\.\w+", lambda _: " ".join(name.split()), message)
+    return message.replace(f"{CODE_FOLDER}/", "")
 
 
 def _read_python(path: Path) -> str:

@@ -22,7 +22,7 @@ LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop 
 
 
 def load_task(
-    workload: WorkloadLike,
+    workload: WorkloadLike | Source,
     *,
     sizes: dict[str, Any] | None = None,
     target: str | Target | None = None,

@@ -13,11 +13,14 @@ from tunefarm.checking.arguments import Argument
 from tunefarm.checking.problem import Checking
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.records.code import Code
 from tunefarm.records.results import Config
-from tunefarm.support.errors import InputError, require_positive
+from tunefarm.support.errors import InputError, InvalidConfig, require_positive
 
 Sizes = dict[str, Any]
 Target = dict[str, Any]
+# Where a candidate's code seems to lie. It is the same for every name, so that equal code builds equal bytes.
+CODE_FOLDER = "/tunefarm/candidate"
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan: ...
+
+    def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
+        """As `plan`, with a candidate's own code in place of the kernel's. Its files go in CODE_FOLDER."""
+        raise InvalidConfig(f"A {type(self).__name__} takes knob values, and no source.")
 
 
 class Workload:

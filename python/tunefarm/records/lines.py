@@ -48,6 +48,7 @@ class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
     source: str | None = None  # A built-in's name or a workload file's absolute path.
     # For TIR, the unscheduled module as a MetaSchedule database stores it: hash and base64.
     module: tuple[str, str] | None = None
+    snapshot: str | None = None  # From a Session: the workload itself, for when its files are gone.
 
 
 class Trial(_Line, frozen=True, kw_only=True, tag="trial"):
@@ -60,8 +61,14 @@ class Trial(_Line, frozen=True, kw_only=True, tag="trial"):
     run: str = ""
     # TIR: {"trace": [instructions, decisions]}, as MetaSchedule stores it. C and CUDA: {"flags": [...]}.
     # Our own TIR: {"generated": its hash}, and in a possible winner "function": TVM's JSON, as xz in base64.
+    # Any kind: "name", and "code" for a candidate that brought its own; see code.py.
     recipe: dict[str, Any] = {}
     predicted: float | None = None  # The model's score when it chose this; higher means faster.
+
+    @property
+    def name(self) -> str:
+        """What its author called it, if anything."""
+        return str(self.recipe.get("name", ""))
 
 
 class Finalist(msgspec.Struct, frozen=True, kw_only=True):

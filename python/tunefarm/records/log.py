@@ -12,6 +12,7 @@ import msgspec
 
 from tunefarm.records import codec, naming, queries
 from tunefarm.records.appender import Appender
+from tunefarm.records.code import has_code
 from tunefarm.records.leaderboard import Leaderboard
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Revision, Trial, WorkloadInfo, trial_id
 from tunefarm.records.naming import Target
@@ -44,12 +45,13 @@ def as_trial(
     if result.ok and result.costs and result.seconds is None:  # From a runner of the user's own.
         result = msgspec.structs.replace(result, seconds=sum(result.costs) / len(result.costs))
     return Trial(
+        version=2 if has_code(config) else 1,  # Release 0.1 would take it for the workload's own kernel.
         id=trial_id(key, config),
         workload=key,
         config=config,
         result=result,
         run=run,
-        recipe=build.recipe if build else {},
+        recipe={**(build.recipe if build else {}), **getattr(candidate, "recipe", {})},
         predicted=predicted,
     )
 

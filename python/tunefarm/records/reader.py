@@ -57,7 +57,7 @@ class BriefTrial(msgspec.Struct, gc=False, tag_field="type", tag="trial"):
     workload: str
     config: _Anything
     result: _BriefResult
-    version: Literal[1] = msgspec.field(default=1, name="tunefarm")
+    version: Literal[1, 2] = msgspec.field(default=1, name="tunefarm")
 
 
 Brief = BriefTrial | Run | WorkloadInfo | Confirmation | FarmFault

@@ -12,6 +12,7 @@ import msgspec
 
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Blobs
+from tunefarm.kernels.candidates import logged
 from tunefarm.kernels.task import Job, MeasureInput, Task
 from tunefarm.protocol.requests import (
     Confirm,
@@ -237,7 +238,7 @@ class Runner(Closable):
             return
         self._resumed.add(task.info.key)
         if (trial := logged_incumbent(task.info.key)) and trial.result.seconds:
-            candidate = MeasureInput(task, trial.config)
+            candidate = logged(task, trial)
             with LocalBuilder(n_parallel=1) as builder:
                 (build,) = builder.build([candidate])
                 if not build.error_no and not self.deep_check(candidate.job(build)).failure:

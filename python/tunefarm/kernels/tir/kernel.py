@@ -11,6 +11,7 @@ from tunefarm.kernels.python import code_identity
 from tunefarm.kernels.tir import generated
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
+from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 from tunefarm.support.mistakes import users_code
@@ -71,6 +72,12 @@ class TirKernel(Kernel):
             return building.plan(module, spec.target, toolchain, generated.recipe_of(module))
         schedule = scheduler.apply(config)
         return building.plan(schedule.mod, spec.target, toolchain, {"trace": scheduling.trace_json(schedule)})
+
+    def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
+        from tunefarm.kernels.tir import building, given
+
+        module = given.module_of(code, config, self.scheduler(spec).module)
+        return building.plan(module, spec.target, toolchain, {})
 
     def scheduler(self, spec: Spec) -> "Scheduler":
         return _scheduler(self, msgspec.json.encode((spec.sizes, spec.target)))
