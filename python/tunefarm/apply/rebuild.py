@@ -1,4 +1,4 @@
-"""Building a logged trial again: from its trace or program where it has one, else from its workload's file."""
+"""Building a logged trial again: from its trace or program if it has one, else from its workload's file."""
 
 import logging
 import os

@@ -2,7 +2,7 @@
 
 An element y has a sensitivity S: its change, per unit, when every input moves by a small random share of
 itself. For a sum, S is the root of the sum of the terms' squares. Adding n terms in any order with unit
-roundoff u errs by about 0.3 u sqrt(n) times the greater of S and |y|, and the factors below are ten times that.
+roundoff u errs by some 0.3 u sqrt(n) times the greater of S and |y|, and the factors below are 10 times that.
 """
 
 import math

@@ -27,7 +27,7 @@ _NEEDED_STEPS = 3  # For hand-written code, however slow.
 
 
 class DeepCheck:
-    """Runs once. Code that a compiler made from TIR keeps no state, so it is spared the steps that seek it."""
+    """Runs once. Code that was compiled from TIR keeps no state, so it is spared the steps that seek it."""
 
     def __init__(
         self, request: Check, blobs: Blobs, backend: Backend, clock: Callable[[], float] = time.monotonic

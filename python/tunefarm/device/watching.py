@@ -96,7 +96,7 @@ class ForkedProbe:
         if self._flags[Observations.LATE_WRITE]:
             raise wrong_answer(
                 Cause.LATE_WRITE,
-                "An output changed after the kernel had returned. It must wait for the threads that it starts.",
+                "An output changed after the kernel had returned. It must wait for its threads.",
             )
         return seconds
 

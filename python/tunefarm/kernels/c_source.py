@@ -123,7 +123,7 @@ class CSource:
         return unit.replace(os.fsencode(scratch.path), b"")
 
     def live_includes(self, unit: bytes, files: dict[str, bytes]) -> dict[str, str]:
-        """The hashes of the user's files that `unit` took from outside the snapshot, through a macro."""
+        """Hashes of the user's files that `unit` took from outside the snapshot, through a macro."""
         named = {os.path.normpath(os.fsdecode(name)) for name in _OWN_FILE.findall(unit)}
         return {
             name: blob_name(Path(name).read_bytes())

@@ -173,6 +173,7 @@ def _workload(
         element("h2", naming.label(info)),
         element("p", element("code", naming.target_text(info.target)), class_="target"),
         _headline(info, trials, top[0] if top else None, confirmation),
+        *(_note(f"Caveat: {caveat}") for best in top[:1] for caveat in best.trial.result.caveats),
         element("div", *cards, class_="cards"),
         id=info.key,
     )

@@ -93,6 +93,7 @@ def winners_text(winners: Sequence[Best]) -> str:
             f"  {time_text(best.seconds)}  ({', '.join(filter(None, [*notes, f'line {best.line}']))})"
         )
         lines.append(f"    {config_text(best.trial.config) or '(no knobs)'}")
+        lines += [f"    caveat: {caveat}" for caveat in best.trial.result.caveats]
     return "\n".join(lines).lstrip("\n")
 
 

@@ -30,6 +30,8 @@ RACE_MAX_ROUNDS = 12
 RACE_SECONDS = 0.06
 RACE_CONFIDENCE = 0.9  # A race only shortlists; the confirmation decides.
 RACE_LOSING_RATIO = 1.03
+PROMOTION_MIN_ROUNDS = 9  # An equal wins five rounds running once in 32 races, and a run has thousands.
+PLAIN_WIN_RATIO = 0.6
 
 SOLO_MIN_SAMPLES = 3
 SOLO_MAX_SAMPLES = 15
@@ -101,8 +103,12 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
     # A winner may become a finalist or the incumbent, so it gets more rounds.
     if ratio.value < 1 and rounds < RACE_MIN_ROUNDS + 2:
         return False
-    # A noisy win that would change the incumbent gets them all, since later records inherit its error.
-    if ratio.high < PROMOTION_RATIO and ratio.high + 2 * (ratio.high - ratio.low) > 1:
+    # Later records inherit a new incumbent's error. A few rounds can agree by chance, so a narrow win
+    # gets more of them, and a noisy one gets them all.
+    if ratio.high < PROMOTION_RATIO and (
+        (rounds < PROMOTION_MIN_ROUNDS and ratio.high > PLAIN_WIN_RATIO)
+        or ratio.high + 2 * (ratio.high - ratio.low) > 1
+    ):
         return False
     return ratio.relative_width < 2 * RESOLUTION or spent_seconds > RACE_SECONDS
 

@@ -16,7 +16,7 @@ _TYPE_BOUND = ("reinterpret", "extern", "llvm", "packed", "access_ptr", "address
 
 
 class UnscheduledReference:
-    """Runs on this machine's CPU. Given float64 arrays for narrower ones, it computes in float64 throughout."""
+    """Runs on this machine's CPU. Given float64 arrays for narrower ones, it computes all in float64."""
 
     def __init__(self, module: Any, outputs: list[int]) -> None:
         self._module, self._outputs = module, outputs

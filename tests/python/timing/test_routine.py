@@ -13,6 +13,7 @@ from tunefarm.records.lines import Trial
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
 from tunefarm.support.errors import SetupError
+from tunefarm.timing import rules
 from tunefarm.timing.routine import Routine
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.subject import CutOff
@@ -131,9 +132,15 @@ def test_times_are_on_the_incumbents_scale_after_the_machine_slows(machine, name
 @pytest.mark.parametrize("noise", [0.05, 0.2, 0.4])
 def test_lucky_wins_do_not_drag_a_long_runs_times_down(machine, noise):
     machine.noise = noise
-    results = ScriptedRunner(machine).results([f"5-{number}" for number in range(1000)])
-    early, late = (statistics.median(each.seconds for each in part) for part in (results[:50], results[-50:]))
-    assert late == pytest.approx(early, rel=0.05)
+    runner = ScriptedRunner(machine)
+    results = runner.results([f"5-{number}" for number in range(1000)])
+    assert {name for name, _ in runner.rivals[1:]} == {"5-0"}
+    assert statistics.median(each.seconds for each in results) == pytest.approx(results[0].seconds, rel=0.02)
+
+
+def test_five_lucky_rounds_that_agree_do_not_end_a_race():
+    assert not rules.race_is_over([0.9] * 5, [1.0] * 5, 1.0)
+    assert rules.race_is_over([0.9] * 9, [1.0] * 9, 1.0) and rules.race_is_over([0.5] * 5, [1.0] * 5, 1.0)
 
 
 def test_small_gains_add_up_to_a_new_incumbent_without_reloading_it(machine):
