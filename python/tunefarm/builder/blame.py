@@ -117,7 +117,7 @@ class BuildJudge:
                     return
             try:
                 for preload in {build.order.preload for build in failed}:
-                    self._await_passed_control(preload)
+                    self._await_passed_control(preload, any(map(_ran_out_of_memory, failed)))
                 for build in failed:
                     self._judge(build)
             except BaseException as error:
@@ -145,9 +145,9 @@ class BuildJudge:
         """A timeout is too dear to repeat, and its clock leaves out the time that we were suspended."""
         return failure.error_no is MeasureErrorNo.BUILD_TIMEOUT or failure.error_msg in self._proven
 
-    def _await_passed_control(self, preload: Preload) -> None:
+    def _await_passed_control(self, preload: Preload, needs_memory: bool) -> None:
         deadline, failures = time.monotonic() + surroundings.LASTING_SECONDS, 0
-        while trouble := self._run_control(preload):
+        while trouble := self._run_control(preload, needs_memory):
             self._period, self._passed_at, self._trouble = self._period + 1, -math.inf, trouble
             if (failures := failures + 1) == 2:
                 notice = f"Waiting, since this machine fails to build a known-good program: {trouble}"
@@ -157,7 +157,9 @@ class BuildJudge:
         self._period += failures
         self._passed_at = time.monotonic()
 
-    def _run_control(self, preload: Preload) -> str | None:
+    def _run_control(self, preload: Preload, needs_memory: bool) -> str | None:
+        if needs_memory and surroundings.memory_is_taken():
+            return surroundings.MEMORY_TAKEN
         try:
             with self._lock:
                 if self._closed.is_set():
@@ -166,13 +168,17 @@ class BuildJudge:
                 control = self._control(preload, known[1] if known else None)
             return control.result()
         except Exception as error:
-            return None if self._closed.is_set() else f"{error} {surroundings.likely_causes()}"
+            return None if self._closed.is_set() else surroundings.explained(error)
 
     def _lasting(self) -> SetupError:
         return SetupError(
             f"This machine keeps failing to build a known-good program: {self._trouble} "
             "No candidate was blamed; the same command resumes."
         )
+
+
+def _ran_out_of_memory(build: _Build) -> bool:
+    return isinstance(build.failure, BuildResult) and build.failure.cause == Cause.OUT_OF_MEMORY
 
 
 def _settle(build: _Build, outcome: BuildResult | BaseException) -> None:

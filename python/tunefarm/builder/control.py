@@ -8,7 +8,7 @@ from tunefarm.builder.cache import ArtifactCache
 from tunefarm.builder.worker import Order
 from tunefarm.kernels.toolchain import Toolchain, run_tool
 from tunefarm.support.machine import c_compiler
-from tunefarm.support.surroundings import likely_causes
+from tunefarm.support.surroundings import explained
 
 # A tool that has filled the disk removes what it wrote, which may leave room for a smaller build.
 _BALLAST_BYTES = 2 << 20
@@ -28,5 +28,5 @@ def build_control(known_good: Order | None, toolchain: Toolchain, cache: Artifac
                 artifact = folder / "control.so"
             cache.add(f"control-{uuid.uuid4().hex}", artifact).unlink(missing_ok=True)
     except Exception as error:
-        return f"{str(error).rstrip('.') or type(error).__name__}. {likely_causes()}"
+        return explained(error)
     return None

@@ -33,6 +33,17 @@ from tunefarm.timing.subject import CutOff
 MEMORY_POLL_SECONDS = 0.05
 OUTPUT_CHARACTERS = 2000
 _START_SHARE = 0.25  # Of a cut-off call's time, what may have gone on waking up rather than on the kernel.
+_LATE_SECONDS = 0.05  # Waking later than this, we were kept from running, and so was the child.
+_SUSPENDED_SECONDS = 0.5
+
+
+class Suspensions:
+    """How often this process has stood still while a candidate ran."""
+
+    count = 0
+
+
+suspensions = Suspensions()
 
 
 class ForkedSubject:
@@ -99,7 +110,12 @@ class ForkedSubject:
         adopt_orphans()  # What a dead candidate leaves comes to us, and cannot go on writing to the arena.
         self._bystanders = children(os.getpid())
         self._next_look = time.monotonic() + MEMORY_POLL_SECONDS
-        pid = os.fork()
+        try:
+            pid = os.fork()
+        except OSError:
+            for descriptor in (ours.detach(), theirs.detach(), self._pipe, output):
+                os.close(descriptor)
+            raise
         if pid == 0:
             _serve(self._load, self._arena, theirs.detach(), None if self._echo else output)
         with contextlib.suppress(OSError):  # The child does the same; whichever is first wins the race.
@@ -141,14 +157,21 @@ class ForkedSubject:
         watched.register(self._pipe, select.POLLIN)
         while True:
             wait_seconds = max(min(deadline, next_look) - time.monotonic(), 0)
+            due = time.monotonic() + wait_seconds
             ready = dict(watched.poll(wait_seconds * 1000))
+            if (late := time.monotonic() - due) > _LATE_SECONDS:
+                deadline += late
+                suspensions.count += late > _SUSPENDED_SECONDS
             if self._pipe in ready and not self._read_output():
                 watched.unregister(self._pipe)
             if self._channel.fileno() in ready:
                 return self._receive()
             if time.monotonic() >= deadline:
+                stopped = psutil.Process(self._pid).status() == psutil.STATUS_STOPPED
                 self._abandon()
-                raise timed_out(limit_seconds, self._tail())
+                failure = timed_out(limit_seconds, self._tail())
+                failure.signal = signal.SIGSTOP.value if stopped else None
+                raise failure
             if time.monotonic() >= next_look:
                 self._look_at_child()
                 next_look = time.monotonic() + MEMORY_POLL_SECONDS

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from typing import cast
 
 import msgspec
+import psutil
 
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
@@ -15,6 +17,8 @@ from tunefarm.protocol.requests import (
     Check,
     Confirm,
     Confirmed,
+    Control,
+    Controlled,
     Describe,
     Description,
     Envelope,
@@ -28,10 +32,15 @@ from tunefarm.protocol.requests import (
     Refused,
     Reply,
     Request,
+    Store,
+    Stored,
     Work,
     blobs_of,
+    elements_of,
 )
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.support.errors import InputError, SetupError
+from tunefarm.support.surroundings import MachineFault, explained, likely_causes
 from tunefarm.timing.routine import Routine
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.subject import Subject
@@ -48,6 +57,7 @@ class RequestHandler(ABC):
         self.routine = Routine(self._subject, move_arguments=self._drop_arena if moves_arguments else None)
         self._arena: Arena | None = None
         self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
+        self._arriving = ("", bytearray())  # The blob whose pieces are coming.
 
     def handle(self, message: bytes) -> bytes:
         """An encoded Envelope in, an encoded Reply out."""
@@ -59,7 +69,10 @@ class RequestHandler(ABC):
                     f"versions up to {REQUEST_VERSION}. Install the same release of tunefarm on both."
                 )
             self.blobs.update(envelope.blobs)
-            reply = self._answer(msgspec.msgpack.decode(envelope.request, type=Request))
+            request = msgspec.msgpack.decode(envelope.request, type=Request | Store)
+            reply = self._store(request) if isinstance(request, Store) else self._answer(request)
+        except (MachineFault, OSError, MemoryError) as error:  # No candidate's code runs in this process.
+            reply = Refused(message=explained(error), surroundings=True)
         except msgspec.DecodeError as error:
             reply = Refused(message=f"The device cannot read the request: {error}.")
         except (SetupError, InputError) as error:
@@ -75,7 +88,13 @@ class RequestHandler(ABC):
     @abstractmethod
     def read(self, request: Read) -> Reply: ...
 
+    @abstractmethod
+    def try_surroundings(self, request: Control, arena: Arena) -> None:
+        """Raises MachineFault if not even our own code gets through a candidate's steps."""
+
     def perform(self, request: Work) -> Reply:
+        if isinstance(request, Control):
+            return self._control(request)
         if isinstance(request, Read):
             return self.read(request)
         if isinstance(request, Meet):
@@ -84,7 +103,7 @@ class RequestHandler(ABC):
             return Met(results=self.routine.meet(met, request.timing, request.seconds, request.keep_first))
         problem = request.problem
         if isinstance(request, Check):
-            with self._allocating():
+            with self._allocating(problem):
                 check = DeepCheck(request, self.blobs, self.backend(problem, request.program))
             return check.run()
         if isinstance(request, Confirm):
@@ -106,23 +125,50 @@ class RequestHandler(ABC):
         self._forget_blobs_beyond(needed | self._input_sets)
         return self.perform(request)
 
+    def _store(self, piece: Store) -> Stored:
+        name, data = self._arriving if piece.offset else (piece.name, bytearray())
+        self._arriving = ("", bytearray())
+        if (name, len(data)) == (piece.name, piece.offset):  # Or the next request will find it missing.
+            data += piece.data
+            if len(data) < piece.size:
+                self._arriving = (name, data)
+            else:
+                self.blobs[name] = cast(bytes, data)  # Read in the same ways; a copy would double the memory.
+        return Stored()
+
+    def _control(self, request: Control) -> Controlled:
+        self.try_surroundings(request, self._arena_for(request.problem))
+        failure = None
+        for program in request.programs:
+            try:
+                with closing(self._subject((request.problem, program), request.timing)) as subject:
+                    subject.start(None)
+                return Controlled()
+            except CandidateFailure as found:
+                failure = found.result()
+        return Controlled(failure=failure)
+
+    def _arena_for(self, problem: Problem) -> Arena:
+        if self._arena is None or self._arena.problem.arguments != problem.arguments:
+            with self._allocating(problem):
+                self._arena = Arena.allocate(problem, self.blobs)
+        return self._arena
+
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
         problem, program = key
-        if self._arena is None or self._arena.problem.arguments != problem.arguments:
-            with self._allocating():
-                self._arena = Arena.allocate(problem, self.blobs)
-        arena = self._arena.for_program(program, self.blobs)
+        arena = self._arena_for(problem).for_program(program, self.blobs)
         arena.problem = problem  # A rival with the same arguments may differ in its threads.
         return self.backend(problem, program).subject(arena, program, timing, self.blobs)
 
     @contextmanager
-    def _allocating(self) -> Iterator[None]:
+    def _allocating(self, problem: Problem) -> Iterator[None]:
         try:
             yield
         except (OSError, OverflowError) as error:
-            raise SetupError(
-                f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
-            ) from None
+            message = f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
+            if elements_of(problem) > psutil.virtual_memory().total:
+                raise SetupError(message) from None
+            raise MachineFault(f"{message} {likely_causes()}") from None
 
     def _drop_arena(self) -> None:
         self._arena = None

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from tunefarm.device import forked
+from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.backends.interpreter import InterpreterBackend
 from tunefarm.device.backends.kinds import BACKENDS
+from tunefarm.device.control import try_process
 from tunefarm.device.cores import CoreLease, usable_cores
 from tunefarm.device.handler import RequestHandler
 from tunefarm.device.readings import take_reading
@@ -19,6 +22,8 @@ from tunefarm.protocol.description import describe, mismatch
 from tunefarm.protocol.requests import (
     LEASE_WAIT_SECONDS,
     Check,
+    Confirmed,
+    Control,
     Description,
     Measured,
     Met,
@@ -33,6 +38,8 @@ from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import MeasureResult
 from tunefarm.support.errors import SetupError
 from tunefarm.tvm_api import runtime
+
+_TIMINGS = 3  # The most, for a request that is suspended again and again.
 
 
 class Supervisor(RequestHandler):
@@ -69,6 +76,9 @@ class Supervisor(RequestHandler):
         except CandidateFailure as failure:
             return Measured(result=failure.result())
 
+    def try_surroundings(self, request: Control, arena: Arena) -> None:
+        try_process(request, arena, self._scratch.path)
+
     def perform(self, request: Work) -> Reply:
         here, threads = self.description, request.problem.threads
         if reason := mismatch(request.problem, here.host, here.machine, here.cpu_features):
@@ -82,7 +92,7 @@ class Supervisor(RequestHandler):
             may_race = isinstance(request, Check) and not request.program.generated and threads == 1
             os.sched_setaffinity(0, {*lease.cores, *here.cores[-2:]} if may_race else lease.cores)
             try:
-                reply = super().perform(request)
+                reply = self._perform_undisturbed(request)
             finally:
                 os.sched_setaffinity(0, home)
                 self._remove_spent_artifacts()
@@ -109,7 +119,25 @@ class Supervisor(RequestHandler):
         self._interpreter.close()
         self._scratch.close()
 
+    def _perform_undisturbed(self, request: Work) -> Reply:
+        """Times that include a suspension of this process are taken again."""
+        for _ in range(_TIMINGS - 1):
+            before = forked.suspensions.count
+            reply = super().perform(request)
+            if forked.suspensions.count == before or not _holds_only_times(reply):
+                return reply
+            self.routine.close()
+        return super().perform(request)
+
     def _remove_spent_artifacts(self) -> None:
         for path in self._scratch.path.glob("[0-9]*.*"):
             if not Path("/proc", path.name.split(".")[0]).exists():
                 path.unlink(missing_ok=True)
+
+
+def _holds_only_times(reply: Reply) -> bool:
+    if isinstance(reply, Met):
+        return all(each.ok for each in reply.results.values())
+    if isinstance(reply, Confirmed):
+        return not reply.failures
+    return isinstance(reply, Measured) and reply.result.ok

@@ -22,7 +22,14 @@ _EVICT_LINES, _EVICT_BY_SWEEP = 1, 2
 
 @cache
 def native_timer() -> Any | None:
-    """The compiled timer, built on first use; None on a device that has no C compiler."""
+    """The compiled timer, built on first use; None on a device that cannot build or load it."""
+    try:
+        return _built_timer()
+    except (OSError, RuntimeError, TunefarmError):  # A candidate's control will name what is wrong.
+        return None
+
+
+def _built_timer() -> Any | None:
     sources = [runtime.NATIVE / "timer.c", runtime.NATIVE / "tunefarm_abi.h"]
     name = f"timer-{fingerprint(platform.machine(), *(source.read_text() for source in sources))}.so"
     kept = machine.cache_folder() / name

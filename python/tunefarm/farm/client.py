@@ -69,13 +69,14 @@ class TrackerClient(Closable):
         priority: int = 1,
         client: str = "",
         cancelled: Callable[[], bool] = lambda: False,
+        avoid: frozenset[str] = frozenset(),
     ) -> Lease | None:
-        """A device, or None if none came in time or `cancelled()` turned true."""
+        """A device, or None if none came in time or `cancelled()` turned true. Only ours heeds `avoid`."""
 
         def ask() -> Lease | None:
             message: list[object] = [Code.REQUEST, key, client, priority]
             if self._extended:
-                message = [Code.LEASE, wire.LeaseRequest(key, priority, client, max(wait_seconds, 0))]
+                message = [Code.LEASE, wire.LeaseRequest(key, priority, client, max(wait_seconds, 0), avoid)]
             try:
                 # Ours expires the request itself, which cannot cross with a grant as hanging up can.
                 reply = self._ask(message, wait_seconds + (1.0 if self._extended else 0.1), cancelled)
@@ -87,9 +88,11 @@ class TrackerClient(Closable):
         lease: Lease | None = self._connected(ask)
         return lease
 
-    def report(self, address: str, *, failure: str | None = None, measured: int = 0) -> None:
+    def report(
+        self, address: str, *, failure: str | None = None, measured: int = 0, failed_control: bool = False
+    ) -> None:
         """Tells the tracker how a device did. A stock tracker has no use for it."""
-        report = wire.Report(address, failure and failure[:1000], measured)
+        report = wire.Report(address, failure and failure[:1000], measured, failed_control)
         self._connected(lambda: self._extended and self._ask([Code.REPORT, report]))
 
     def close(self) -> None:

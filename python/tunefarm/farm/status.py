@@ -20,6 +20,7 @@ class DeviceStatus(msgspec.Struct, kw_only=True):
     measured: int = 0
     reason: str = ""  # Why it is set aside.
     about: str = ""
+    failed_control: bool = False  # It answers, and is set aside because it cannot run good code.
 
 
 class QueueStatus(msgspec.Struct):

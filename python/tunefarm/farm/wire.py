@@ -25,6 +25,7 @@ RENEW_FUNCTION = "tunefarm.renew"
 MAX_REQUEST_BYTES = 64 << 10
 MAX_REPLY_BYTES = 64 << 20
 MAX_KEY_CHARS = 200
+MAX_REASON_CHARS = 400
 MAX_GREETING_BYTES = 2048
 HANDSHAKE_SECONDS = 10.0
 
@@ -68,6 +69,7 @@ class LeaseRequest(msgspec.Struct):
     priority: int = 1
     client: Name = ""
     wait_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    avoid: frozenset[str] = frozenset()  # Addresses of devices that are of no use to the client.
 
 
 class Report(msgspec.Struct):
@@ -76,16 +78,19 @@ class Report(msgspec.Struct):
     address: Annotated[str, msgspec.Meta(max_length=300)]
     failure: str | None = None
     measured: Count = 0
+    failed_control: bool = False  # Again and again, so it is set aside at once.
 
 
 class Heartbeat(msgspec.Struct):
     draining: bool = False
     measured: Count = 0  # Candidates since the last heartbeat.
+    trouble: Annotated[str, msgspec.Meta(max_length=MAX_REASON_CHARS)] = ""  # How its own control fails.
 
 
 class HeartbeatReply(msgspec.Struct):
     offered: bool
     demand: Demand
+    suspected: bool = False  # The device is to run its own control, and go on until that passes.
 
 
 class Renewal(msgspec.Struct):

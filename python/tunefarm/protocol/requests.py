@@ -3,6 +3,7 @@
 Arrays and artifacts are blobs, named by the hash of their bytes so that each is sent once.
 """
 
+import math
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -15,6 +16,7 @@ from tunefarm.timing.settings import Timing
 REQUEST_VERSION = 2  # The latest that a device reads. Each request travels as the earliest that has it.
 LEASE_WAIT_SECONDS = 30.0
 COUNTING_SLOWDOWN = 50  # Callgrind's, by which time limits grow.
+_SLOWEST_CHECKING = 20e6  # Elements a second that a small board fills, copies and compares.
 LOAD_SECONDS = 60.0  # For a Python kernel's imports, or for linking on the device.
 
 
@@ -193,11 +195,33 @@ class Check(_Request, frozen=True, kw_only=True, tag=True):
         return {name for each in self.input_sets for argument in each.arguments for name in argument.blobs}
 
 
+class Control(_Request, frozen=True, kw_only=True, tag=True):
+    """Do, with code that is known to be good, what a failed candidate needed done."""
+
+    version: ClassVar[int] = 2
+    problem: Problem
+    timing: Timing
+    format: str  # Of the candidate's artifact.
+    artifact_bytes: int
+    needs_memory: bool = False  # It may have been ended for lack of memory.
+    programs: tuple[Program, ...] = ()  # Ones that have passed, here or elsewhere. One must pass now.
+
+
+class Store(_Request, frozen=True, kw_only=True, tag=True):
+    """A piece of a blob of `size` bytes. The pieces come in order, and before the request that needs it."""
+
+    version: ClassVar[int] = 2
+    name: str
+    size: int
+    offset: int
+    data: bytes
+
+
 class Describe(_Request, frozen=True, kw_only=True, tag=True):
     pass
 
 
-Work = Measure | Confirm | Meet | Read | Check
+Work = Measure | Confirm | Meet | Read | Check | Control
 Request = Work | Describe
 
 
@@ -232,6 +256,16 @@ class Checked(_Data, frozen=True, kw_only=True, tag=True):
     complete: bool
 
 
+class Controlled(_Data, frozen=True, kw_only=True, tag=True):
+    """The device can run our own code. With a `failure`, none of the known-good programs passed."""
+
+    failure: MeasureResult | None = None
+
+
+class Stored(_Data, frozen=True, kw_only=True, tag=True):
+    pass
+
+
 class Description(_Data, frozen=True, kw_only=True, tag=True):
     host: str
     machine: str
@@ -253,9 +287,10 @@ class Refused(_Data, frozen=True, kw_only=True, tag=True):
 
     message: str
     mistake: bool = False  # The user's input is at fault, and not the device's set-up.
+    surroundings: bool = False  # The machine is at fault, and may recover: a full disk, a limit.
 
 
-Reply = Measured | Confirmed | Met | Reading | Checked | Description | Missing | Refused
+Reply = Measured | Confirmed | Met | Reading | Checked | Controlled | Stored | Description | Missing | Refused
 
 
 def blobs_of(request: Request) -> set[str]:
@@ -265,9 +300,13 @@ def blobs_of(request: Request) -> set[str]:
     return request.problem.blobs.union(further, *(program.blobs for program in request.programs))
 
 
-def patience_seconds(request: Request) -> float:
+def elements_of(problem: Problem) -> int:
+    return sum(math.prod(argument.shape) for argument in problem.arguments)
+
+
+def patience_seconds(request: Request | Store) -> float:
     """How long a healthy device can take to answer. Past this, the device is at fault."""
-    if isinstance(request, Describe):
+    if isinstance(request, Describe | Store):
         return LEASE_WAIT_SECONDS
     slow_loads = sum(program.format != "so" for program in request.programs)
     steps = 4 * len(request.programs) + 2  # A first call, a calibration, and a round of each of two stages.
@@ -278,4 +317,5 @@ def patience_seconds(request: Request) -> float:
     if isinstance(request, Check):
         steps += 3 * len(request.input_sets) + 12 if request.seconds is None else 2
     timing = request.timing
-    return LEASE_WAIT_SECONDS + slow_loads * LOAD_SECONDS + steps * timing.timeout + timing.cooldown_interval
+    step_seconds = timing.timeout + elements_of(request.problem) / _SLOWEST_CHECKING
+    return LEASE_WAIT_SECONDS + slow_loads * LOAD_SECONDS + steps * step_seconds + timing.cooldown_interval

@@ -1,5 +1,6 @@
 """What every runner does: turn candidates into requests, and remember each workload's incumbent."""
 
+import dataclasses
 import numbers
 import sys
 import threading
@@ -31,7 +32,8 @@ from tunefarm.protocol.requests import (
 )
 from tunefarm.records.failures import CandidateFailure, artifact_gone
 from tunefarm.records.leaderboard import is_rankable, replaces_incumbent
-from tunefarm.records.log import logged_incumbent
+from tunefarm.records.lines import trial_id
+from tunefarm.records.log import logged_devices_lost, logged_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth
 from tunefarm.runner.examiner import Examiner, Verdict
@@ -80,8 +82,9 @@ class Runner(Closable):
             memory_limit_bytes=None if memory_limit_bytes is None else int(memory_limit_bytes),
         )
         self._incumbents: dict[str, tuple[Job, float]] = {}
-        self._incumbents_lock = threading.Lock()
+        self._incumbents_lock = threading.RLock()
         self._resumed: set[str] = set()
+        self._logged_losses: dict[str, dict[str, int]] = {}  # By workload, then trial.
         self._examiner = Examiner()
         self._lowest: dict[str, tuple[bool, float]] = {}  # By workload: whether it has caveats, and its time.
 
@@ -110,7 +113,9 @@ class Runner(Closable):
                 yield index, MeasureResult.of_failed_build(build)
                 continue
             try:
-                jobs[index] = candidate.job(build)
+                jobs[index] = dataclasses.replace(
+                    candidate.job(build), devices_lost=self._lost_under(candidate)
+                )
             except OSError as error:
                 yield index, artifact_gone(error)
         for task in {inputs[index].task for index in jobs}:
@@ -232,6 +237,16 @@ class Runner(Closable):
     def _width(self) -> int:
         return self.n_parallel
 
+    def _lost_under(self, candidate: MeasureInput) -> int:
+        """How many devices an open log says have gone down under it."""
+        if (key := candidate.info.key) not in self._logged_losses:
+            self._logged_losses[key] = logged_devices_lost(key)
+        return (
+            self._logged_losses[key].get(trial_id(key, candidate.config), 0)
+            if self._logged_losses[key]
+            else 0
+        )
+
     def _resume(self, task: Task) -> None:
         """Makes the incumbent of an open log ours, so that old and new records are on one scale."""
         if task.info.key in self._resumed or task.info.key in self._incumbents or not self.timing.adaptive:
@@ -246,7 +261,7 @@ class Runner(Closable):
 
     def _measure(self, job: Job, timing: Timing) -> MeasureResult:
         incumbent, blobs = None, job.blobs
-        if timing.adaptive and (held := self._incumbents.get(job.problem.key)):
+        if held := self._incumbents.get(job.problem.key):
             incumbent, blobs = Incumbent(program=held[0].program, seconds=held[1]), {**held[0].blobs, **blobs}
         request = Measure(problem=job.problem, program=job.program, timing=timing, incumbent=incumbent)
         reply = self._deliver(request, blobs)
@@ -256,7 +271,13 @@ class Runner(Closable):
             result = msgspec.structs.replace(result, checked=False)
         if self._would_lead(job, result):
             result = self._examiner.check(job, timing, self._deliver, whole=False).applied_to(result)
-        self._promote(job, result)
+        with self._incumbents_lock:
+            # Timed alone while another became the incumbent, perhaps on a device of another speed.
+            off_scale = held is None and result.depth == Depth.FULL and job.problem.key in self._incumbents
+            if not off_scale:
+                self._promote(job, result)
+        if off_scale:
+            return self._measure(job, timing)
         all_cost = result.all_cost + job.build_seconds
         return msgspec.structs.replace(result, build_seconds=job.build_seconds, all_cost=all_cost)
 

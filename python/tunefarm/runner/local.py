@@ -1,8 +1,11 @@
 """Timing on this machine, with no tracker."""
 
+import logging
 import os
 import queue
+import signal
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +19,14 @@ from tunefarm.records.failures import timed_out
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
-from tunefarm.support.errors import InputError, require_positive
+from tunefarm.runner.blame import RunJudge
+from tunefarm.support import surroundings
+from tunefarm.support.errors import InputError, SetupError, TunefarmError, require_positive
+from tunefarm.support.surroundings import MachineFault
+from tunefarm.support.text import printable
+
+_PAUSE_SECONDS = 0.5
+_logger = logging.getLogger("tunefarm")
 
 
 class LocalRunner(Runner):
@@ -35,7 +45,8 @@ class LocalRunner(Runner):
                 f"Cores {foreign} are not among this process's: {sorted(os.sched_getaffinity(0))}."
             )
         self._cores, self.n_parallel = cores, n_parallel
-        self._lanes = [_Lane(cores, gpu) for _ in range(n_parallel)]
+        judge = RunJudge()
+        self._lanes = [_Lane(cores, gpu, judge) for _ in range(n_parallel)]
         self._free: queue.LifoQueue[_Lane] = queue.LifoQueue()
         for lane in reversed(self._lanes):
             self._free.put(lane)
@@ -67,12 +78,14 @@ class LocalRunner(Runner):
 class _Lane:
     """One supervisor, in a worker that starts with its first request."""
 
-    def __init__(self, cores: Sequence[int] | None, gpu: int) -> None:
-        self._cores, self._gpu = cores, gpu
+    def __init__(self, cores: Sequence[int] | None, gpu: int, judge: RunJudge) -> None:
+        self._cores, self._gpu, self._judge = cores, gpu, judge
+        self._closings = 0
         self._worker: Worker | None = None
         self._device = DeviceClient(self._exchange)
 
     def close(self) -> None:
+        self._closings += 1
         worker, self._worker = self._worker, None
         if worker is not None:
             worker.close()
@@ -89,28 +102,54 @@ class _Lane:
         return self._worker
 
     def _exchange(self, message: bytes, timeout: float) -> bytes:
-        return self.started_worker().call(resident.handle, message, timeout=timeout)
+        try:
+            return self.started_worker().call(resident.handle, message, timeout=timeout)
+        except (TaskTimeout, WorkerDied):
+            raise
+        except (SetupError, OSError, MemoryError) as error:  # A supervisor that has started raises none.
+            raise MachineFault(surroundings.explained(error)) from None
 
     def deliver(self, request: Work, blobs: Blobs) -> Reply:
-        try:
+        """Waits out a fault of the machine, each time with a fresh supervisor. Raises if the fault lasts."""
+        began, faults, closings = time.monotonic(), 0, self._closings
+        while True:
             try:
-                return self._device.ask(request, blobs)
-            except WorkerDied:
-                if self._worker is None:
-                    raise
-                return self._device.ask(request, blobs)  # Only a second death points at the candidate.
+                if faults:
+                    self._judge.control(self._ask, request, blobs)
+                return self._judge.deliver(self._ask, request, blobs)
+            except MachineFault as fault:
+                faults += 1
+                if faults == 2:
+                    _logger.warning(printable(f"Waiting, since this machine fails a control: {fault}"))
+                if faults > 2 and time.monotonic() - began > surroundings.LASTING_SECONDS:
+                    raise SetupError(
+                        f"This machine keeps failing to run a known-good program: {fault} "
+                        "No candidate was blamed; the same command resumes."
+                    ) from None
+                began = began if faults > 1 else time.monotonic()
+            if worker := self._worker:
+                worker.kill()
+            time.sleep(_PAUSE_SECONDS)
+            if self._closings != closings:
+                raise TunefarmError("The runner was closed during the measurement.")
+
+    def _ask(self, request: Work, blobs: Blobs) -> Reply:
+        try:
+            return self._device.ask(request, blobs)
         except TaskTimeout as error:
-            return Measured(result=timed_out(request.timing.timeout, error.output).result())
+            failure = timed_out(request.timing.timeout, error.output)
+            failure.signal = signal.SIGSTOP.value  # A supervisor that runs keeps the time limit itself.
+            return Measured(result=failure.result())
         except WorkerDied as error:
             if self._worker is None:
                 raise
             return Measured(
                 result=MeasureResult(
                     error_no=MeasureErrorNo.RUNTIME_DEVICE,
-                    error_msg=f"The kernel took its supervisor down twice. {error}",
+                    error_msg=f"The kernel took its supervisor down. {error}",
                     stage=Stage.RUN.value,
                     cause=(Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL).value,
-                    signal=error.signal,
+                    signal=error.signal or signal.SIGKILL.value,
                     output=error.output,
                 )
             )

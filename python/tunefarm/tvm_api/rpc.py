@@ -42,8 +42,11 @@ class Remote:
     def download(self, name: str) -> bytes:
         return bytes(self.function(f"{_SERVER}download")(name))
 
-    def load_module(self, name: str, data: bytes) -> Any:
+    def upload(self, name: str, data: bytes) -> None:
         self.function(f"{_SERVER}upload")(name, bytearray(data))
+
+    def load_module(self, name: str, data: bytes) -> Any:
+        self.upload(name, data)
         return function("rpc.LoadRemoteModule")(self._session, name)
 
     def device(self, device_type: str) -> Any:

@@ -15,12 +15,13 @@ from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, sto
 from tunefarm import InputError, MeasureErrorNo, MeasureResult, RPCRunner, SetupError, TunefarmError
 from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.farm.certs import make_certificates
-from tunefarm.protocol.requests import Measured
+from tunefarm.runner.blame import Failure, attempts_to_blame
 from tunefarm.runner.rpc import client as rpc_client
 from tunefarm.runner.rpc import dispatch as rpc_dispatch
 from tunefarm.runner.rpc.doctor import round_trips
-from tunefarm.runner.rpc.pending import PendingRequest, is_doubtful, may_retry
+from tunefarm.runner.rpc.pending import PendingRequest, may_retry
 from tunefarm.support import machine
+from tunefarm.timing.settings import Timing
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +71,7 @@ def test_each_fault_is_the_candidates_and_the_devices_stay(farm, jobs):
 )
 def test_only_a_signal_from_outside_earns_a_second_try(number, doubted):
     result = MeasureResult(error_msg="The kernel printed SIGKILL.", cause="signal", signal=number)
-    assert is_doubtful(PendingRequest(None, {}), Measured(result=result), stalled=False) is doubted
+    assert (attempts_to_blame(Failure(None, None, result), Timing()) > 1) is doubted
 
 
 def test_a_runner_describes_a_device_of_its_farm(farm):

@@ -11,6 +11,9 @@ import msgspec
 from tunefarm.device.linking import link_here
 from tunefarm.device.supervisor import Supervisor
 from tunefarm.farm import wire
+from tunefarm.protocol.requests import Refused
+from tunefarm.support.errors import SetupError
+from tunefarm.support.surroundings import explained
 from tunefarm.tvm_api import rpc, runtime
 
 
@@ -27,7 +30,11 @@ class SessionFunctions:
         rpc.serve(stream, self, {wire.HANDLE_FUNCTION: self.handle, wire.RENEW_FUNCTION: self.renew})
 
     def handle(self, message: bytes) -> bytes:
-        return self._supervisor.handle(message)
+        try:
+            supervisor = self._supervisor
+        except (OSError, SetupError) as error:
+            return msgspec.msgpack.encode(Refused(message=explained(error), surroundings=True))
+        return supervisor.handle(message)
 
     def renew(self, renewal: bytes) -> bytes:
         """An encoded Renewal in, an encoded Renewed out."""

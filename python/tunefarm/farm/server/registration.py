@@ -9,12 +9,17 @@ from typing import Any
 
 import msgspec
 
+from tunefarm.device.control import try_folder
 from tunefarm.farm import events, net, wire
 from tunefarm.farm.address import format_address
 from tunefarm.farm.server.device import OfferedDevice
 from tunefarm.farm.tls import client_context, explain
 from tunefarm.farm.tracker.leases import Policy
 from tunefarm.farm.wire import Code, Demand, ProtocolError
+from tunefarm.pool import Scratch
+from tunefarm.support.errors import SetupError
+from tunefarm.support.surroundings import explained
+from tunefarm.support.text import printable
 
 CLAIM_SECONDS = 5.0  # How long a granted device waits for its client before it offers itself again.
 _IDLE_BEAT_SECONDS = 1.0
@@ -28,6 +33,7 @@ class Registration:
         self._device = device
         self._tracker = tracker
         self._tls = client_context(device.settings.tls)
+        self._trouble = ""
         self._reader: asyncio.StreamReader
         self._writer: asyncio.StreamWriter
 
@@ -98,11 +104,13 @@ class Registration:
     async def _heartbeat(self) -> bool:
         """True while the tracker still holds our offer."""
         device, relay = self._device, self._device.relay
-        beat = wire.Heartbeat(device.draining, device.unreported)
+        beat = wire.Heartbeat(device.draining, device.unreported, self._trouble)
         device.unreported = 0
         reply = msgspec.convert((await self._ask([Code.HEARTBEAT, beat]))[1], wire.HeartbeatReply)
         if relay is not None and not device.draining:
             relay.demand = reply.demand
+        if relay is None and (reply.suspected or self._trouble):
+            self._trouble = _own_trouble()
         return reply.offered
 
     async def _poll(self, offered: str | None) -> bool:
@@ -128,3 +136,13 @@ class Registration:
                     return reply
                 net.acknowledge_now(self._writer.get_extra_info("socket"))
         raise EOFError
+
+
+def _own_trouble() -> str:
+    """The part of a control that needs no client. A device stays set aside for as long as it fails."""
+    try:
+        with Scratch() as scratch:
+            try_folder(scratch.path)
+    except (OSError, SetupError) as error:
+        return printable(explained(error))[: wire.MAX_REASON_CHARS]
+    return ""

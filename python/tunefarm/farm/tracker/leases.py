@@ -2,7 +2,7 @@
 
 Invariants:
 - A grant uses up the device's offer, so a device is granted again only after it has offered itself again.
-- No request waits while a device of its key is free.
+- No request waits while a device of its key, which it does not avoid, is free.
 - A request ends exactly once: granted, expired or cancelled.
 - Higher priorities go first and equal ones take turns by client, except that a request that has waited
   `Policy.overdue_seconds` goes ahead of all younger ones. So none starves.
@@ -54,6 +54,7 @@ class Request:
     arrived: float
     deadline: float = math.inf
     owner: Any = None  # The caller's, to know whom to answer.
+    avoid: frozenset[str] = frozenset()  # Addresses.
 
 
 @dataclass(eq=False, slots=True)
@@ -69,6 +70,7 @@ class Device:
     holder: Request | None = None
     draining: bool = False
     silent: bool = False
+    trouble: str = ""  # How the control that it runs for itself fails.
     leases: int = 0
     measured: int = 0
 
@@ -81,6 +83,10 @@ class _Health:
     rest_seconds: float = 0.0
     probe_at: float | None = None  # Set while it is set aside; infinite during a probe.
     reason: str = ""
+    failed_control: bool = False
+
+
+_HEALTHY = _Health()
 
 
 class Grant(NamedTuple):
@@ -130,11 +136,18 @@ class _Queue:
         elif served:
             clients.move_to_end(request.client)
 
-    def next(self, overdue_before: float) -> Request:
-        oldest = next(iter(self.waiting))
-        if oldest.arrived <= overdue_before:
+    def next(self, address: str, overdue_before: float) -> Request | None:
+        """Whose turn it is, among those that would take the device at `address`."""
+        oldest = next((each for each in self.waiting if address not in each.avoid), None)
+        if oldest is None or oldest.arrived <= overdue_before:
             return oldest
-        return next(iter(next(iter(self.turns[max(self.turns)].values()))))
+        return next(
+            request
+            for priority in sorted(self.turns, reverse=True)
+            for requests in self.turns[priority].values()
+            for request in requests
+            if address not in request.avoid
+        )
 
 
 class Ledger:
@@ -171,20 +184,21 @@ class Ledger:
         device.silent = False
         return self._refile(device, now)
 
-    def hear(self, device: Device, now: float, *, draining: bool = False) -> list[Grant]:
+    def hear(self, device: Device, now: float, *, draining: bool = False, trouble: str = "") -> list[Grant]:
         device.heard = now
-        if not device.silent and device.draining == draining:
+        if not device.silent and (device.draining, device.trouble) == (draining, trouble):
             return []
         device.silent = False
-        device.draining = draining
+        device.draining, device.trouble = draining, trouble
         return self._refile(device, now)
 
     # Requests
 
     def request(self, request: Request) -> list[Grant]:
         queue = self._queue(request.key)
-        if queue.free:
-            return [self._grant(queue, request, request.arrived)]
+        for device in queue.free:
+            if device.address not in request.avoid:
+                return [self._grant(queue, request, device, request.arrived)]
         queue.add(request)
         return []
 
@@ -205,7 +219,10 @@ class Ledger:
         rivals = [
             priority
             for priority, clients in queue.turns.items()
-            if len(clients) > 1 or holder.client not in clients
+            if any(
+                client != holder.client and device.address not in next(iter(requests)).avoid
+                for client, requests in clients.items()
+            )
         ]
         if not rivals:
             return Demand.NONE
@@ -221,16 +238,16 @@ class Ledger:
         if health is not None and health.probe_at is None:
             del self._health[address]
 
-    def failed(self, address: str, reason: str, now: float) -> bool:
+    def failed(self, address: str, reason: str, now: float, *, control: bool = False) -> bool:
         """Counts a failure. True if it sets the device aside."""
         health = self._health.setdefault(address, _Health())
         self._health.move_to_end(address)
         if len(self._health) > _MAX_HEALTH_RECORDS:
             self._drop_oldest_health()
         health.strikes += 1
-        if health.strikes < self.policy.strikes or health.probe_at is not None:
+        if (health.strikes < self.policy.strikes and not control) or health.probe_at is not None:
             return False
-        health.reason = reason
+        health.reason, health.failed_control = reason, control
         self._rest(health, now)
         for device in self.at(address):
             self._queues[device.key].free.pop(device, None)
@@ -292,10 +309,14 @@ class Ledger:
         if device.silent:
             on_lease = device.matchkey is None and device.pulse is not Pulse.ALWAYS
             return "its lease ran out" if on_lease else "it went silent"
+        health = self._health.get(device.address, _HEALTHY)
+        if self.fails_control(device):
+            return f"it fails its control: {device.trouble or health.reason}"
+        return "" if health.probe_at is None else f"{health.strikes} failures in a row: {health.reason}"
+
+    def fails_control(self, device: Device) -> bool:
         health = self._health.get(device.address)
-        if health is None or health.probe_at is None:
-            return ""
-        return f"{health.strikes} failures in a row: {health.reason}"
+        return bool(device.trouble or (health and health.failed_control and health.probe_at is not None))
 
     # Internals
 
@@ -318,14 +339,13 @@ class Ledger:
             queue.free.pop(device, None)
             return []
         queue.free[device] = None
-        if not queue.waiting:
+        if (request := queue.next(device.address, now - self.policy.overdue_seconds)) is None:
             return []
-        request = queue.next(now - self.policy.overdue_seconds)
         queue.remove(request, served=True)
-        return [self._grant(queue, request, now)]
+        return [self._grant(queue, request, device, now)]
 
-    def _grant(self, queue: _Queue, request: Request, now: float) -> Grant:
-        device, _ = queue.free.popitem(last=False)
+    def _grant(self, queue: _Queue, request: Request, device: Device, now: float) -> Grant:
+        del queue.free[device]
         matchkey, device.matchkey = device.matchkey, None
         assert matchkey is not None
         device.holder = request

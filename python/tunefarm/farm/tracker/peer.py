@@ -225,7 +225,11 @@ class Peer(asyncio.BufferedProtocol):
     def _lease(self, message: list[Any], now: float) -> None:
         wanted = msgspec.convert(message[1], wire.LeaseRequest)
         deadline = math.inf if wanted.wait_seconds is None else now + wanted.wait_seconds
-        self._wait(Request(wanted.key, wanted.priority, wanted.client or self._host, now, deadline, self))
+        self._wait(
+            Request(
+                wanted.key, wanted.priority, wanted.client or self._host, now, deadline, self, wanted.avoid
+            )
+        )
 
     def _wait(self, request: Request) -> None:
         if len(self._requests) >= MAX_PER_CONNECTION:
@@ -248,8 +252,14 @@ class Peer(asyncio.BufferedProtocol):
         if beat.measured:
             self._tracker.count_measured(device, beat.measured, now)
             self._ledger.succeeded(device.address)
-        self._tracker.deliver(self._ledger.hear(device, now, draining=beat.draining), now)
-        reply = wire.HeartbeatReply(device.matchkey is not None, self._ledger.demand(device, now))
+        self._tracker.deliver(
+            self._ledger.hear(device, now, draining=beat.draining, trouble=beat.trouble), now
+        )
+        reply = wire.HeartbeatReply(
+            device.matchkey is not None,
+            self._ledger.demand(device, now),
+            bool(self._ledger.why_set_aside(device)),
+        )
         self._send(wire.frame((wire.SUCCESS, reply)))
 
     def _report(self, message: list[Any], now: float) -> None:

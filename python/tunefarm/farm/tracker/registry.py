@@ -11,8 +11,6 @@ from tunefarm.farm.status import DeviceStatus, Failure, FarmStatus, QueueStatus,
 from tunefarm.farm.tls import Folder, server_context
 from tunefarm.farm.tracker.leases import Device, Grant, Ledger, Policy
 
-_MAX_REASON_CHARS = 300
-
 
 class Connection(Protocol):
     """What the registry needs of a peer."""
@@ -61,9 +59,9 @@ class Registry:
         if report.failure is None:
             self.ledger.succeeded(report.address)
             return
-        reason = report.failure[:_MAX_REASON_CHARS]
+        reason = report.failure[: wire.MAX_REASON_CHARS]
         self.note_failure(device.key if device else "", report.address, reason)
-        if self.ledger.failed(report.address, reason, now):
+        if self.ledger.failed(report.address, reason, now, control=report.failed_control):
             events.warning("device_set_aside", device=report.address, reason=reason)
 
     def note_failure(self, key: str, address: str, reason: str) -> None:
@@ -73,7 +71,7 @@ class Registry:
 
     def note_refusal(self, host: str, reason: str) -> None:
         self.refusal_count += 1
-        events.warning("peer_refused", peer=host, reason=reason[:_MAX_REASON_CHARS])
+        events.warning("peer_refused", peer=host, reason=reason[: wire.MAX_REASON_CHARS])
 
     def summary(self, *, brief: bool) -> dict[str, Any]:
         ours = {"version": wire.EXTENSION_VERSION, "release": __version__}
@@ -101,6 +99,7 @@ class Registry:
                 measured=device.measured,
                 reason=self.ledger.why_set_aside(device),
                 about=self.owners[device].about,
+                failed_control=self.ledger.fails_control(device),
             )
             for device in sorted(self.ledger.devices(), key=lambda d: (d.key, d.host, d.port))
         ]

@@ -41,6 +41,15 @@ class _FarmMetrics(Collector):
                 devices.add_metric([key, state], counts[key, state])
         yield devices
         yield waiting
+        aside = GaugeMetricFamily(
+            "tunefarm_device_set_aside",
+            "1 for each device that is set aside.",
+            labels=["key", "address", "reason"],
+        )
+        for key, address, reason in {(d.key, d.address, ledger.why_set_aside(d)) for d in ledger.devices()}:
+            if reason:
+                aside.add_metric([key, address, reason], 1)
+        yield aside
         yield GaugeMetricFamily("tunefarm_connections", "Open tracker connections.", len(tracker.peers))
         yield CounterMetricFamily("tunefarm_leases", "Leases granted.", tracker.leases.total)
         yield CounterMetricFamily("tunefarm_candidates", "Candidates measured.", tracker.measured.total)

@@ -8,27 +8,28 @@ import platform
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-import msgspec
-
 from tunefarm.checking.arguments import Blobs
-from tunefarm.farm.client import TrackerClient, TrackerError
+from tunefarm.farm.client import Lease, TrackerClient, TrackerError
 from tunefarm.farm.tls import Folder
 from tunefarm.farm.wire import Demand
-from tunefarm.pool import Worker
-from tunefarm.protocol import description
-from tunefarm.protocol.requests import Describe, Description, Measured, Met, Reply, Request
+from tunefarm.pool import Worker, WorkerDied
+from tunefarm.protocol.requests import Describe, Description, Measured, Reply, Request
 from tunefarm.records.failures import farm_fault
-from tunefarm.records.results import MeasureResult
-from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+from tunefarm.records.status import Cause
 from tunefarm.runner.rpc import client
-from tunefarm.runner.rpc.failures import DeviceLost, StockSessionEnded
+from tunefarm.runner.rpc.attempt import Attempts
+from tunefarm.runner.rpc.backlog import Backlog
+from tunefarm.runner.rpc.failures import DeviceLost
 from tunefarm.runner.rpc.link import Link, new_worker
-from tunefarm.runner.rpc.pending import PendingRequest, is_doubtful, may_retry
-from tunefarm.support.errors import InputError, SetupError, TunefarmError, unknown_name
+from tunefarm.runner.rpc.pending import PendingRequest
+from tunefarm.support import surroundings
+from tunefarm.support.errors import SetupError, unknown_name
+from tunefarm.support.surroundings import MachineFault
 from tunefarm.support.text import printable
 
 _KEY_GRACE_SECONDS = 5.0  # For devices that were started together with the job.
@@ -38,7 +39,7 @@ _LINGER_SECONDS = 10.0  # How long an idle lease that nobody else wants is kept 
 _STOCK_TURN_SECONDS = 3.0
 _STOCK_LINGER_SECONDS = 0.25
 _PAUSE_SECONDS = 0.25
-_MAX_DOUBTS = 3
+_MOST_DESCRIBED = 5
 
 
 @dataclass(frozen=True)
@@ -60,36 +61,53 @@ class Dispatcher:
     def __init__(self, farm: Farm) -> None:
         self._farm = farm
         self._client = f"{platform.node()[:100]}/{os.getpid()}-{secrets.token_hex(2)}"
-        self._changed = threading.Condition()  # Guards what follows.
-        self._queue: list[PendingRequest] = []
-        self._open: set[PendingRequest] = set()  # Queued or being measured.
-        self._links: set[Link] = set()
+        self._backlog = Backlog(farm.key, farm.retries)
+        self._attempts = Attempts(self._backlog)
+        self._changed = self._backlog.changed  # Guards what follows.
         self._workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
-        self._closed = False
-        self._devices = 0  # Usable ones under our key, as last seen.
-        self._waited_seconds = 0.0
         self._ready_since = math.inf  # Until a worker has imported TVM, the delay is ours, not the farm's.
-        self._trouble = ""
+        self._failing_seconds = 0.0  # How long requests have waited while every device failed its control.
         self._described: dict[str, Description] = {}
         self._spawn(self._manage)
 
     @property
     def width(self) -> int:
         """How many requests can be under way at once."""
-        return max(1, min(max(self._devices, len(self._links)), self._farm.max_devices))
+        return max(1, min(self._backlog.devices(), self._farm.max_devices))
 
-    def submit(self, request: Request, blobs: Blobs) -> Future[Reply]:
-        pending = PendingRequest(request, blobs)
-        with self._changed:
-            self._open.add(pending)
-            self._requeue(pending)
+    def submit(self, request: Request, blobs: Blobs, devices_lost: int = 0) -> Future[Reply]:
+        """`devices_lost` went down under its program in earlier runs."""
+        self._backlog.add(pending := PendingRequest(request, blobs, lost_before=devices_lost))
         return pending.reply
+
+    def describe(self) -> Description | None:
+        """The commonest kind among a few devices, so that an odd one does not choose the run's target."""
+        seen: dict[str, Description] = {}
+        while len(seen) < min(_MOST_DESCRIBED, self._farm.max_devices):
+            pending = PendingRequest(Describe(), {})
+            for address in seen:
+                pending.prefer_another(address, time.monotonic())
+            if seen and not self._backlog.has_untried_device(pending):
+                break
+            self._backlog.add(pending)
+            if not isinstance(reply := pending.reply.result(), Description) or pending.served_by in seen:
+                break
+            seen[pending.served_by] = reply
+        kinds = Counter((each.machine, each.cpu_features) for each in seen.values())
+        return max(
+            seen.values(),
+            key=lambda each: (
+                kinds[each.machine, each.cpu_features],
+                len(each.cpu_features),
+                each.fingerprint,
+            ),
+            default=None,
+        )
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
-            self._fail_all(TunefarmError("The runner was closed during the measurement."))
+            self._backlog.close()
             workers = list(self._workers)
         for worker in workers:
             worker.close()
@@ -98,48 +116,7 @@ class Dispatcher:
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
 
-    # The queue
-
-    def _requeue(self, pending: PendingRequest) -> None:
-        with self._changed:
-            if self._closed:
-                self._settle(pending, TunefarmError("The runner was closed during the measurement."))
-            elif pending in self._open:
-                self._queue.append(pending)
-                self._changed.notify_all()
-
-    def _settle(self, pending: PendingRequest, outcome: Reply | BaseException) -> None:
-        with self._changed:
-            if pending not in self._open:
-                return
-            self._open.remove(pending)
-        if isinstance(outcome, BaseException):
-            pending.reply.set_exception(outcome)
-        else:
-            pending.reply.set_result(outcome)
-
-    def _fail_all(self, error: BaseException) -> None:
-        with self._changed:
-            self._queue.clear()
-            for pending in list(self._open):
-                self._settle(pending, error)
-            self._changed.notify_all()
-
-    def _take(self, link: Link) -> PendingRequest | None:
-        def suitable() -> PendingRequest | None:
-            alone = len(self._links) == 1
-            return next(
-                (each for each in self._queue if alone or link.lease.address not in each.lost_on[-1:]), None
-            )
-
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or suitable(), _PAUSE_SECONDS)
-            if (pending := suitable()) is not None:
-                self._queue.remove(pending)
-                self._waited_seconds = 0.0
-            return pending
-
-    # The manager: follows the farm's size, and holds the deadline on waiting
+    # The manager: follows the farm's size, and holds the deadlines on waiting
 
     def _spawn(self, target: Callable[..., None], *arguments: object) -> None:
         self._threads.append(
@@ -148,34 +125,36 @@ class Dispatcher:
         self._threads[-1].start()
 
     def _manage(self) -> None:
-        seen, began = False, None
+        backlog, seen, began = self._backlog, False, None
         with self._farm.tracker(timeout=5) as tracker:
-            while not self._closed:
+            while not backlog.closed:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._closed or self._open)
+                    self._changed.wait_for(lambda: backlog.closed or backlog.open)
                 before = time.monotonic()
                 began = began or before
                 try:
                     seen = self._survey(tracker, required=not seen) or seen
                 except SetupError as error:
-                    self._trouble = str(error)
+                    backlog.trouble = str(error)
                     if not seen and before - began >= min(_KEY_GRACE_SECONDS, self._farm.wait_seconds):
-                        self._fail_all(error)
+                        backlog.fail_all(error)
                         began = None
                 with self._changed:
-                    while seen and not self._closed and len(self._workers) < self.width:
+                    while seen and not backlog.closed and len(self._workers) < self.width:
                         self._workers.append(new_worker())
                         self._spawn(self._serve_leases, self._workers[-1])
-                    self._changed.wait_for(lambda: self._closed, _SURVEY_SECONDS if seen else _PAUSE_SECONDS)
+                    self._changed.notify_all()  # Rests and detours end with time, not with an event.
+                    self._changed.wait_for(
+                        lambda: backlog.closed, _SURVEY_SECONDS if seen else _PAUSE_SECONDS
+                    )
                     if seen:
                         self._count_waiting(max(time.monotonic() - max(before, self._ready_since), 0))
 
     def _survey(self, tracker: TrackerClient, *, required: bool) -> bool:
         status, key = tracker.status(), self._farm.key
-        queue = status.queues.get(key)
-        aside = sum(each.key == key and each.state in ("set_aside", "draining") for each in status.devices)
-        self._devices = queue.total - aside if queue else 0
-        if required and not (queue and queue.total):
+        with self._changed:
+            self._backlog.roster.survey(status)
+        if required and not (key in status.queues and status.queues[key].total):
             keys = [name for name, other in status.queues.items() if other.total]
             cause = unknown_name("device key", key, keys) if keys else "The tracker has no devices."
             raise SetupError(
@@ -184,162 +163,133 @@ class Dispatcher:
         return True
 
     def _count_waiting(self, seconds: float) -> None:
-        if self._queue and not self._links:
-            if self._waited_seconds < _SILENT_WAIT_SECONDS <= self._waited_seconds + seconds:
-                logging.getLogger("tunefarm").warning(printable(self._waiting_notice()))
-            self._waited_seconds += seconds
-        if self._waited_seconds > self._farm.wait_seconds:
-            self._waited_seconds = 0.0  # The next batch gets a whole wait of its own.
-            message = (
-                f"No device with key {self._farm.key!r} could be had in {self._farm.wait_seconds:g} s. "
-                f"See `tunefarm status`, or raise the runner's wait_timeout. {self._trouble}"
+        backlog, farm = self._backlog, self._farm
+        failing = backlog.roster.failing_everywhere(backlog.scope)
+        self._failing_seconds = self._failing_seconds + seconds if failing else 0.0
+        if self._failing_seconds > min(2 * surroundings.LASTING_SECONDS, farm.wait_seconds):
+            self._failing_seconds = backlog.waited_seconds = 0.0
+            backlog.fail_all(
+                SetupError(
+                    f"No device with key {farm.key!r} can run a known-good program. {failing} "
+                    "No candidate was blamed; the same command resumes."
+                )
             )
-            while self._queue:
-                self._settle(self._queue.pop(), Measured(result=farm_fault(Cause.NO_DEVICE, message.strip())))
+        if backlog.queue and not backlog.links:
+            if backlog.waited_seconds < _SILENT_WAIT_SECONDS <= backlog.waited_seconds + seconds:
+                logging.getLogger("tunefarm").warning(printable(self._waiting_notice()))
+            backlog.waited_seconds += seconds
+        if backlog.waited_seconds > farm.wait_seconds:
+            backlog.waited_seconds = 0.0  # The next batch gets a whole wait of its own.
+            message = (
+                f"No device with key {farm.key!r} could be had in {farm.wait_seconds:g} s. "
+                f"See `tunefarm status`, or raise the runner's wait_timeout. {backlog.trouble}"
+            )
+            while backlog.queue:
+                backlog.settle(
+                    backlog.queue.pop(), Measured(result=farm_fault(Cause.NO_DEVICE, message.strip()))
+                )
 
     def _waiting_notice(self) -> str:
         farm = self._farm
-        why = "none is free" if self._devices else "none is on offer"
+        why = "none is free" if self._backlog.devices() else "none is on offer"
         return (
             f"Waiting up to {farm.wait_seconds:g} s for a device with key {farm.key!r}: {why}. "
-            f"See `tunefarm status`. {self._trouble}"
+            f"See `tunefarm status`. {self._backlog.trouble}"
         ).strip()
 
     # A device's thread
 
     def _serve_leases(self, worker: Worker) -> None:
+        backlog = self._backlog
         with self._farm.tracker(timeout=5) as tracker:
             while True:
                 with self._changed:
-                    self._changed.wait_for(lambda: self._closed or len(self._open) > len(self._links))
-                if self._closed:
+                    self._changed.wait_for(lambda: backlog.closed or backlog.wants_a_lease())
+                if backlog.closed:
                     return
                 try:
-                    self._lease_and_serve(worker, tracker)
+                    if lease := self._lease(worker, tracker):
+                        self._hold(lease, worker, tracker)
                 except TrackerError as error:
-                    self._trouble = str(error)
+                    backlog.trouble = str(error)
                     time.sleep(_PAUSE_SECONDS)
                 except Exception as error:  # A broken set-up or a bug: the caller must hear of either.
-                    self._fail_all(error)
+                    backlog.fail_all(error)
 
-    def _lease_and_serve(self, worker: Worker, tracker: TrackerClient) -> None:
-        farm = self._farm
-        worker.call(client.ready)  # A granted device does not wait long for its client.
+    def _lease(self, worker: Worker, tracker: TrackerClient) -> Lease | None:
+        backlog, farm = self._backlog, self._farm
+        with contextlib.suppress(WorkerDied):  # Killed from outside; the next call starts another.
+            worker.call(client.ready)  # A granted device does not wait long for its client.
         with self._changed:
             self._ready_since = min(self._ready_since, time.monotonic())
-        lease = tracker.lease(
-            farm.key,
-            wait_seconds=max(farm.wait_seconds, 1),
-            priority=farm.priority,
-            client=self._client,
-            cancelled=lambda: self._closed or not self._open,
+        useless = backlog.useless()
+        return (
+            None
+            if backlog.closed
+            else tracker.lease(
+                farm.key,
+                wait_seconds=max(farm.wait_seconds, 1),
+                priority=farm.priority,
+                client=self._client,
+                cancelled=lambda: backlog.closed or not backlog.open or backlog.useless() != useless,
+                avoid=useless,
+            )
         )
-        if lease is None:
-            return
+
+    def _hold(self, lease: Lease, worker: Worker, tracker: TrackerClient) -> None:
+        backlog, address = self._backlog, lease.address
         with self._changed:
-            seconds = max((pending.stock_seconds for pending in self._open), default=0) + _STOCK_TURN_SECONDS
-        link, failure, measured = None, None, 0
+            seconds = max((each.stock_seconds for each in backlog.open), default=0) + _STOCK_TURN_SECONDS
+        link, failure, failed_control, measured = None, None, False, 0
         try:
-            link = Link(worker, lease, seconds, farm.tls)
-            # A stock server compiles a probe to answer, so ask it only once.
-            device = (link.is_stock and self._described.get(lease.address)) or link.describe()
-            self._described[lease.address] = device
-            with self._changed:
-                self._links.add(link)
-            measured = self._serve(link, device)
+            link = Link(worker, lease, seconds, self._farm.tls)
+            if address not in backlog.useless():  # A stock tracker grants those too.
+                # A stock server compiles a probe to answer, so ask it only once.
+                device = self._described[address] = (
+                    link.is_stock and self._described.get(address)
+                ) or link.describe()
+                with self._changed:
+                    backlog.links.add(link)
+                measured = self._serve(link, device)
         except DeviceLost as loss:
             failure = str(loss)
-            self._trouble = f"The device at {lease.address} failed: {failure}"
-            self._described.pop(lease.address, None)
+            backlog.trouble = f"The device at {address} failed: {failure}"
+            self._described.pop(address, None)
+        except MachineFault as fault:
+            failure, failed_control = str(fault), True
+            backlog.set_aside(address, failure)
+        except SetupError as refusal:
+            backlog.refused(None, address, refusal)
         finally:
-            worker.kill()
             with self._changed:
-                self._links.discard(link)
+                backlog.links.discard(link)
                 self._changed.notify_all()
-        if not self._closed and (failure or measured):
-            with contextlib.suppress(TrackerError):
-                tracker.report(lease.address, failure=failure, measured=measured)
-        if failure:
+            # Before the session ends, or the device could be granted again first.
+            if not backlog.closed and (failure or measured):
+                with contextlib.suppress(TrackerError):
+                    tracker.report(address, failure=failure, measured=measured, failed_control=failed_control)
+            worker.kill()
+        if failure or address in backlog.useless():
             time.sleep(_PAUSE_SECONDS)
 
     def _serve(self, link: Link, device: Description) -> int:
         """Works until the lease should go back. Counts the candidates that the device will not report."""
-        measured, busy_at = 0, time.monotonic()
-        while not self._closed:
-            if (pending := self._take(link)) is None:
+        backlog, measured, busy_at = self._backlog, 0, time.monotonic()
+        while not backlog.closed:
+            if (pending := backlog.take(link.lease.address, _PAUSE_SECONDS)) is None:
                 linger = _STOCK_LINGER_SECONDS if link.is_stock else _LINGER_SECONDS
-                if time.monotonic() - busy_at > linger or link.renew(0).demand is not Demand.NONE:
+                if time.monotonic() - busy_at > linger or link.lease.address in backlog.useless():
+                    break
+                if link.renew(0).demand is not Demand.NONE:
                     break
                 continue
             # A session's first request does not pay for connecting, or a slow board would never get one.
             if link.is_stock and pending.stock_seconds > (link.seconds_left if measured else link.seconds):
-                self._requeue(pending)
+                backlog.requeue(pending)
                 break
-            goes_on = self._attempt(pending, link, device)
+            goes_on = self._attempts.make(pending, link, device)
             measured += link.is_stock and not isinstance(pending.request, Describe)
             busy_at = time.monotonic()
             if not goes_on:
                 break
         return measured
-
-    def _attempt(self, pending: PendingRequest, link: Link, device: Description) -> bool:
-        """Settles the request or puts it back. True if the session may take another."""
-        address = link.lease.address
-        if isinstance(pending.request, Describe):
-            self._settle(pending, device)
-            return True
-        if device.machine and (
-            reason := description.mismatch(
-                pending.request.problem, address, device.machine, device.cpu_features
-            )
-        ):
-            raise SetupError(reason)
-        try:
-            reply = link.device.ask(pending.request, pending.blobs)
-            renewed = link.renew(int(isinstance(reply, Measured | Met)))
-        except (InputError, SetupError) as refusal:  # Of this request. The others may yet be served.
-            self._settle(pending, refusal)
-            return False
-        except DeviceLost as loss:
-            if isinstance(loss, StockSessionEnded) and link.server_survives():
-                self._settle(pending, Measured(result=_crashed_stock_session(address)))
-                return False
-            self._lost(pending, address, str(loss))
-            raise
-        if is_doubtful(pending, reply, stalled=renewed.stalled):
-            pending.doubts += 1
-            if pending.doubts < _MAX_DOUBTS:
-                self._requeue(pending)
-                return renewed.demand is not Demand.URGENT
-            reply = Measured(result=farm_fault(Cause.DEVICE_LOST, "The device kept stalling.", address))
-        sound = True
-        if isinstance(reply, Measured):
-            result = reply.result
-            sound = result.ok or not link.is_stock  # There, a bad kernel may have damaged the session.
-            where = f"{address} ({result.device})" if result.device else address
-            reply = Measured(
-                result=msgspec.structs.replace(result, device=where, environment=device.fingerprint)
-            )
-        elif isinstance(reply, Met):
-            sound = not link.is_stock or all(each.ok for each in reply.results.values())
-        self._settle(pending, reply)
-        return sound and renewed.demand is not Demand.URGENT
-
-    def _lost(self, pending: PendingRequest, address: str, reason: str) -> None:
-        pending.lost_on.append(address)
-        if may_retry(pending, self._farm.retries, max(self._devices, len(self._links)) - 1):
-            self._requeue(pending)
-            return
-        message = f"Lost the device under this candidate at {', then '.join(pending.lost_on)}: {reason}"
-        self._settle(pending, Measured(result=farm_fault(Cause.DEVICE_LOST, message, address)))
-
-
-def _crashed_stock_session(address: str) -> MeasureResult:
-    return MeasureResult(
-        error_no=MeasureErrorNo.RUNTIME_DEVICE,
-        error_msg=f"The kernel ended its process on {address}. A stock server does not say how, and the "
-        "Python one must now be restarted; `tunefarm device` survives this.",
-        stage=Stage.RUN.value,
-        cause=Cause.SIGNAL.value,
-        device=address,
-    )

@@ -1,5 +1,6 @@
 """One session on one leased device, seen from the host. Every step has a deadline."""
 
+import asyncio
 import math
 import socket
 import time
@@ -7,9 +8,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tunefarm.device import resident
-from tunefarm.farm import wire
+from tunefarm.farm import net, wire
 from tunefarm.farm.client import Lease
-from tunefarm.farm.tls import Folder
+from tunefarm.farm.tls import Folder, client_context
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
 from tunefarm.protocol.requests import Describe, Description
@@ -33,7 +34,7 @@ class Link:
         self.lease = lease
         self.seconds = seconds
         self.device = DeviceClient(self._exchange)
-        self._worker = worker
+        self._worker, self._tls = worker, tls
         self._expires = time.monotonic() + seconds
         limit = math.ceil(seconds)
         self.is_stock = self._call(client.CONNECT_SECONDS, client.connect, lease, limit, tls)
@@ -60,12 +61,15 @@ class Link:
         return self._call(client.CONNECT_SECONDS, client.renew, measured)
 
     def server_survives(self) -> bool:
-        """Whether its port still takes connections, which tells a dead session from a dead server."""
+        """Whether its server is still there, which tells a dead session from a dead server."""
         time.sleep(0.3)  # A server that is being killed loses its children first.
         try:
+            if not self.is_stock:  # Ours answers even while busy, unless it is frozen.
+                asyncio.run(net.knock(self.lease.host, self.lease.port, client_context(self._tls), 1.5))
+                return True
             with socket.create_connection((self.lease.host, self.lease.port), 3) as connection:
                 connection.sendall(wire.greeting(f"client:{wire.KNOCK_KEY}"))
-        except OSError:
+        except (OSError, EOFError):
             return False
         return True
 

@@ -9,10 +9,13 @@ from tunefarm.checking.arguments import Blobs
 from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
-from tunefarm.protocol.requests import Check, Describe, Description, Measure, Reply, Work
+from tunefarm.protocol.job import Job, program_seal
+from tunefarm.protocol.requests import Check, Description, Measure, Program, Reply, Work
+from tunefarm.records.results import MeasureResult
 from tunefarm.runner.base import MAX_DEVICES, Runner
 from tunefarm.runner.rpc.dispatch import Dispatcher, Farm
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.timing.settings import Timing
 
 
 class RPCRunner(Runner):
@@ -56,16 +59,23 @@ class RPCRunner(Runner):
         )
         self._dispatcher: Dispatcher | None = None
         self._starting = threading.Lock()
+        self._devices_lost: dict[str, int] = {}  # By program: how many went down under it in earlier runs.
 
     def describe(self) -> Description | None:
-        reply = self._started().submit(Describe(), {}).result()
-        return reply if isinstance(reply, Description) else None
+        return self._started().describe()
 
     def close(self) -> None:
         with self._starting:
             dispatcher, self._dispatcher = self._dispatcher, None
         if dispatcher is not None:
             self._finalizer()
+
+    def _measure(self, job: Job, timing: Timing) -> MeasureResult:
+        if job.devices_lost:
+            self._devices_lost[_name(job.program)] = job.devices_lost
+        else:
+            self._devices_lost.pop(_name(job.program), None)
+        return super()._measure(job, timing)
 
     def _width(self) -> int:
         self.n_parallel = self._started().width
@@ -84,6 +94,11 @@ class RPCRunner(Runner):
         dispatcher = self._dispatcher if ours else self._started()
         if dispatcher is None:
             raise TunefarmError("The runner was closed during the measurement.")
-        reply = dispatcher.submit(request, blobs).result()
+        lost = self._devices_lost.get(_name(request.program), 0) if isinstance(request, Measure) else 0
+        reply = dispatcher.submit(request, blobs, lost).result()
         self.n_parallel = dispatcher.width
         return reply
+
+
+def _name(program: Program) -> str:
+    return program_seal(program.blob, program.knobs)

@@ -17,6 +17,7 @@ from tunefarm.device.timer import LINE_FLUSHES
 from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.requests import (
     Check,
+    Control,
     Description,
     Measure,
     Measured,
@@ -33,6 +34,7 @@ from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.rpc.failures import DeviceLost, StockSessionEnded, last_line
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
+from tunefarm.support.surroundings import MachineFault
 from tunefarm.timing.settings import Timing
 from tunefarm.tvm_api import rpc, runtime
 
@@ -85,6 +87,13 @@ class StockDevice(RequestHandler, Backend):
                 f"{request.meter!r}. Run `tunefarm device` there."
             )
         return Reading(value=EnvironmentInfo("", "", {}, (), self.describe().fingerprint))
+
+    def try_surroundings(self, request: Control, arena: Arena) -> None:
+        try:
+            self.remote.upload("tunefarm-control", bytes(request.artifact_bytes))
+        except Exception as error:
+            self.remote.path_of("")  # Raises if the session itself has gone.
+            raise MachineFault(f"{last_line(error)}. Check the server's temporary folder.") from None
 
     def perform(self, request: Work) -> Reply:
         self.suspect = request.program if isinstance(request, Measure | Check) else None
