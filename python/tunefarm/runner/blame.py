@@ -103,7 +103,7 @@ class RunJudge:
     ) -> Reply:
         """The device's reply, whose failures are the candidates' own. Raises MachineFault otherwise.
 
-        With `needs_control`, our own code is not control enough, and NoControl is raised for want of a kernel.
+        With `needs_control`, raises NoControl where no known-good kernel could serve as the control.
         """
         if isinstance(request, Measure) and request.incumbent:
             self._note(request.problem, request.incumbent.program, request.incumbent.seconds, blobs)

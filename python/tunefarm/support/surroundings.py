@@ -35,7 +35,7 @@ class MachineFault(SetupError):
 def memory_is_taken(
     root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
 ) -> bool:
-    """Whether others hold so much of the machine's or a cgroup's memory that a modest kernel could run out."""
+    """Whether others hold so much of the machine's or a cgroup's memory that a kernel could run out."""
     memory = psutil.virtual_memory()
     budgets = [(memory.total, memory.available), *_cgroup_budgets(root, membership)]
     return any(available < min(total // 4, _AMPLE_MEMORY_BYTES) for total, available in budgets)
