@@ -10,7 +10,7 @@ import typer
 
 from tunefarm._version import __version__
 from tunefarm.cli import commands
-from tunefarm.cli.options import warn
+from tunefarm.cli.options import add_command, warn
 from tunefarm.cli.settings import COMMANDS
 from tunefarm.support.errors import InputError, TunefarmError
 
@@ -51,7 +51,7 @@ def build_app(only: str | None = None) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command()(command)
+            add_command(app, command)
     return app
 
 

@@ -95,11 +95,11 @@ class LocalFarm(Closable):
 
     def _launch_device(self) -> subprocess.Popen[bytes]:
         cores = physical_cores(usable_cores())
-        hands = max(min(self._count, len(cores)), 1)
-        hand = ",".join(map(str, cores[len(self.devices) % hands :: hands]))
+        shares = max(min(self._count, len(cores)), 1)
+        own_cores = ",".join(map(str, cores[len(self.devices) % shares :: shares]))
         where = ["--tracker", self.address, f"--key={self.key}", "--port", "0", "--drain-timeout", "1"]
-        dealt = [] if "--cores" in self._device_arguments else ["--cores", hand]
-        self.devices.append(self._launch("device", *where, *dealt, *self._device_arguments))
+        pinning = [] if "--cores" in self._device_arguments else ["--cores", own_cores]
+        self.devices.append(self._launch("device", *where, *pinning, *self._device_arguments))
         return self.devices[-1]
 
     def _launch(self, *arguments: str) -> subprocess.Popen[bytes]:

@@ -1,6 +1,9 @@
 """Options and output that every command shares."""
 
+import dataclasses
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,6 +35,27 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object 
 SizeOption = Annotated[
     list[str] | None, typer.Option("--size", metavar="NAME=VALUE", help="Set a size; may be repeated.")
 ]
+
+
+def add_command(app: typer.Typer, command: Callable[..., None]) -> None:
+    """Gives it --config. A parameter whose type is a dataclass stands for an option for each field."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(each.annotation).parameters
+        for name, each in own.items()
+        if isinstance(each.annotation, type) and dataclasses.is_dataclass(each.annotation)
+    }
+
+    def run(**values: Any) -> None:
+        for name, fields in groups.items():
+            values[name] = own[name].annotation(**{field: values[field] for field in fields})
+        command(**{name: values[name] for name in own})
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    options = {key: each for name in own for key, each in groups.get(name, {name: own[name]}).items()}
+    options["config"] = inspect.Parameter("config", keyword, default=None, annotation=ConfigOption)
+    vars(run)["__signature__"] = inspect.Signature([each.replace(kind=keyword) for each in options.values()])
+    app.command(command.__name__, help=inspect.getdoc(command))(run)
 
 
 def parse_sizes(settings: list[str] | None, option: str = "--size") -> dict[str, Any]:

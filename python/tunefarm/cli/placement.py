@@ -20,6 +20,17 @@ TrackerOption = Annotated[
 ]
 KeyOption = Annotated[str | None, typer.Option(help="The devices' key. Default: TVM_TRACKER_KEY.")]
 TlsOption = Annotated[Path | None, typer.Option(metavar="FOLDER", help="This member's certificates.")]
+AddressOption = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="Default: TVM_TRACKER_HOST and _PORT, or 127.0.0.1:9190."),
+]
+HostOption = Annotated[
+    str, typer.Option(help="Address to listen on. Beyond loopback it needs --tls or --insecure.")
+]
+ServerTlsOption = Annotated[
+    Path | None, typer.Option(metavar="FOLDER", help="Admit only this farm's members; see `certs`.")
+]
+SilentOption = Annotated[bool, typer.Option("--silent", help="Log only warnings and errors.")]
 
 
 def open_runner(

@@ -8,13 +8,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 
-from tunefarm.cli.options import emit_json, parse_sizes, say, warn
+from tunefarm.cli.options import JsonOption, emit_json, say, warn
+from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
 from tunefarm.records.naming import time_text
 from tunefarm.support.errors import InputError, TunefarmError
 
@@ -22,11 +24,6 @@ EVENTS_VERSION = 1
 _POLL_SECONDS = 0.1
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh")
 
-EventsOption = Annotated[bool, typer.Option("--events", help="Print results as they come, as JSON Lines.")]
-WatchOption = Annotated[bool, typer.Option("--watch", help="Run again whenever a source file is saved.")]
-LogOption = Annotated[Path | None, typer.Option("--log", help="Append every measurement to this log.")]
-TimeoutOption = Annotated[float, typer.Option("--timeout", help="Seconds allowed for a set-up or a sample.")]
-CoresOption = Annotated[str | None, typer.Option("--cores", help="The cores to use, such as 2-3.")]
 ThreadsOption = Annotated[int | None, typer.Option("--threads", min=1, help="Threads for the workload.")]
 
 Listener = Callable[[dict[str, Any]], None]
@@ -41,10 +38,6 @@ class _ReaderGone(BaseException):
     pass
 
 
-def parse_knobs(option: str, settings: list[str] | None) -> dict[str, Any]:
-    return parse_sizes(settings, option)
-
-
 def check_output(output: Path | None, inputs: Sequence[Path | None], force: bool) -> None:
     """Refuses, before any work is spent, a file that would replace an input or the log, made or not."""
     from tunefarm.records.output import refuse_overwriting
@@ -57,38 +50,55 @@ def check_output(output: Path | None, inputs: Sequence[Path | None], force: bool
     refuse_overwriting(output, given, force)
 
 
-def run_study(
-    study: Callable[[Listener], _Result],
-    as_text: Callable[[_Result], str],
-    *,
-    passed: Callable[[_Result], bool] = lambda _: True,
-    files: Callable[[], Sequence[Path]],
-    as_json: bool,
-    events: bool,
-    watch: bool,
-) -> None:
-    """Runs and prints `study`: once, or with `watch` after every save of `files` or a source beside them."""
-    if as_json and events:
-        raise InputError("--json prints one object and --events a stream. Give one of them.")
-    listener = _print_event if events else _print_progress
+@dataclass(frozen=True)
+class StudyOptions:
+    """The options that compare, suite and scale share."""
 
-    def once() -> bool:
-        result = study(listener)
-        if events:
-            listener({"event": "result", **msgspec.to_builtins(result)})
-        else:
-            emit_json(result) if as_json else say(as_text(result))
-        return passed(result)
+    timeout: Annotated[float, typer.Option(help="Seconds allowed for a set-up or a sample.")] = 60.0
+    cores: Annotated[str | None, typer.Option(help="The cores to use, such as 2-3.")] = None
+    tracker: TrackerOption = None
+    key: KeyOption = None
+    tls: TlsOption = None
+    log: Annotated[Path | None, typer.Option(help="Append every measurement to this log.")] = None
+    events: Annotated[bool, typer.Option("--events", help="Print results as they come, as JSON Lines.")] = (
+        False
+    )
+    watch: Annotated[bool, typer.Option("--watch", help="Run again whenever a source file is saved.")] = False
+    as_json: JsonOption = False
 
-    try:
-        if watch:
-            _watch(once, files, listener)
-        with _reporting(listener if events else None), _interruptible(lambda: False):
-            succeeded = once()
-    except _ReaderGone:
-        raise BrokenPipeError from None
-    if not succeeded:
-        raise typer.Exit(1)
+    def run(
+        self,
+        study: Callable[..., _Result],
+        as_text: Callable[[_Result], str],
+        files: Callable[[], Sequence[Path]],
+        passed: Callable[[_Result], bool] = lambda _: True,
+    ) -> None:
+        """Runs and prints `study`: once, or with --watch after each save of `files` or a source beside them.
+
+        `study` is given the keyword arguments that every study takes.
+        """
+        if self.as_json and self.events:
+            raise InputError("--json prints one object and --events a stream. Give one of them.")
+        listener = _print_event if self.events else _print_progress
+
+        def once() -> bool:
+            result = study(timeout=self.timeout, log=self.log, on_event=listener, **placement)
+            if self.events:
+                listener({"event": "result", **msgspec.to_builtins(result)})
+            else:
+                emit_json(result) if self.as_json else say(as_text(result))
+            return passed(result)
+
+        try:
+            with study_placement(self.tracker, self.key, self.tls, self.cores) as placement:
+                if self.watch:
+                    _watch(once, files, listener)
+                with _reporting(listener if self.events else None), _interruptible(lambda: False):
+                    succeeded = once()
+        except _ReaderGone:
+            raise BrokenPipeError from None
+        if not succeeded:
+            raise typer.Exit(1)
 
 
 def _watch(once: Callable[[], bool], files: Callable[[], Sequence[Path]], listener: Listener) -> None:
@@ -158,13 +168,13 @@ def _interruptible(is_stale: Callable[[], bool]) -> Iterator[None]:
             raise reasons.pop()
 
     previous = signal.signal(signal.SIGUSR1, interrupt)
-    lookout = threading.Thread(target=look, daemon=True)
+    watcher = threading.Thread(target=look, daemon=True)
     try:
-        lookout.start()
+        watcher.start()
         yield
     finally:
         over.set()
-        lookout.join()
+        watcher.join()
         signal.signal(signal.SIGUSR1, previous)
 
 

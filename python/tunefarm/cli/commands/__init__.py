@@ -1,1 +1,1 @@
-"""One module a command. Each has register(app) and defers its heavy imports."""
+"""One module a command. Each has a function or an application of its own name, and defers heavy imports."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
 
 
 def certs(
@@ -21,7 +21,6 @@ def certs(
         typer.Option(metavar="NAME", help="A name of the status page's host, for browsers; may be repeated."),
     ] = None,
     days: Annotated[int, typer.Option(min=1, max=7300, help="How long the certificates last.")] = 825,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Make a farm's certificates for mutual TLS, or add members to it."""

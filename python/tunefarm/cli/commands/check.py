@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, emit_json, parse_sizes, say
+from tunefarm.cli.options import JsonOption, SizeOption, emit_json, parse_sizes, say
 
 
 def check(
@@ -13,7 +13,6 @@ def check(
     target: Annotated[str | None, typer.Option(help='Such as "llvm -mcpu=skylake", or JSON.')] = None,
     threads: Annotated[int | None, typer.Option(min=1, help="The kernel's threads.")] = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="Limit on loading it.")] = 600.0,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Load a workload and show its arguments, space and tolerances, or its mistake."""

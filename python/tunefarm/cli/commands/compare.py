@@ -1,13 +1,13 @@
 """`tunefarm compare`: two workloads, or one in two environments."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tunefarm.cli import streaming
-from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
-from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
+from tunefarm.cli.options import SizeOption, parse_sizes
 
 _PYTHON_HELP = "An interpreter, or a venv or conda folder."
 
@@ -28,45 +28,27 @@ def compare(
     margin: Annotated[float, typer.Option(help="The fraction within which two times are the same.")] = 0.02,
     max_pairs: Annotated[int, typer.Option(help="The most pairs of processes to run.")] = 21,
     seed: Annotated[int | None, typer.Option(help="Fixes the order in which the sides start.")] = None,
-    timeout: streaming.TimeoutOption = 60.0,
-    cores: streaming.CoresOption = None,
-    tracker: TrackerOption = None,
-    key: KeyOption = None,
-    tls: TlsOption = None,
-    log: streaming.LogOption = None,
-    events: streaming.EventsOption = False,
-    watch: streaming.WatchOption = False,
-    config: ConfigOption = None,
-    as_json: JsonOption = False,
+    *,
+    shared: streaming.StudyOptions,
 ) -> None:
     """Time B against A in paired rounds, and say whether they differ."""
     from tunefarm.report.comparison import comparison_text
     from tunefarm.studies import compare as study
 
-    with study_placement(tracker, key, tls, cores) as placement:
-        streaming.run_study(
-            lambda listener: study.compare(
-                a,
-                b,
-                python_a=python_a,
-                python_b=python_b,
-                knobs_a=streaming.parse_knobs("--knob-a", knob_a),
-                knobs_b=streaming.parse_knobs("--knob-b", knob_b),
-                tuned_b=tuned_b,
-                sizes=parse_sizes(size),
-                threads=threads,
-                instructions=instructions,
-                margin=margin,
-                max_pairs=max_pairs,
-                seed=seed,
-                timeout=timeout,
-                log=log,
-                on_event=listener,
-                **placement,
-            ),
-            comparison_text,
-            files=lambda: [Path(a), Path(b or a)],
-            as_json=as_json,
-            events=events,
-            watch=watch,
-        )
+    comparison = partial(
+        study.compare,
+        a,
+        b,
+        python_a=python_a,
+        python_b=python_b,
+        knobs_a=parse_sizes(knob_a, "--knob-a"),
+        knobs_b=parse_sizes(knob_b, "--knob-b"),
+        tuned_b=tuned_b,
+        sizes=parse_sizes(size),
+        threads=threads,
+        instructions=instructions,
+        margin=margin,
+        max_pairs=max_pairs,
+        seed=seed,
+    )
+    shared.run(comparison, comparison_text, files=lambda: [Path(a), Path(b or a)])

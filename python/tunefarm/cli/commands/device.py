@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
+from tunefarm.cli.placement import AddressOption, HostOption, ServerTlsOption, SilentOption
 from tunefarm.farm.address import LOOPBACK, parse_address, tracker_address
 
 
@@ -13,16 +14,11 @@ def device(
     key: Annotated[
         str, typer.Option(envvar="TVM_TRACKER_KEY", help="The name under which clients ask for this device.")
     ],
-    tracker: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Default: TVM_TRACKER_HOST and _PORT, or 127.0.0.1:9190."),
-    ] = None,
+    tracker: AddressOption = None,
     no_tracker: Annotated[
         bool, typer.Option("--no-tracker", help="Serve clients that connect directly and give the key.")
     ] = False,
-    host: Annotated[
-        str, typer.Option(help="Address to listen on. Beyond loopback it needs --tls or --insecure.")
-    ] = LOOPBACK,
+    host: HostOption = LOOPBACK,
     port: Annotated[int, typer.Option(min=0, max=65535, help="First port to try; 0 takes any.")] = 9090,
     port_end: Annotated[
         int | None, typer.Option(min=1, max=65536, help="Try ports below this one. Default: 100 of them.")
@@ -39,9 +35,7 @@ def device(
         list[str] | None,
         typer.Option(metavar="FILE.so", help="Load this first; repeat it, or join with ':'."),
     ] = None,
-    tls: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Admit only this farm's members; see `certs`.")
-    ] = None,
+    tls: ServerTlsOption = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Run code for anyone, beyond loopback too.")
     ] = False,
@@ -52,8 +46,7 @@ def device(
     drain_timeout: Annotated[
         int, typer.Option(min=0, metavar="SECONDS", help="How long a session may go on after SIGTERM.")
     ] = 60,
-    silent: Annotated[bool, typer.Option("--silent", help="Log only warnings and errors.")] = False,
-    config: ConfigOption = None,
+    silent: SilentOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Offer this machine, or parts of it, as devices to time kernels on."""

@@ -1,11 +1,11 @@
 """`tunefarm doctor`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
+from tunefarm.cli.placement import TlsOption
 from tunefarm.support.errors import InputError
 
 
@@ -15,8 +15,7 @@ def doctor(
         typer.Option(metavar="HOST:PORT", help="Try a round trip to each of this farm's devices instead."),
     ] = None,
     key: Annotated[str | None, typer.Option(help="Only the devices under this key.")] = None,
-    tls: Annotated[Path | None, typer.Option(metavar="FOLDER", help="This member's certificates.")] = None,
-    config: ConfigOption = None,
+    tls: TlsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check the compiler, linker, TVM, cache and cores, or a farm, and say how to mend each."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli.commands.log import ForceOption, LogArgument, TargetOption, WorkloadOption
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say, warn
+from tunefarm.cli.options import JsonOption, emit_json, say, warn
 
 WorkloadFileOption = Annotated[
     Path | None,
@@ -26,7 +26,6 @@ def export(
     workload_file: WorkloadFileOption = None,
     cross_compiler: CrossCompilerOption = None,
     force: ForceOption = False,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write the winner as a shared library, with its schedule or flags in a JSON file beside it."""

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say, warn
+from tunefarm.cli.options import JsonOption, add_command, emit_json, say, warn
+from tunefarm.records import convert as converting
+from tunefarm.records.log import Log
+from tunefarm.report import tables
 from tunefarm.support.errors import InputError, TunefarmError
 
 LogArgument = Annotated[
@@ -23,13 +26,8 @@ ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing 
 OutputOption = Annotated[Path, typer.Option("--output", "-o", help="Where to write; - for stdout.")]
 
 
-def summary(
-    path: LogArgument, strict: StrictOption = False, config: ConfigOption = None, as_json: JsonOption = False
-) -> None:
+def summary(path: LogArgument, strict: StrictOption = False, as_json: JsonOption = False) -> None:
     """Count the records by outcome and give each workload's best time."""
-    from tunefarm.records.log import Log
-    from tunefarm.report import tables
-
     found = Log(path, strict=strict).summary()
     emit_json(found) if as_json else say(tables.summary_text(found))
 
@@ -42,20 +40,15 @@ def best(
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write them as a small log.")] = None,
     force: ForceOption = False,
     strict: StrictOption = False,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show each workload's winner, preferring a confirmed one."""
-    from tunefarm.records.convert import write_winners
-    from tunefarm.records.log import Log
-    from tunefarm.report import tables
-
     piped = is_piped(output, as_json)
     log = Log(path, strict=strict)
     log.check_choice(workload, target)
     winners = log.winners(workload, target, top)
     if winners and output is not None:
-        warn(tables.written_text(write_winners(log, winners, output, force=force)))
+        warn(tables.written_text(converting.write_winners(log, winners, output, force=force)))
     if as_json:
         emit_json({"best": [tables.best_json(winner) for winner in winners]})
     if not winners:
@@ -69,13 +62,9 @@ def failures(
     workload: WorkloadOption = None,
     target: TargetOption = None,
     strict: StrictOption = False,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Group the failures by cause, with an example of each."""
-    from tunefarm.records.log import Log
-    from tunefarm.report import tables
-
     log = Log(path, strict=strict)
     log.check_choice(workload, target)
     groups = log.failures(workload, target)
@@ -91,16 +80,11 @@ def merge(
     output: OutputOption,
     force: ForceOption = False,
     strict: StrictOption = False,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Join logs into one of ours, with each record once."""
-    from tunefarm.records import convert
-    from tunefarm.records.log import Log
-    from tunefarm.report import tables
-
     piped = is_piped(output, as_json)
-    written = convert.merge([Log(path, strict=strict) for path in paths], output, force=force)
+    written = converting.merge([Log(path, strict=strict) for path in paths], output, force=force)
     emit_json(written) if as_json else (warn if piped else say)(tables.written_text(written))
 
 
@@ -115,17 +99,12 @@ def convert(
     target: TargetOption = None,
     force: ForceOption = False,
     strict: StrictOption = False,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a log in our format, as CSV, or as a MetaSchedule database."""
-    from tunefarm.records import convert
-    from tunefarm.records.log import Log
-    from tunefarm.report import tables
-
     piped = is_piped(output, as_json)
     log = Log(path, strict=strict)
-    written = convert.convert(log, output, to, workload=workload, target=target, force=force)
+    written = converting.convert(log, output, to, workload=workload, target=target, force=force)
     emit_json(written) if as_json else (warn if piped else say)(tables.written_text(written))
 
 
@@ -139,4 +118,4 @@ log = typer.Typer(
     help="Read, query, merge and convert tuning logs.", no_args_is_help=True, rich_markup_mode=None
 )
 for _command in (summary, best, failures, merge, convert):
-    log.command()(_command)
+    add_command(log, _command)

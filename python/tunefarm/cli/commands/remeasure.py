@@ -6,8 +6,10 @@ import typer
 
 from tunefarm.cli.commands.export import CrossCompilerOption, WorkloadFileOption
 from tunefarm.cli.commands.log import LogArgument, TargetOption, WorkloadOption
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
 from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_runner
+from tunefarm.records.naming import time_text
+from tunefarm.report import tables
 from tunefarm.support.errors import TunefarmError
 
 if TYPE_CHECKING:
@@ -29,7 +31,6 @@ def remeasure(
     cross_compiler: CrossCompilerOption = None,
     build_timeout: BuildTimeoutOption = 30.0,
     run_timeout: RunTimeoutOption = 10.0,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build the best records again, time them here or on a farm, and show recorded against present."""
@@ -52,25 +53,12 @@ def remeasure(
 
 
 def _text(comparison: "Comparison") -> str:
-    from tunefarm.records.naming import time_text
-    from tunefarm.report import tables
-
-    rows = [
-        [
-            str(record.line),
-            time_text(record.recorded_seconds),
-            time_text(record.present_seconds) if record.present_seconds else "failed",
-            f"{record.ratio:.2f}" if record.ratio else "",
-            tables.interval_text(record.interval),
-            record.error_msg
-            or ", ".join(
-                filter(
-                    None,
-                    ["fastest" * record.winner, "tied" * record.tied, "unchecked" * (not record.checked)],
-                )
-            ),
-        ]
-        for record in comparison.records
-    ]
+    rows = []
+    for record in comparison.records:
+        notes = ["fastest" * record.winner, "tied" * record.tied, "unchecked" * (not record.checked)]
+        present = time_text(record.present_seconds) if record.present_seconds else "failed"
+        times = [time_text(record.recorded_seconds), present, f"{record.ratio:.2f}" if record.ratio else ""]
+        remark = record.error_msg or ", ".join(filter(None, notes))
+        rows.append([str(record.line), *times, tables.interval_text(record.interval), remark])
     heading = f"{comparison.workload}  ({comparison.target})  {comparison.device}".rstrip()
     return f"{heading}\n{tables.table(['line', 'recorded', 'present', 'ratio', 'interval', ''], rows, 4)}\n"

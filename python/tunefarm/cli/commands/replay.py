@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
 
 
 def replay(
@@ -18,7 +18,6 @@ def replay(
     trials: Annotated[
         int | None, typer.Option(help="Stop each repeat here. Default: on reaching the best.")
     ] = None,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run a search strategy against a log in place of hardware, beside random search."""

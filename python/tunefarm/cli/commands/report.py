@@ -11,7 +11,7 @@ from tunefarm.cli.commands.log import (
     WorkloadOption,
     is_piped,
 )
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say, warn
+from tunefarm.cli.options import JsonOption, emit_json, say, warn
 
 
 def report(
@@ -21,7 +21,6 @@ def report(
     target: TargetOption = None,
     force: ForceOption = False,
     strict: StrictOption = False,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a log's charts and tables as one HTML file that works offline."""

@@ -1,16 +1,17 @@
 """`tunefarm repro`: one record, built and run again in the foreground."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tunefarm.cli.commands.export import WorkloadFileOption
 from tunefarm.cli.commands.log import LogArgument, TargetOption, WorkloadOption
 from tunefarm.cli.commands.remeasure import BuildTimeoutOption, RunTimeoutOption
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say, warn
-
-if TYPE_CHECKING:
-    from tunefarm.records.results import MeasureResult
+from tunefarm.cli.options import JsonOption, emit_json, say, warn
+from tunefarm.records.log import Log
+from tunefarm.records.naming import label, time_text
+from tunefarm.records.results import MeasureResult
+from tunefarm.report.tables import config_text
 
 
 def repro(
@@ -26,14 +27,10 @@ def repro(
     workload_file: WorkloadFileOption = None,
     build_timeout: BuildTimeoutOption = 30.0,
     run_timeout: RunTimeoutOption = 10.0,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Build and run one record again, uncached, with all the compiler's and the kernel's output."""
     from tunefarm.apply.repro import find_record, reproduce
-    from tunefarm.records.log import Log
-    from tunefarm.records.naming import label
-    from tunefarm.report.tables import config_text
 
     record = find_record(Log(path), which, workload, target)
     trial = record.trial
@@ -51,13 +48,12 @@ def repro(
         raise typer.Exit(1)
 
 
-def _json(result: "MeasureResult") -> dict[str, object]:
+def _json(result: MeasureResult) -> dict[str, object]:
     names = ("error_no", "error_msg", "stage", "cause", "seconds", "lower_bound", "checked")
     return {name: getattr(result, name) for name in names}
 
 
-def _text(result: "MeasureResult") -> str:
-    from tunefarm.records.naming import time_text
+def _text(result: MeasureResult) -> str:
 
     if result.seconds is None or not result.ok:
         return f"{result.error_no.name} (error {int(result.error_no)}). {result.error_msg}".rstrip()

@@ -1,13 +1,12 @@
 """`tunefarm scale`: sweep a size, and find the largest that fits."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tunefarm.cli import streaming
-from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
-from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
+from tunefarm.cli.options import SizeOption, parse_sizes
 from tunefarm.support.errors import require_positive
 
 
@@ -33,16 +32,8 @@ def scale(
     python: Annotated[
         str | None, typer.Option(metavar="EXE", help="An interpreter, or a venv or conda folder.")
     ] = None,
-    timeout: streaming.TimeoutOption = 60.0,
-    cores: streaming.CoresOption = None,
-    tracker: TrackerOption = None,
-    key: KeyOption = None,
-    tls: TlsOption = None,
-    log: streaming.LogOption = None,
-    events: streaming.EventsOption = False,
-    watch: streaming.WatchOption = False,
-    config: ConfigOption = None,
-    as_json: JsonOption = False,
+    *,
+    shared: streaming.StudyOptions,
 ) -> None:
     """Sweep a size, fit time and memory, and recommend the largest size within the limits."""
     from tunefarm.report.scale import scale_text
@@ -54,9 +45,9 @@ def scale(
         from tunefarm.report.scale_plot import plot_format, write_plot
 
         plot_format(plot)
-        streaming.check_output(plot, [Path(workload), log], force)
+        streaming.check_output(plot, [Path(workload), shared.log], force)
 
-    def study(listener: streaming.Listener) -> ScaleResult:
+    def study(**common: Any) -> ScaleResult:
         found = run_sweep(
             workload,
             parameter=parameter,
@@ -68,25 +59,16 @@ def scale(
             predict=predict or (),
             verify=verify,
             sizes=parse_sizes(size),
-            knobs=streaming.parse_knobs("--knob", knob),
+            knobs=parse_sizes(knob, "--knob"),
             threads=threads,
             python=python,
-            timeout=timeout,
-            log=log,
-            on_event=listener,
-            **placement,
+            **common,
         )
         if plot:
             write_plot(found, plot)
         return found
 
-    with study_placement(tracker, key, tls, cores) as placement:
-        streaming.run_study(
-            study,
-            scale_text,
-            passed=lambda found: bool(found.recommended) or not (memory_limit_mib or latency_limit_ms),
-            files=lambda: [Path(workload)],
-            as_json=as_json,
-            events=events,
-            watch=watch,
-        )
+    unlimited = not (memory_limit_mib or latency_limit_ms)
+    shared.run(
+        study, scale_text, lambda: [Path(workload)], lambda found: unlimited or bool(found.recommended)
+    )

@@ -1,20 +1,12 @@
 """`tunefarm status`"""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
+from tunefarm.cli.placement import AddressOption, TlsOption
 
 
 def status(
-    tracker: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Default: TVM_TRACKER_HOST and _PORT, or 127.0.0.1:9190."),
-    ] = None,
-    tls: Annotated[Path | None, typer.Option(metavar="FOLDER", help="This member's certificates.")] = None,
-    config: ConfigOption = None,
+    tracker: AddressOption = None,
+    tls: TlsOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show a farm's devices, queues, throughput and recent failures."""

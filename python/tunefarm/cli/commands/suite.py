@@ -1,13 +1,11 @@
 """`tunefarm suite`: a file of benchmarks, and a gate against a stored run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tunefarm.cli import streaming
-from tunefarm.cli.options import ConfigOption, JsonOption
-from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
 
 _TOLERANCE_HELP = "The growth that the gate allows, as a fraction."
 
@@ -29,16 +27,8 @@ def suite(
     retries: Annotated[int, typer.Option(min=0, help="Further attempts at a case that fails to run.")] = 1,
     csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the table as CSV too.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an existing CSV file.")] = False,
-    timeout: streaming.TimeoutOption = 60.0,
-    cores: streaming.CoresOption = None,
-    tracker: TrackerOption = None,
-    key: KeyOption = None,
-    tls: TlsOption = None,
-    log: streaming.LogOption = None,
-    events: streaming.EventsOption = False,
-    watch: streaming.WatchOption = False,
-    config: ConfigOption = None,
-    as_json: JsonOption = False,
+    *,
+    shared: streaming.StudyOptions,
 ) -> None:
     """Run a file of benchmarks side by side, and list what has regressed."""
     from tunefarm.report.suite import suite_csv, suite_text
@@ -47,9 +37,9 @@ def suite(
     from tunefarm.studies.suite_file import named_files
     from tunefarm.support.files import whole_file
 
-    streaming.check_output(csv, [*named_files(file), against, log], force)
+    streaming.check_output(csv, [*named_files(file), against, shared.log], force)
 
-    def study(listener: streaming.Listener) -> SuiteResult:
+    def study(**common: Any) -> SuiteResult:
         found = run_suite(
             file,
             only=only or (),
@@ -61,23 +51,11 @@ def suite(
             memory_tolerance=memory_tolerance,
             allow_missing=allow_missing,
             retries=retries,
-            timeout=timeout,
-            log=log,
-            on_event=listener,
-            **placement,
+            **common,
         )
         if csv:
             with whole_file(csv) as output:
                 output.write(suite_csv(found).encode())
         return found
 
-    with study_placement(tracker, key, tls, cores) as placement:
-        streaming.run_study(
-            study,
-            suite_text,
-            passed=lambda found: found.passed,
-            files=lambda: named_files(file),
-            as_json=as_json,
-            events=events,
-            watch=watch,
-        )
+    shared.run(study, suite_text, files=lambda: named_files(file), passed=lambda found: found.passed)

@@ -1,18 +1,16 @@
 """`tunefarm tracker`"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, emit_json, say
+from tunefarm.cli.options import JsonOption, emit_json, say
+from tunefarm.cli.placement import HostOption, ServerTlsOption, SilentOption
 from tunefarm.farm.address import LOOPBACK, TRACKER_PORT, format_address
 
 
 def tracker(
-    host: Annotated[
-        str, typer.Option(help="Address to listen on. Beyond loopback it needs --tls or --insecure.")
-    ] = LOOPBACK,
+    host: HostOption = LOOPBACK,
     port: Annotated[int, typer.Option(min=0, max=65535, help="Port; 0 takes any free one.")] = TRACKER_PORT,
     port_end: Annotated[
         int | None, typer.Option(min=1, max=65536, help="If --port is taken, try those below this one.")
@@ -20,13 +18,10 @@ def tracker(
     http_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="Serve the status page, /metrics and /healthz here.")
     ] = None,
-    tls: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Admit only this farm's members; see `certs`.")
-    ] = None,
+    tls: ServerTlsOption = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Admit anyone, beyond loopback too.")] = False,
     max_connections: Annotated[int, typer.Option(min=1, help="Of devices and clients together.")] = 16_384,
-    silent: Annotated[bool, typer.Option("--silent", help="Log only warnings and errors.")] = False,
-    config: ConfigOption = None,
+    silent: SilentOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Run the tracker, which hands devices out to clients."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, emit_json, parse_sizes, say, warn
+from tunefarm.cli.options import JsonOption, SizeOption, emit_json, parse_sizes, say, warn
 from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_builder, open_runner
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 
@@ -52,7 +52,6 @@ def tune(
     cross_compiler: Annotated[str | None, _option("The C compiler for another architecture.")] = None,
     dask: Annotated[str | None, _option("Build on this Dask cluster.", "ADDRESS")] = None,
     output: Annotated[Path | None, _option("For a model: write the compiled library here.")] = None,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search for a workload's fastest configuration. The same command resumes an interrupted run."""
