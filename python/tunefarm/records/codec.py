@@ -1,5 +1,6 @@
 """Our own lines to and from bytes."""
 
+import contextlib
 import json
 import math
 import os
@@ -77,11 +78,8 @@ def decode(data: bytes, name: str) -> Line:
     try:
         line = _decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        try:
-            version = msgspec.json.decode(data, type=_Versioned).tunefarm
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            version = FORMAT_VERSION
-        check_version(version, name)
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            check_version(msgspec.json.decode(data, type=_Versioned).tunefarm, name)
         raise BadRecord(str(error)) from None
     check_version(line.version, name)
     return line

@@ -1,12 +1,11 @@
 """Logs written again: merged, cut down to their winners, as CSV, or as a MetaSchedule database."""
 
 import base64
-import binascii
 import codecs
 import contextlib
 import csv
 import gzip
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -27,7 +26,7 @@ from tunefarm.records.lines import (
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target
 from tunefarm.records.output import refuse_overwriting
-from tunefarm.records.queries import Best, standing_confirmations
+from tunefarm.records.queries import Best, select, standing_confirmations
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.files import whole_file
 
@@ -85,43 +84,28 @@ def convert(
     for file in [output / WORKLOAD_FILE, output / RECORD_FILE] if to == "metaschedule" else [output]:
         refuse_overwriting(file, [log.path], force)
     log.check_choice(workload, target)
-    selection = _Selection(log, workload, target)
+
+    def chosen() -> Iterator[Line]:
+        return select(log.lines(), workload, target)
+
     if to == "metaschedule":
-        return _write_database(selection, output)
-    return _write_csv(selection, output) if to == "csv" else _write_lines(selection.lines(), output)
+        return _write_database(log, chosen, output)
+    return _write_csv(chosen, output) if to == "csv" else _write_lines(chosen(), output)
 
 
-class _Selection:
-    def __init__(self, log: Log, workload: str | None, target: Target | None) -> None:
-        self.log, self._workload, self._target = log, workload, target
-        self._infos: dict[str, WorkloadInfo] = {}
-        self._wanted: dict[str, bool] = {}
+def _confirmed_seconds(lines: Iterable[Line]) -> dict[str, float]:
+    """By trial id."""
+    standing = standing_confirmations(lines).values()
+    return {one.trial: one.seconds for each in standing for one in each.finalists}
 
-    def info(self, key: str) -> WorkloadInfo:
-        return self._infos.get(key) or naming.unknown_workload(key)
 
-    def lines(self) -> Iterator[Line]:
-        for line in self.log.lines():
-            if isinstance(line, WorkloadInfo):
-                self._infos.setdefault(line.key, line)
-            if isinstance(line, Run) or self._wants(
-                line.key if isinstance(line, WorkloadInfo) else line.workload
-            ):
-                yield line
-
-    def survey(self) -> tuple[dict[str, float], list[str]]:
-        """Confirmed seconds by trial id, and the names of all knobs."""
-        standing = standing_confirmations(self.lines()).values()
-        knobs = dict.fromkeys(knob for trial in self.trials() for knob in trial.config)
-        return {one.trial: one.seconds for each in standing for one in each.finalists}, list(knobs)
-
-    def trials(self) -> Iterator[Trial]:
-        return (line for line in self.lines() if isinstance(line, Trial))
-
-    def _wants(self, key: str) -> bool:
-        if key not in self._wanted:
-            self._wanted[key] = naming.matches(self.info(key), self._workload, self._target)
-        return self._wanted[key]
+def _described_trials(lines: Iterable[Line]) -> Iterator[tuple[WorkloadInfo, Trial]]:
+    infos: dict[str, WorkloadInfo] = {}
+    for line in lines:
+        if isinstance(line, WorkloadInfo):
+            infos.setdefault(line.key, line)
+        elif isinstance(line, Trial):
+            yield infos.get(line.workload) or naming.unknown_workload(line.workload), line
 
 
 @contextlib.contextmanager
@@ -155,7 +139,7 @@ def _write_lines(lines: Iterable[Line], output: Path, once_each: bool = False) -
     return Written(output=str(output), format="tunefarm", records=records, left_out=repeats)
 
 
-def _cell(value: Any) -> Any:
+def csv_cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; a leading quote keeps it text."""
     if isinstance(value, list | tuple | dict):
         return msgspec.json.encode(value).decode()
@@ -164,14 +148,15 @@ def _cell(value: Any) -> Any:
     return value
 
 
-def _write_csv(selection: _Selection, output: Path) -> Written:
-    confirmed, knobs = selection.survey()
+def _write_csv(read: Callable[[], Iterator[Line]], output: Path) -> Written:
+    confirmed = _confirmed_seconds(read())
+    knobs = dict.fromkeys(knob for _, trial in _described_trials(read()) for knob in trial.config)
     records = 0
     with _packed_if_asked(output) as file:
         writer = csv.writer(codecs.getwriter("utf-8")(file))
         writer.writerow([*_CSV_COLUMNS, *(f"config.{knob}" for knob in knobs)])
-        for trial in selection.trials():
-            info, result = selection.info(trial.workload), trial.result
+        for info, trial in _described_trials(read()):
+            result = trial.result
             fields = [
                 *(trial.id, info.key, naming.label(info), naming.target_text(info.target)),
                 *(int(result.error_no), result.stage, result.cause, result.seconds),
@@ -180,32 +165,30 @@ def _write_csv(selection: _Selection, output: Path) -> Written:
                 *(result.timestamp or None, result.device, result.error_msg, result.costs or None),
                 *map(trial.config.get, knobs),
             ]
-            writer.writerow(map(_cell, fields))
+            writer.writerow(map(csv_cell, fields))
             records += 1
     return Written(output=str(output), format="csv", records=records)
 
 
 def _check_loadable(info: WorkloadInfo, module: str) -> None:
-    try:
-        graph = base64.b64decode(module)
-    except (binascii.Error, ValueError):
-        graph = b""
-    if b'"root_index"' not in graph:
-        raise InputError(
-            f"The program of {info.name} was saved by an older TVM, and TVM 0.27 cannot load it. "
-            "Convert to tunefarm or csv instead, or tune that workload again."
-        )
+    with contextlib.suppress(ValueError):
+        if b'"root_index"' in base64.b64decode(module):
+            return
+    raise InputError(
+        f"The program of {info.name} was saved by an older TVM, and TVM 0.27 cannot load it. "
+        "Convert to tunefarm or csv instead, or tune that workload again."
+    )
 
 
-def _write_database(selection: _Selection, folder: Path) -> Written:
-    confirmed, _ = selection.survey()
+def _write_database(log: Log, read: Callable[[], Iterator[Line]], folder: Path) -> Written:
+    confirmed = _confirmed_seconds(read())
     # TVM ranks by run times alone. Holding a lucky first timing just behind our winner makes it agree.
-    leaders = {best.workload.key: best for best in selection.log.winners() if best.confirmed}
+    leaders = {best.workload.key: best for best in log.winners() if best.confirmed}
     positions: dict[tuple[str, str], int] = {}
     records = left_out = 0
     with whole_file(folder / RECORD_FILE) as record_file, whole_file(folder / WORKLOAD_FILE) as workload_file:
-        for trial in selection.trials():
-            info, result = selection.info(trial.workload), trial.result
+        for info, trial in _described_trials(read()):
+            result = trial.result
             if info.module is None or not trial.recipe.get("trace") or result.lower_bound:
                 left_out += 1
                 continue
@@ -221,7 +204,7 @@ def _write_database(selection: _Selection, folder: Path) -> Written:
             records += 1
         if not records:
             raise InputError(
-                f"{selection.log.path} has no trial with both a TIR module and a trace, which a MetaSchedule "
+                f"{log.path} has no trial with both a TIR module and a trace, which a MetaSchedule "
                 f"database needs. Convert to tunefarm or csv instead; for a database, keep {WORKLOAD_FILE} "
                 "beside its records."
             )

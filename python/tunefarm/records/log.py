@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol
 
 import msgspec
 
@@ -19,6 +19,7 @@ from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.reader import Reader
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.source import Damage, Source
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError
 
 __all__ = ["Best", "FailureGroup", "Log", "Summary"]
@@ -68,7 +69,7 @@ def line_for(trial: Trial) -> Trial | FarmFault:
     )
 
 
-class Log:
+class Log(Closable):
     """A tuning log in any known format; only ours can be added to. "-" is standard input.
 
     Reading never creates the file. A damaged line is skipped and reported to the "tunefarm" logger, or with
@@ -86,12 +87,6 @@ class Log:
 
     def __repr__(self) -> str:
         return f"Log({str(self.path)!r})"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def close(self) -> None:
         """Flushes what was written to the disk itself. Other processes see each line as it is written."""
@@ -132,16 +127,7 @@ class Log:
         return self._reader().lines()
 
     def trials(self, workload: str | None = None, target: Target | None = None) -> Iterator[Trial]:
-        wanted: dict[str, bool] = {}
-        for line in self.lines():
-            if isinstance(line, WorkloadInfo):
-                wanted[line.key] = naming.matches(line, workload, target)
-            elif isinstance(line, Trial):
-                if line.workload not in wanted:
-                    stand_in = naming.unknown_workload(line.workload)
-                    wanted[line.workload] = naming.matches(stand_in, workload, target)
-                if wanted[line.workload]:
-                    yield line
+        return (line for line in queries.select(self.lines(), workload, target) if isinstance(line, Trial))
 
     def workloads(self) -> list[WorkloadInfo]:
         infos: dict[str, WorkloadInfo] = {}

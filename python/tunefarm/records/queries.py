@@ -127,6 +127,19 @@ def summarise(reader: Reader) -> Summary:
     )
 
 
+def select(lines: Iterable[Line], workload: str | None, target: naming.Target | None) -> Iterator[Line]:
+    """The lines of the workloads that match, and every run."""
+    wanted: dict[str, bool] = {}
+    for line in lines:
+        key = line.key if isinstance(line, WorkloadInfo) else getattr(line, "workload", "")
+        if isinstance(line, WorkloadInfo):
+            wanted[key] = naming.matches(line, workload, target)
+        elif key not in wanted:
+            wanted[key] = naming.matches(naming.unknown_workload(key), workload, target)
+        if wanted[key] or isinstance(line, Run):
+            yield line
+
+
 def standing_confirmations(lines: Iterable[object]) -> dict[str, Confirmation]:
     """By workload."""
     boards: defaultdict[str, Leaderboard] = defaultdict(Leaderboard)

@@ -273,9 +273,7 @@ def _parse(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        try:
-            if b"NaN" in data or b"Infinity" in data:  # Python writes these, though JSON lacks them.
+        if b"NaN" in data or b"Infinity" in data:  # Python writes these, though JSON lacks them.
+            with contextlib.suppress(ValueError):
                 return json.loads(data)
-        except ValueError:
-            pass
         raise _NotJson(f"not valid JSON ({error})") from None

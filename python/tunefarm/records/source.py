@@ -59,22 +59,6 @@ class Damage:
                 logging.getLogger("tunefarm").warning(printable(note))
 
 
-class _Rereader(io.RawIOBase):
-    """Its own position in a shared file."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._offset = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = os.pread(self._file.fileno(), len(buffer), self._offset)
-        buffer[: len(data)] = data
-        self._offset += len(data)
-        return len(data)
-
-
 class Source:
     """A file that can be read many times. Standard input ("-") and pipes are copied aside for that."""
 
@@ -115,7 +99,7 @@ class Source:
                     self._copy = self._copy_of(pipe)
             else:
                 return open(self.path, "rb")
-        return io.BufferedReader(_Rereader(self._copy))
+        return open(f"/proc/self/fd/{self._copy.fileno()}", "rb")  # Unlike a dup, it has its own position.
 
     def _copy_of(self, stream: IO[bytes]) -> IO[bytes]:
         copy = tempfile.TemporaryFile(prefix="tunefarm-")  # noqa: SIM115 - lives as long as the source

@@ -1,5 +1,6 @@
 """The report: one HTML file with no script and nothing to fetch."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from importlib import resources
@@ -16,7 +17,7 @@ from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.queries import Best, Summary, group_failures
 from tunefarm.report import analysis, plots
 from tunefarm.report.markup import Markup, element, table
-from tunefarm.report.tables import config_text, counted, failure_text, interval_text
+from tunefarm.report.tables import config_text, counted, failure_text, interval_text, summary_counts
 from tunefarm.search.evaluation import held_out_scores, pairwise_accuracy
 from tunefarm.support.files import whole_file
 
@@ -93,23 +94,16 @@ def write_report(
 
 
 def _is_report(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with open(path, "rb") as file:
-            head = file.read(1024)
-    except OSError:
-        return False
+    head = b""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                head = file.read(1024)
     return head.startswith(b"<!doctype html>") and _TITLE.encode() in head
 
 
 def _banner(name: str, summary: Summary) -> Markup:
-    facts = [f"{summary.format} log", counted(summary.records, "record")]
-    facts.append(counted(len(summary.workloads), "workload"))
-    if summary.farm_faults:
-        facts.append(counted(summary.farm_faults, "farm fault"))
-    if summary.skipped:
-        facts.append(f"{counted(summary.skipped, 'damaged line')} skipped")
+    facts = [f"{summary.format} log", *summary_counts(summary)]
     return element("header", element("h1", name), element("p", " \N{MIDDLE DOT} ".join(facts)))
 
 

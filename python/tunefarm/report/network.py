@@ -17,20 +17,8 @@ _ENDINGS = {
 
 
 def network_json(result: ModelResult) -> dict[str, Any]:
-    return {
-        "model": result.model,
-        "target": target_text(result.target),
-        "trials": result.trials,
-        "statuses": result.statuses,
-        "errors": result.errors,
-        "baseline": dataclasses.asdict(result.baseline),
-        "best": dataclasses.asdict(result.best),
-        "speedup": result.speedup,
-        "tasks": [_task_json(task) for task in result.tasks],
-        "stopped": result.stopped,
-        "log": result.log,
-        "output": result.output,
-    }
+    named = {"target": target_text(result.target), "tasks": [_task_json(task) for task in result.tasks]}
+    return {**dataclasses.asdict(result), **named, "speedup": result.speedup}
 
 
 def network_text(result: ModelResult) -> str:

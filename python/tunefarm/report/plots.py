@@ -135,11 +135,16 @@ def _time_axis(axes: Axes) -> None:
 
 
 @contextlib.contextmanager
+def styled_figure(width: float, height: float, dpi: int | None = None) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A browser draws SVG text with its own fonts.
+        yield Figure(figsize=(width, height), dpi=dpi, layout="constrained")
+
+
+@contextlib.contextmanager
 def _chart(width: float, height: float) -> Iterator[tuple[Axes, io.StringIO]]:
     """Axes to draw on, and a buffer that holds the SVG once the block ends."""
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text, with its fonts.
-        figure = Figure(figsize=(width, height), layout="constrained")
+    with styled_figure(width, height) as figure:
         svg, document = io.StringIO(), io.StringIO()
         yield figure.add_subplot(), svg
         figure.savefig(document, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

@@ -1,18 +1,15 @@
 """A sweep as a picture: time, throughput and peak memory by size."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tunefarm.records.naming import time_text
-from tunefarm.report.plots import _ACCENT, _FAILED, _INK, _POINT, _STYLE
+from tunefarm.report.plots import _ACCENT, _FAILED, _INK, _POINT, styled_figure
 from tunefarm.report.suite import bytes_text
 from tunefarm.studies.scale import ScaleResult
 from tunefarm.support.errors import InputError
@@ -36,9 +33,7 @@ def write_plot(found: ScaleResult, path: Path) -> None:
         seconds = found.time.at(size)
         return size / seconds if seconds else None
 
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure = Figure(figsize=(11.5, 3.9), dpi=120, layout="constrained")
+    with styled_figure(11.5, 3.9, dpi=120) as figure:
         figure.suptitle(printable(found.workload)[:100], x=0.01, ha="left", fontsize=12)
         time, rate, memory = figure.subplots(1, 3, sharex=True)
         _panel(time, found, "Time", "seconds", found.time.at)

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+from tunefarm.records.convert import csv_cell
 from tunefarm.records.naming import time_text
 from tunefarm.report.tables import config_text, counted, table
 from tunefarm.studies.gate import Gate, Regression
@@ -74,7 +75,4 @@ def suite_csv(found: SuiteResult) -> str:
 
 def _cell(value: Any) -> Any:
     value = config_text(value) if isinstance(value, dict) else value
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet would run text that begins like a formula.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return csv_cell(printable(value)) if isinstance(value, str) else value

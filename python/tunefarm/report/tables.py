@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from tunefarm.records.convert import Written
 from tunefarm.records.naming import label, target_text, time_text, value_text
 from tunefarm.records.queries import Best, FailureGroup, Summary
@@ -35,13 +37,17 @@ def interval_text(interval: tuple[float, float] | None) -> str:
     return f"{time_text(interval[0])} to {time_text(interval[1])}" if interval else ""
 
 
-def summary_text(summary: Summary) -> str:
-    heading = f"{summary.format} log: {counted(summary.records, 'record')}"
-    heading += f", {counted(len(summary.workloads), 'workload')}"
+def summary_counts(summary: Summary) -> list[str]:
+    counts = [counted(summary.records, "record"), counted(len(summary.workloads), "workload")]
     if summary.farm_faults:
-        heading += f", {counted(summary.farm_faults, 'farm fault')}"
+        counts.append(counted(summary.farm_faults, "farm fault"))
     if summary.skipped:
-        heading += f", {counted(summary.skipped, 'damaged line')} skipped"
+        counts.append(f"{counted(summary.skipped, 'damaged line')} skipped")
+    return counts
+
+
+def summary_text(summary: Summary) -> str:
+    heading = f"{summary.format} log: {', '.join(summary_counts(summary))}"
     outcomes = [
         [f"{count:,}", str(number), OUTCOMES[MeasureErrorNo(number)]]
         for number, count in summary.errors.items()
@@ -103,15 +109,8 @@ def failure_text(group: FailureGroup) -> str:
 
 def failure_json(group: FailureGroup) -> dict[str, Any]:
     result = group.example.result
-    return {
-        "error_no": group.error_no,
-        "error": group.error,
-        "stage": group.stage,
-        "cause": group.cause,
-        "count": group.count,
-        "seconds_spent": group.seconds_spent,
-        "example": {"config": group.example.config, "message": result.error_msg, "output": result.output},
-    }
+    example = {"config": group.example.config, "message": result.error_msg, "output": result.output}
+    return {**msgspec.structs.asdict(group), "example": example}
 
 
 def failures_text(groups: Sequence[FailureGroup]) -> str:
