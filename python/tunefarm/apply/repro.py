@@ -13,6 +13,7 @@ import msgspec
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder import worker
 from tunefarm.builder.cache import ArtifactCache
+from tunefarm.builder.local import unfinished_build
 from tunefarm.checking.arguments import Blobs
 from tunefarm.device.supervisor import Supervisor
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, WorkloadLike
@@ -25,7 +26,6 @@ from tunefarm.records import naming
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.results import BuildResult, MeasureResult
-from tunefarm.records.status import Cause, MeasureErrorNo
 from tunefarm.runner.base import Runner
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.support.text import printable
@@ -80,7 +80,7 @@ def reproduce(
     require_positive(build_timeout=build_timeout, run_timeout=run_timeout)
     rebuilder = Rebuilder(record.info, workload_file)
     with Scratch() as scratch:
-        order = _LoudOrder(rebuilder.order(record.trial))
+        order = _VerboseOrder(rebuilder.order(record.trial))
         with Worker(preload=order.preload, env=WORKER_ENVIRONMENT, stdout=2, stderr=2) as compiler:
             build = _build(compiler, order, scratch.path, build_timeout)
             if build.error_no:
@@ -93,18 +93,12 @@ def reproduce(
 def _build(compiler: Worker, order: worker.Order, folder: Path, timeout: float) -> BuildResult:
     try:
         return compiler.call(worker.build, order, Toolchain(), ArtifactCache.at(folder), timeout=timeout)
-    except TaskTimeout as error:
-        message = f"TIMEOUT: still building after {timeout:g} s. If it needs longer, raise --build-timeout."
-        return worker.failed_build(
-            MeasureErrorNo.BUILD_TIMEOUT, Cause.TIMEOUT, message, error.output, timeout
-        )
-    except WorkerDied as error:
-        cause, message = Cause.SIGNAL if error.signal else Cause.EXIT, f"The compiler did not finish. {error}"
-        return worker.failed_build(MeasureErrorNo.COMPILE_HOST, cause, message, error.output, 0.0)
+    except (TaskTimeout, WorkerDied) as error:
+        return unfinished_build(error, error.output, compiler.seconds, timeout)
 
 
 @dataclass(frozen=True)
-class _LoudOrder:
+class _VerboseOrder:
     """Prints how it is built, and the whole of any error, of which a record keeps only the tail."""
 
     order: worker.Order

@@ -69,27 +69,29 @@ class LocalBuilder(Builder):
             return msgspec.structs.replace(build, time_cost=own_seconds)
         except TunefarmError:
             raise
-        except TaskTimeout:
-            error_no, cause = MeasureErrorNo.BUILD_TIMEOUT, Cause.TIMEOUT
-            message = (
-                f"TIMEOUT: still building after the limit of {limit:g} s. "
-                "If it needs longer, raise --build-timeout."
-            )
-            if limit < self.timeout:
-                cause = Cause.SLOW_BUILD
-                message = (
-                    f"Given up after {limit:.2g} s, far longer than other builds take. "
-                    "Give --build-timeout to wait for every build."
-                )
-        except WorkerDied as error:
-            error_no, message = MeasureErrorNo.COMPILE_HOST, f"The compiler did not finish. {error}"
-            cause = (
-                Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL if error.signal else Cause.EXIT
-            )
         except BaseException as error:
-            error_no, cause, message = (
-                MeasureErrorNo.UNKNOWN_ERROR,
-                Cause.EXCEPTION,
-                f"{type(error).__name__}: {error}",
-            )
-        return worker.failed_build(error_no, cause, message, task.output, task.seconds)
+            return unfinished_build(error, task.output, task.seconds, limit, given_up=limit < self.timeout)
+
+
+def unfinished_build(
+    error: BaseException, output: str, seconds: float, limit: float, given_up: bool = False
+) -> BuildResult:
+    """The result of a build whose worker gave no answer."""
+    error_no, cause = MeasureErrorNo.UNKNOWN_ERROR, Cause.EXCEPTION
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, WorkerDied):
+        error_no, cause = MeasureErrorNo.COMPILE_HOST, error.cause
+        message = f"The compiler did not finish. {error}"
+    elif isinstance(error, TaskTimeout) and given_up:
+        error_no, cause = MeasureErrorNo.BUILD_TIMEOUT, Cause.SLOW_BUILD
+        message = (
+            f"Given up after {limit:.2g} s, far longer than other builds take. "
+            "Give --build-timeout to wait for every build."
+        )
+    elif isinstance(error, TaskTimeout):
+        error_no, cause = MeasureErrorNo.BUILD_TIMEOUT, Cause.TIMEOUT
+        message = (
+            f"TIMEOUT: still building after the limit of {limit:g} s. "
+            "If it needs longer, raise --build-timeout."
+        )
+    return worker.failed_build(error_no, cause, message, output, seconds)

@@ -4,7 +4,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from tunefarm.farm.wire import Code, ProtocolError
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import SetupError
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.05
 
 
@@ -58,8 +59,7 @@ class TrackerClient(Closable):
                 return msgspec.convert(self._ask([Code.STATUS])[1], FarmStatus)
             return FarmStatus.of_summary(self._ask([Code.SUMMARY])[1])
 
-        status: FarmStatus = self._connected(ask)
-        return status
+        return self._connected(ask)
 
     def lease(
         self,
@@ -84,8 +84,7 @@ class TrackerClient(Closable):
                 return None
             return msgspec.convert(reply[1], Lease) if reply[0] == wire.SUCCESS else None
 
-        lease: Lease | None = self._connected(ask)
-        return lease
+        return self._connected(ask)
 
     def report(self, address: str, *, failure: str | None = None, measured: int = 0) -> None:
         """Tells the tracker how a device did. A stock tracker has no use for it."""
@@ -97,7 +96,7 @@ class TrackerClient(Closable):
             self._socket.close()
             self._socket = None
 
-    def _connected(self, action: Callable[[], Any]) -> Any:
+    def _connected(self, action: Callable[[], T]) -> T:
         try:
             if self._socket is not None:
                 try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tunefarm.records.status import Cause
 from tunefarm.support.errors import TunefarmError
 
 
@@ -30,6 +31,10 @@ class WorkerDied(ChildProcessError):
         self.exit_code = exit_code
         self.out_of_memory = out_of_memory
         self.output = output
+
+    @property
+    def cause(self) -> Cause:
+        return Cause.OUT_OF_MEMORY if self.out_of_memory else Cause.SIGNAL if self.signal else Cause.EXIT
 
 
 class RemoteTraceback(Exception):

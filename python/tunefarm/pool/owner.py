@@ -1,6 +1,7 @@
 """What both kinds of worker are: the owner of at most one process at a time."""
 
 import threading
+from collections.abc import Callable
 
 from tunefarm.pool import checks
 from tunefarm.pool.child import Child
@@ -37,6 +38,14 @@ class ProcessOwner(Closable):
         if self._child is not None:
             self._child.end()
             self._child = None
+
+    def _if_idle(self, action: Callable[[], object]) -> None:
+        """Does nothing while another thread is in a call."""
+        if self._calling.acquire(blocking=False):
+            try:
+                action()
+            finally:
+                self._calling.release()
 
     def _check_open(self) -> None:
         if self._closed:

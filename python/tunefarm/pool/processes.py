@@ -125,17 +125,17 @@ def kill_tree(pid: int) -> None:
     if pid <= 1 or pid == os.getpid():
         raise ValueError(f"kill_tree needs the id of another process, not {pid}.")
     deadline = time.monotonic() + DEATH_WAIT_SECONDS
-    doomed: set[int] = set()
+    targets: set[int] = set()
     fresh = {pid}
     try:
         while fresh and time.monotonic() < deadline:
-            doomed |= fresh
+            targets |= fresh
             send_signal(fresh, signals.SIGSTOP)
             stats = _stats(_all_pids() - {os.getpid()})
-            fresh = _beneath(doomed, stats) | {p for p, stat in stats.items() if stat.session in doomed}
-            fresh -= doomed
+            fresh = _beneath(targets, stats) | {p for p, stat in stats.items() if stat.session in targets}
+            fresh -= targets
     finally:
-        _kill_and_wait(doomed | fresh, deadline)
+        _kill_and_wait(targets | fresh, deadline)
 
 
 def kill_session(leader: int) -> None:
@@ -154,6 +154,15 @@ def kill_descendants(pid: int) -> None:
         if not running:
             return
         _kill_and_wait(running, deadline)
+
+
+def reap_children() -> list[tuple[int, int]]:
+    """The id and wait status of each child that has ended."""
+    reaped = []
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            reaped.append(child)
+    return reaped
 
 
 def kernel_oom_kills() -> int:

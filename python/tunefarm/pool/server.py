@@ -125,19 +125,11 @@ class _Server:
 
     def _reap(self) -> list[tuple[_Forked, int]]:
         dead = []
-        for pid, status in _reap_children():
+        for pid, status in processes.reap_children():
             self._preloads_children.discard(pid)
             if pid in self._workers:
                 dead.append((self._workers.pop(pid), os.waitstatus_to_exitcode(status)))
         return dead
-
-
-def _reap_children() -> list[tuple[int, int]]:
-    reaped = []
-    with contextlib.suppress(ChildProcessError):
-        while (child := os.waitpid(-1, os.WNOHANG))[0]:
-            reaped.append(child)
-    return reaped
 
 
 def _tell(lifeline: socket.socket, news: bytes) -> None:
@@ -149,7 +141,7 @@ def _clear_up_after(owner: int, folder: str) -> NoReturn:
     try:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         processes.kill_descendants(os.getpid())
-        _reap_children()
+        processes.reap_children()
         # The owner's sockets may close a moment before its locks are released.
         deadline = time.monotonic() + 2
         while os.getppid() == owner and time.monotonic() < deadline:

@@ -224,13 +224,8 @@ class StatefulWorker(ProcessOwner):
             output = self.output = child.take_output()
         if failure is None:
             return value
-        raise RemoteError(
-            f"{failure['kind']}: {failure['message']}",
-            kind=failure["kind"],
-            traceback=failure["traceback"],
-            places=failure["places"],
-            output=output,
-        ) from RemoteTraceback("\n" + failure["traceback"].rstrip())
+        remote = RemoteError(f"{failure['kind']}: {failure.pop('message')}", output=output, **failure)
+        raise remote from RemoteTraceback("\n" + remote.traceback.rstrip())
 
     def _exchange(self, child: Child, message: bytes, timeout: float | None) -> Any:
         if not self._greeted:
@@ -264,11 +259,7 @@ class StatefulWorker(ProcessOwner):
             child = self._child
         if child is not None:
             child.abort()
-            if self._calling.acquire(blocking=False):
-                try:
-                    child.end()
-                finally:
-                    self._calling.release()
+            self._if_idle(child.end)
 
     def restart(self) -> None:
         """Drops the process and all that it holds. The next request starts an empty one."""
@@ -291,10 +282,5 @@ def _name(name: str) -> str:
 
 
 def _lost(death: WorkerDied) -> StateLost:
-    return StateLost(
-        f"{death} All that the worker held is lost: restart it and load that again.",
-        signal=death.signal,
-        exit_code=death.exit_code,
-        out_of_memory=death.out_of_memory,
-        output=death.output,
-    )
+    facts = {name: getattr(death, name) for name in ("signal", "exit_code", "out_of_memory", "output")}
+    return StateLost(f"{death} All that the worker held is lost: restart it and load that again.", **facts)

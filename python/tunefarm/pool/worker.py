@@ -65,12 +65,7 @@ class Worker(ProcessOwner):
     def start(self) -> None:
         """Begins launching the process and running its initializer, without waiting for either."""
         self._check_open()
-        if self._calling.acquire(blocking=False):
-            try:
-                if not self.alive:
-                    self._launch(self._kills)
-            finally:
-                self._calling.release()
+        self._if_idle(lambda: self.alive or self._launch(self._kills))
 
     def call(
         self,
@@ -196,11 +191,7 @@ class Worker(ProcessOwner):
     def kill(self) -> None:
         """Ends the process and its descendants. A call in another thread raises WorkerDied."""
         self.abort()
-        if self._calling.acquire(blocking=False):
-            try:
-                self._discard()
-            finally:
-                self._calling.release()
+        self._if_idle(self._discard)
 
     def close(self) -> None:
         """Ends the process for good and lets go of the fork server. May be repeated."""

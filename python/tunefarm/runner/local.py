@@ -12,8 +12,7 @@ from tunefarm.device.cores import split_cores
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
 from tunefarm.protocol.requests import Measured, Reply, Work
-from tunefarm.records.failures import timed_out
-from tunefarm.records.results import MeasureResult
+from tunefarm.records.failures import CandidateFailure, timed_out
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
 from tunefarm.support.errors import InputError, require_positive
@@ -104,13 +103,8 @@ class _Lane:
         except WorkerDied as error:
             if self._worker is None:
                 raise
-            return Measured(
-                result=MeasureResult(
-                    error_no=MeasureErrorNo.RUNTIME_DEVICE,
-                    error_msg=f"The kernel took its supervisor down twice. {error}",
-                    stage=Stage.RUN.value,
-                    cause=(Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL).value,
-                    signal=error.signal,
-                    output=error.output,
-                )
-            )
+            message = f"The kernel took its supervisor down twice. {error}"
+            cause = Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL
+            failure = CandidateFailure(MeasureErrorNo.RUNTIME_DEVICE, Stage.RUN, cause, message, error.output)
+            failure.signal = error.signal
+            return Measured(result=failure.result())

@@ -152,20 +152,17 @@ def time_of(result: MeasureResult) -> float:
     return result.seconds if result.seconds and not result.lower_bound else math.inf
 
 
+def _first_within(history: History, goal_seconds: float) -> tuple[int, float] | None:
+    """The number of trials and the recorded seconds that it took to reach the goal."""
+    for place, (result, clock) in enumerate(history, 1):
+        if time_of(result) <= goal_seconds:
+            return place, clock
+    return None
+
+
 def _performance(histories: list[History], goal_seconds: float) -> Performance:
-    arrivals = [
-        next(
-            (
-                (place, clock)
-                for place, (result, clock) in enumerate(each, 1)
-                if time_of(result) <= goal_seconds
-            ),
-            None,
-        )
-        for each in histories
-    ]
-    arrived = [each for each in arrivals if each]
-    complete = len(arrived) == len(arrivals)
+    arrived = [first for each in histories if (first := _first_within(each, goal_seconds))]
+    complete = len(arrived) == len(histories)
     shortest = min(map(len, histories))
     curve = []
     for count in sorted({2**power for power in range(shortest.bit_length())} | {shortest} - {0}):

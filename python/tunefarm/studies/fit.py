@@ -1,5 +1,6 @@
 """A fixed cost plus a cost that grows with the size. Numbers in, a curve out."""
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 MIN_POINTS = 4
-# From the simplest up. One term each: a sum of several would bend itself around a cliff.
+# From the simplest up. One term each: a sum of several would also fit a sudden jump, and hide it.
 GROWTHS: dict[str, Callable[[float], float]] = {
     "n": lambda size: size,
     "n log n": lambda size: size * math.log2(size + 1),
@@ -37,7 +38,7 @@ def fit(sizes: Sequence[int], values: Sequence[float], tolerance: float, floor: 
         return Fit(withheld=f"only {len(set(sizes))} size(s) could be measured, and a fit needs {MIN_POINTS}")
     tried = [_fit_growth(growth, sizes, values, floor) for growth in GROWTHS]
     least = min(each.worst_error for each in tried)
-    # A steeper growth must earn its place by more than noise could.
+    # A steeper growth is chosen only if it fits better by more than noise could explain.
     allowed = max(least, min(least + tolerance / 2, tolerance))
     best = next(each for each in tried if each.worst_error <= allowed)
     if best.worst_error <= tolerance:
@@ -64,8 +65,4 @@ def _fit_growth(growth: str, sizes: Sequence[int], values: Sequence[float], floo
 
 def largest_under(curve: Fit, limit: float, highest: int) -> int:
     """The largest size up to `highest` that `curve` keeps within `limit`; 0 if there is none."""
-    low, high = 0, highest
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if (curve.at(middle) or 0) <= limit else (low, middle - 1)
-    return low
+    return bisect.bisect_right(range(1, highest + 1), limit, key=lambda size: curve.at(size) or 0)

@@ -27,7 +27,7 @@ MAX_EXTRAPOLATION = 16  # Times the largest size that ran.
 MAX_STEPS = 40
 _MEMORY_FLOOR_BYTES = 16 << 20
 _VERIFICATIONS = 4
-_SECOND_OPINIONS = 2
+_RETIMINGS = 2
 _HEADROOM = 0.98
 _INTERPRETER_BYTES = 1 << 30  # What a process may hold besides the workload: libraries and their heaps.
 
@@ -126,7 +126,7 @@ def scale(
         )
         sweep = Sweep(study, make)
         _explore(sweep, planned, limits)
-        _doubt_outliers(sweep)
+        _retime_outliers(sweep)
         points = sweep.points
         ran = [point for point in points if point.seconds]
         if not ran:
@@ -135,7 +135,9 @@ def scale(
         curves = _Curves(ran)
         recommended, rejected = _recommend(sweep, curves, limits)
         checks = {size: sweep.measure(size) for size in predict if verify}
-        curves.hold_to([point for point in sweep.points if point.size not in {each.size for each in points}])
+        curves.check_against(
+            [point for point in sweep.points if point.size not in {each.size for each in points}]
+        )
         return ScaleResult(
             workload=default.info.name,
             parameter=name,
@@ -180,16 +182,16 @@ class _Curves:
             measured=measured,
         )
 
-    def hold_to(self, later: list[Point]) -> None:
+    def check_against(self, later: list[Point]) -> None:
         """Withholds a fit that a later run has shown to be wrong by twice its tolerance."""
         for point in later:
-            self.time = _held(self.time, point.size, point.seconds, TIME_TOLERANCE, 0)
-            self.memory = _held(
+            self.time = _checked(self.time, point.size, point.seconds, TIME_TOLERANCE, 0)
+            self.memory = _checked(
                 self.memory, point.size, point.peak_memory_bytes, MEMORY_TOLERANCE, _MEMORY_FLOOR_BYTES
             )
 
 
-def _held(curve: Fit, size: int, measured: float | None, tolerance: float, floor: float) -> Fit:
+def _checked(curve: Fit, size: int, measured: float | None, tolerance: float, floor: float) -> Fit:
     predicted = curve.at(size)
     if predicted is None or measured is None:
         return curve
@@ -248,9 +250,9 @@ def _explore(sweep: Sweep, planned: list[int], limits: _Limits) -> None:
             return
 
 
-def _doubt_outliers(sweep: Sweep) -> None:
-    """Times again the size that spoils the fit. A disturbance passes, and a cliff stays."""
-    for _ in range(_SECOND_OPINIONS):
+def _retime_outliers(sweep: Sweep) -> None:
+    """Times again the size that spoils the fit. Noise will not come back, and a real jump in time will."""
+    for _ in range(_RETIMINGS):
         ran = [point for point in sweep.points if point.seconds]
         curve = _Curves(ran).time if ran else None
         if curve and curve.withheld and curve.worst_size:

@@ -3,7 +3,8 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +31,7 @@ from tunefarm.studies.suite_file import Case, is_selected, read_suite
 from tunefarm.support.errors import InputError, SetupError, unknown_name
 
 _TRANSIENT = (Cause.SIGNAL, Cause.EXIT, Cause.TIMEOUT, Cause.OUT_OF_MEMORY, Cause.EXCEPTION)
-_SECOND_OPINIONS = 2  # For a case that looks slower than the stored one: noise only ever adds time.
+_RETIMINGS = 2  # For a case that looks slower than the stored one: noise only ever adds time.
 
 
 class CaseResult(msgspec.Struct, frozen=True, kw_only=True):
@@ -190,7 +191,7 @@ class _Plan:
         }
         meters = {METERS[meter]: (float(readers[meter]()),) for meter in self.meters}
         result = msgspec.structs.replace(result, meters=meters)
-        for _ in range(_SECOND_OPINIONS if case.id in self.stored else 0):
+        for _ in range(_RETIMINGS if case.id in self.stored else 0):
             suspicions = gate.regressions(case.id, self.stored[case.id], result, self.tolerances)
             if all(each.meter != "time" for each in suspicions):
                 break
@@ -203,31 +204,24 @@ class _Baselines:
     """Compares each case with its group's baseline once both are done, and then lets their outputs go."""
 
     def __init__(self, cases: list[Case]) -> None:
-        self._baseline_of: dict[tuple[Any, ...], str] = {}
-        self._left: dict[tuple[Any, ...], int] = {}
-        self._done: dict[tuple[Any, ...], list[_Outcome]] = {}
-        for case in cases:
-            self._left[case.group] = self._left.get(case.group, 0) + 1
-            if case.implementation == case.baseline:
-                self._baseline_of.setdefault(case.group, case.id)
+        self._sizes = Counter(case.group for case in cases)
+        self._done: defaultdict[tuple[Any, ...], list[_Outcome]] = defaultdict(list)
+        self._baseline_of = {
+            case.group: case.id for case in reversed(cases) if case.implementation == case.baseline
+        }
 
-    def add(self, outcome: _Outcome) -> list[tuple[str, dict[str, float | None]]]:
+    def add(self, outcome: _Outcome) -> Iterator[tuple[str, dict[str, float | None]]]:
         group = outcome.case.group
-        done = self._done.setdefault(group, [])
-        done.append(outcome)
+        (done := self._done[group]).append(outcome)
         base = next((each for each in done if each.case.id == self._baseline_of.get(group)), None)
-        changes: list[tuple[str, dict[str, float | None]]] = []
         for each in done if base is outcome else [outcome]:
             if base and base.result.seconds and each.result.seconds:
-                speedup, error = (
-                    base.result.seconds / each.result.seconds,
-                    relative_error(each.outputs, base.outputs),
-                )
-                changes.append((each.case.id, {"speedup": speedup, "relative_error": error}))
-        if len(done) == self._left[group]:
+                speedup = base.result.seconds / each.result.seconds
+                error = relative_error(each.outputs, base.outputs)
+                yield each.case.id, {"speedup": speedup, "relative_error": error}
+        if len(done) == self._sizes[group]:
             for each in self._done.pop(group):
                 each.outputs = None
-        return changes
 
 
 def relative_error(got: Sequence[Array] | None, wanted: Sequence[Array] | None) -> float | None:

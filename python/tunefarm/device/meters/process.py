@@ -105,11 +105,8 @@ class MeteredProcess:
             error_no, cause, output = MeasureErrorNo.RUN_TIMEOUT, Cause.TIMEOUT, error.output
             message = f"TIMEOUT: {error} If it needs longer, raise --timeout."
         except WorkerDied as error:
-            cause = (
-                Cause.OUT_OF_MEMORY if error.out_of_memory else Cause.SIGNAL if error.signal else Cause.EXIT
-            )
             message, output = str(error).partition(" All that the worker held")[0], error.output
-            ended_by = error.signal
+            cause, ended_by = error.cause, error.signal
         failure = CandidateFailure(
             error_no, stage, cause, message[:OUTPUT_CHARACTERS], output[-OUTPUT_CHARACTERS:]
         )

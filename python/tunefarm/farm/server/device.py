@@ -15,7 +15,7 @@ from tunefarm.farm.server.settings import MAX_CONNECTIONS, DeviceSettings, Share
 from tunefarm.farm.tls import explain, server_context
 from tunefarm.protocol import description
 
-_FAREWELL_SECONDS = 1.0
+_DEREGISTER_SECONDS = 1.0
 
 
 class OfferedDevice:
@@ -73,7 +73,7 @@ class OfferedDevice:
                 tasks.append(group.create_task(register()))
             await self._asked_to_drain.wait()
             async with self._turn:
-                await asyncio.wait(tasks, timeout=_FAREWELL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait(tasks, timeout=_DEREGISTER_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             for task in tasks:
                 task.cancel()
 

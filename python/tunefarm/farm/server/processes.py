@@ -7,7 +7,6 @@ client's. It outlives both the session and a killed server, to end what is left 
 """
 
 import asyncio
-import contextlib
 import ctypes
 import gc
 import os
@@ -26,11 +25,12 @@ from tunefarm.farm import net
 from tunefarm.farm.server.functions import SessionFunctions
 from tunefarm.farm.server.settings import Share
 from tunefarm.pool import Scratch, processes
+from tunefarm.pool.children import children
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api import rpc
 
 _END = signal.SIGUSR1  # Not SIGTERM, which service managers send to everyone when they mean "drain".
-_GOODBYE_SECONDS = 0.25
+_SESSION_EXIT_SECONDS = 0.25
 _KEEPER_SECONDS = 10.0
 _SIGNALLED = 128
 
@@ -75,7 +75,7 @@ class SessionProcess:
         """Ends the processes once `stream` is closed. Says how the session died, if it did so by itself."""
         self.control.close()
         with self._lifeline:
-            if not await self._keeper_exits(_GOODBYE_SECONDS):
+            if not await self._keeper_exits(_SESSION_EXIT_SECONDS):
                 os.kill(self._keeper, _END)
                 if not await self._keeper_exits(_KEEPER_SECONDS):
                     processes.kill_tree(self._keeper)
@@ -119,21 +119,18 @@ def _keep(
         for each in sockets:
             each.close()
         code = _wait_for(session)
-        with contextlib.suppress(ChildProcessError):  # Raised as soon as there is nobody left.
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+        processes.reap_children()
+        if children(keeper):
             processes.kill_descendants(keeper)
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
+            processes.reap_children()
     return code
 
 
 def _wait_for(session: int) -> int:
     while signal.sigwait({_END, signal.SIGCHLD}) != _END:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == session:
-                code = os.waitstatus_to_exitcode(ended[1])
-                return _SIGNALLED - code if code < 0 else min(code, _SIGNALLED)
+        if (status := dict(processes.reap_children()).get(session)) is not None:
+            code = os.waitstatus_to_exitcode(status)
+            return _SIGNALLED - code if code < 0 else min(code, _SIGNALLED)
     return 0
 
 
