@@ -1,94 +1,81 @@
-"""Runs candidates over a local farm while its devices and tracker are killed, frozen and restarted."""
+"""Tunes candidates with known verdicts on a farm of good, slow, sick, unlike and dying devices.
+
+Meanwhile devices, helpers, the tracker and the run itself are killed, frozen and limited. Every fault is
+made in the drill's own processes. At the end the log must hold each candidate once, with its verdict.
+"""
 
 import argparse
-import contextlib
 import os
 import random
-import signal
+import subprocess
 import sys
 import tempfile
-import threading
+import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
-
-from drill_kit import Tally, build_jobs, leftovers, measure_all
-from tunefarm import RPCRunner
+from drill_candidates import BEST, KILLER, plan
+from drill_kit import leftovers
+from drill_trouble import Trouble
+from tunefarm import Log
 from tunefarm.cli.local_farm import LocalFarm
+from tunefarm.records.lines import FarmFault, Trial
+
+TUNER = Path(__file__).with_name("drill_candidates.py")
+MOST_RUNS = 5  # The first is under faults; the others resume it, to measure what the farm lost.
 
 
-def signal_family(pid: int, number: int) -> list[psutil.Process]:
-    family = []
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
-    send(family, number)
-    return family
+def judge(log: Log, verdicts: list[str]) -> tuple[list[str], list[str]]:
+    """The candidates that have no record yet, and what is wrong with those that have."""
+    records = Counter(line.config["ID"] for line in log.lines() if isinstance(line, Trial))
+    wanted = (number for number, verdict in enumerate(verdicts) if verdict != KILLER)
+    lost = [f"{number} ({verdicts[number]}) has no record" for number in wanted if not records[number]]
+    wrong = [f"{number} has {count} records" for number, count in records.items() if count > 1]
+    for trial in log.trials():
+        verdict, result = verdicts[number := trial.config["ID"]], trial.result
+        if (result.cause or "good") != ("good" if verdict == BEST else verdict):
+            wrong.append(f"{number} ({verdict}) is recorded as {result.cause}: {result.error_msg}")
+    best = log.best()
+    if best is None or verdicts[best.trial.config["ID"]] != BEST:
+        wrong.append(f"the winner is {best and best.trial.config}, not {verdicts.index(BEST)}")
+    killers = {line.config["ID"] for line in log.lines() if isinstance(line, FarmFault) and line.devices_lost}
+    wrong += [
+        f"{number} took devices down, and the log does not say so"
+        for number, verdict in enumerate(verdicts)
+        if verdict == KILLER and number not in killers
+    ]
+    return lost, wrong
 
 
-def send(family: list[psutil.Process], number: int) -> None:
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-
-
-def make_trouble(farm: LocalFarm, rng: random.Random, done: threading.Event) -> Counter[str]:
-    """Goes through every kind of fault in a random order, again and again."""
-    kinds = ["kill device", "kill board", "drain device", "freeze device", "kill tracker", "freeze tracker"]
-    made: Counter[str] = Counter()
-    while True:
-        for kind in rng.sample(kinds, len(kinds)):
-            if done.wait(rng.uniform(0.1, 0.6)):
-                return made
-            made[kind] += 1
-            device = rng.choice([each for each in farm.devices if each.poll() is None])
-            if kind.startswith("freeze"):
-                frozen = signal_family((device if "device" in kind else farm.tracker).pid, signal.SIGSTOP)
-                done.wait(rng.choice([1, 2, 3, 10]))
-                send(frozen, signal.SIGCONT)
-            elif kind == "kill tracker":
-                farm.start_tracker()
-            else:
-                if kind == "kill board":
-                    signal_family(device.pid, signal.SIGKILL)
-                device.send_signal(signal.SIGTERM if kind == "drain device" else signal.SIGKILL)
-                device.wait()
-                farm.add_device()
-
-
-def drill(candidates: int, devices: int, clients: int, seed: int) -> list[str]:
-    """What went wrong; nothing if the farm held."""
-    rng, done = random.Random(seed), threading.Event()
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(clients + 1) as threads:
-        jobs = build_jobs(Path(folder))
-        with leftovers() as left, LocalFarm(devices) as farm, contextlib.ExitStack() as stack:
-            runners = [
-                stack.enter_context(RPCRunner(farm.key, farm.host, farm.port, timeout=2))
-                for _ in range(clients)
-            ]
-            for runner in runners:
-                list(runner.measure(jobs[:1]))  # A farm that is down from the start is a set-up error.
-            work = [
-                threads.submit(
-                    measure_all, runner, jobs, len(range(index, candidates, clients)), seed + index
-                )
-                for index, runner in enumerate(runners)
-            ]
-            trouble = threads.submit(make_trouble, farm, rng, done)
-            try:
-                tally = sum((each.result() for each in work), Tally())
-            finally:
-                done.set()
-                print("faults made:", dict(trouble.result()))
-    print(tally)
-    return [*tally.problems, *left, *([] if tally.records == candidates else ["records are missing"])]
+def drill(candidates: int, devices: int, seed: int) -> list[str]:
+    """What went wrong; nothing if the farm held. `devices` are good ones, beside three that are not."""
+    verdicts, began = plan(candidates, seed), time.monotonic()
+    with tempfile.TemporaryDirectory() as name, leftovers() as left, LocalFarm(0) as farm:
+        folder = Path(name)
+        log, trouble = Log(folder / "drill.jsonl"), Trouble(farm, folder, devices, random.Random(seed))
+        command = [sys.executable, str(TUNER), name, str(candidates), str(seed), farm.address, farm.key]
+        environment = {**os.environ, "TUNEFARM_CACHE_DIR": str(folder / "cache")}
+        for run in range(1, MOST_RUNS + 1):
+            with subprocess.Popen(command, env=environment) as tuner:
+                try:
+                    trouble.attend(tuner, log.path, calm=run > 1)
+                finally:
+                    tuner.kill()
+            if tuner.returncode:
+                return [f"run {run} ended with {tuner.returncode}"]
+            lost, wrong = judge(log, verdicts)
+            if not lost:
+                break
+        wrong += [] if trouble.sick_was_set_aside else ["the sick device was never shown as set aside"]
+    print(f"faults made: {dict(trouble.made)}\nverdicts: {dict(Counter(verdicts))}")
+    print(f"{run} run(s) in {time.monotonic() - began:.0f} s")
+    return [*lost, *wrong, *left]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"candidates": 1000, "devices": 4, "clients": 2, "seed": os.getpid()}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    for option, default in {"candidates": 10_000, "devices": 3, "seed": os.getpid()}.items():
+        parser.add_argument(f"--{option}", type=int, default=default)
     options = vars(parser.parse_args())
-    print(options)
+    print(options, flush=True)
     sys.exit("\n".join(drill(**options)) or print("The farm held."))
