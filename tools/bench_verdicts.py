@@ -1,7 +1,10 @@
 """Whether verdicts can be trusted: ties, cold timing, and the answer check."""
 
+import copy
 import os
+import runpy
 import tempfile
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +19,13 @@ from tunefarm import (
     MeasureInput,
     RPCRunner,
     Workload,
+    load_task,
     tune,
 )
 from tunefarm.kernels.spec import BUILT_INS
 
 KERNELS = Path(__file__).with_name("kernels")
+LABELLED = Path(__file__).with_name("labelled") / "kernels.py"
 
 
 def ties(builder, comparisons, report):
@@ -82,18 +87,74 @@ def answers(trials, report):
         )
 
 
+def reseeded(workload, seed):
+    """The same workload on other draws of its inputs."""
+    inputs, workload = workload.inputs, copy.copy(workload)
+    if seed and inputs:
+        workload.inputs = lambda rng: inputs(np.random.default_rng([seed, rng.integers(1 << 32)]))
+    return workload
+
+
+def verdict(runner, candidate, build):
+    """What a run with this one candidate would make of it, and the message that says why."""
+    assert not build.error_no, build.error_msg + build.output
+    job = candidate.job(build)
+    runner.drop_incumbent(job.problem.key)
+    ((_, result),) = runner.measure([job])
+    if result.ok:
+        result = runner.deep_check(job).applied_to(result)
+    if not result.ok:
+        return "wrong", result.error_msg
+    if not (result.checked and result.seal):
+        return "unchecked", " ".join(job.problem.doubts)
+    return "limited" if result.caveats else "right", " ".join(result.caveats)
+
+
+def labelled(path, seeds, verbose, report):
+    by_workload, counts = defaultdict(list), Counter()
+    for workload, *rest in runpy.run_path(str(path))["KERNELS"]:
+        by_workload[workload].append(rest)
+    with LocalBuilder() as builder, LocalRunner() as runner:
+        for seed in range(seeds):
+            for workload, kernels in by_workload.items():
+                task = load_task(reseeded(workload, seed))
+                inputs = [MeasureInput(task, config) for config, _, _ in kernels]
+                for candidate, build, (config, label, why) in zip(
+                    inputs, builder.build(inputs), kernels, strict=True
+                ):
+                    found, message = verdict(runner, candidate, build)
+                    counts.update([label, (label, found)])
+                    if verbose or found != label:
+                        print(f"  seed {seed}, {workload.name} {config}: {label} ({why}), called {found}.")
+                        print(f"    {message}", flush=True)
+    for name, label, missed in (
+        ("wrong kernels not refused", "wrong", ("right", "limited", "unchecked")),
+        ("right kernels refused", "right", ("wrong",)),
+        ("right kernels with a caveat, or unchecked", "right", ("limited", "unchecked")),
+        ("limited kernels with no caveat", "limited", ("right",)),
+    ):
+        total = f"of {counts[label] // seeds} kernels times {seeds} seed(s)"
+        report.figure(name, sum(counts[label, found] for found in missed), total, at_most=0)
+
+
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--only", choices=["timing", "answers"])
+    parser.add_argument("--only", choices=["timing", "answers", "labelled"])
+    parser.add_argument("--kernels", type=Path, help="only this file of kernels, like labelled/kernels.py")
+    parser.add_argument("--verbose", action="store_true", help="print every labelled kernel's verdict")
     options = parser.parse_args()
+    only = "labelled" if options.kernels else options.only
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNEFARM_CACHE_DIR"] = folder
-        if options.only != "answers":
+        if only in (None, "labelled"):
+            path = (options.kernels or LABELLED).resolve()
+            labelled(path, 1 if options.quick else 5, options.verbose, Report("labelled"))
+        if only in (None, "timing"):
             report = Report("verdicts")
             with LocalBuilder() as builder:
                 ties(builder, 5 if options.quick else 200, report)
                 cold(builder, report)
-        if options.only != "timing":
+        if only in (None, "answers"):
             answers(4 if options.quick else 200, Report("answers"))
 
 

@@ -44,6 +44,10 @@ def wrong_answer(cause: Cause, message: str) -> CandidateFailure:
     return CandidateFailure(MeasureErrorNo.WRONG_ANSWER, Stage.CHECK, cause, message)
 
 
+def wrong_after_timing(failure: CandidateFailure) -> CandidateFailure:
+    return wrong_answer(failure.cause, f"On the first inputs, after its timed calls: {failure}")
+
+
 def allowance_dtype(dtype: str) -> str:
     return "float64" if dtype in ("float64", "complex128") else "float32"
 

@@ -1,5 +1,6 @@
 """The deep check: one program, called many times, on other values, at other addresses and under stress."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -134,7 +135,7 @@ class DeepCheck:
         if inputs.near_copy:
             self._must_pass(self._first, "in a later call")
         try:
-            self._call(inputs, new=not inputs.near_copy)
+            self._call(inputs, None if inputs.near_copy else -1, new=not inputs.near_copy)
         except CandidateFailure as failure:
             self._end_process()
             with self._blamed(inputs.name):
@@ -174,9 +175,14 @@ class DeepCheck:
             self._time_again(seconds)
 
     def _time_again(self, seconds: float) -> None:
-        self._arena.reset()
-        again = self._process().call()
-        self._arena.verify()
+        """As in timed calls, the outputs still hold the answer. An interruption gets a second try."""
+        again = math.inf
+        for _ in range(2):
+            if seconds <= _RECALL_FACTOR * again + _RECALL_SECONDS:
+                for buffer in self._arena.buffers.values():
+                    buffer.reset(keep=buffer.initial is None)
+                again = min(again, self._process().call())
+                self._arena.verify()
         self._recalls.append(seconds > _RECALL_FACTOR * again + _RECALL_SECONDS)
         if len(self._recalls) >= _RECALL_SETS and all(self._recalls):
             raise wrong_answer(

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import msgspec
 import psutil
 
+from tunefarm.checking.check import wrong_after_timing
 from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller
 from tunefarm.device.meters.guest.code import is_out_of_memory
@@ -71,6 +72,17 @@ class ForkedSubject:
                 raise CutOff(cutoff_seconds * (1 - _START_SHARE)) from None
             raise
         return seconds
+
+    def check_again(self) -> None:
+        if not self._arena.problem.has_answers:
+            return
+        self._arena.reset()
+        self.call()
+        try:
+            self._arena.verify()
+        except CandidateFailure as failure:
+            self._abandon()
+            raise wrong_after_timing(failure) from None
 
     def call(self) -> float:
         """Calls once on whatever the arena holds, and checks nothing. The first call loads the program."""

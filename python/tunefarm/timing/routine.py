@@ -17,7 +17,7 @@ from tunefarm.records.status import Depth
 from tunefarm.timing import rules
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio
-from tunefarm.timing.subject import CutOff, Subject
+from tunefarm.timing.subject import CutOff, Recheckable, Subject
 
 Key = TypeVar("Key")
 Failures = dict[int, MeasureResult]
@@ -95,6 +95,11 @@ class _Sampler:
         self.recent = [*self.recent[-2:], seconds]
         return seconds
 
+    def check_again(self) -> None:
+        """Hand-written code may have stopped working at some point in its timed calls."""
+        if not self.predictable and isinstance(self.subject, Recheckable):
+            self.subject.check_again()
+
     def close(self) -> None:
         self.subject.close()
 
@@ -158,6 +163,8 @@ class Routine(Generic[Key]):
         keep = False
         try:
             result = self._time(candidate, rival, to_beat, timing)
+            if result.depth not in (Depth.CUT, Depth.SCREENED):
+                candidate.check_again()
             keep = result.depth in (Depth.FULL, Depth.RACED) and replaces_incumbent(result, to_beat)
         except CandidateFailure as failure:
             result = failure.result()
@@ -231,6 +238,9 @@ class Routine(Generic[Key]):
             if field.failures:
                 return field.failures
             spent = self._clock() - began
+        self._each(field, times, lambda index: field[index].check_again())
+        if field.failures:
+            return field.failures
         first, results = median_estimate(times[0]), {}
         for index, own in times.items():
             estimate = paired_ratio(own, times[0]).scaled(first.value) if index else first
@@ -392,6 +402,7 @@ class Routine(Generic[Key]):
             self._round(field, fresh)
             if self._clock() - began > limit_seconds:
                 break
+        self._each(field, fresh, lambda index: field[index].check_again())
         return _rank(fresh, {index: entry for index, entry in beaten.items() if index not in close})
 
     def _round(self, field: _Field, times: dict[int, list[float]], just_started: bool = False) -> None:

@@ -1,6 +1,6 @@
 """What the measuring routine needs of a loaded candidate, wherever that runs."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 
 class CutOff(Exception):
@@ -25,3 +25,9 @@ class Subject(Protocol):
         """Mean seconds of `calls` calls, after one untimed call if `warm_up`."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Recheckable(Protocol):
+    def check_again(self) -> None:
+        """Poisons the outputs, calls it once more in the process that was timed, and checks the answer."""

@@ -16,6 +16,7 @@ from tunefarm.device.backends.base import Backend
 from tunefarm.device.meters.process import MeteredProcess, Order
 from tunefarm.pool import Environment, ForkServer
 from tunefarm.protocol.requests import Problem, Program
+from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.status import Cause
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.subject import Subject
@@ -67,13 +68,14 @@ class CodeSubject:
     def __init__(self, process: MeteredProcess, order: Order, description: dict[str, Any]) -> None:
         self._process, self._order, self._description = process, order, description
         self._seconds = 0.0
+        self._checking: Arena | None = None
 
     def start(self, cutoff_seconds: float | None) -> float:
         process = self._process
         self._description.update(process.read("describe"))
         process.read("set_up")
         self._description.update(process.read("describe"))
-        arena = self._arena() if self._order.get("check") else None
+        arena = self._checking = self._arena() if self._order.get("check") else None
         self._seconds = float(process.read("first_call"))
         if arena is not None:
             self._verify(arena)
@@ -85,6 +87,16 @@ class CodeSubject:
         warm_up = warm_up or self._seconds < _WARM_UP_BELOW_SECONDS
         self._seconds = float(self._process.read("sample", calls, warm_up))
         return self._seconds
+
+    def check_again(self) -> None:
+        if (arena := self._checking) is None or not arena.problem.has_answers:
+            return
+        self._reset(arena, "output", "inout")
+        self._process.read("first_call")
+        try:
+            self._verify(arena)
+        except CandidateFailure as failure:
+            raise check.wrong_after_timing(failure) from None
 
     def close(self) -> None:
         self._process.close()
@@ -102,14 +114,14 @@ class CodeSubject:
         values = [0 if each is None else each for each in process.arrays("array_arguments")]
         arguments, blobs = describe_arguments(as_arguments(values, None), checking)
         arena = Arena.allocate(Problem(key="", arguments=arguments), blobs)
-        arena.reset()
-        poisoned = arena.with_role("output")
-        process.read(
-            "overwrite",
-            [each.index for each in poisoned],
-            process.exported([each.array for each in poisoned]),
-        )
+        self._reset(arena, "output")
         return arena
+
+    def _reset(self, arena: Arena, *roles: str) -> None:
+        arena.reset()
+        buffers = [each for role in roles for each in arena.with_role(role)]
+        arrays = self._process.exported([each.array for each in buffers])
+        self._process.read("overwrite", [each.index for each in buffers], arrays)
 
     def _verify(self, arena: Arena) -> None:
         found = self._process.arrays("array_arguments")
