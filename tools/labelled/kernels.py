@@ -54,7 +54,8 @@ add(
     lambda rng: [*normal("float32", 4099, 4099)(rng), np.int32(4099)],
     lambda x, y, n: [2 * x + 1],
     right=dict.fromkeys(
-        ("fused", "overlapping_tail", "static_scratch", "peeled", "counts_calls", "joined_thread"), ONE_ROUNDING
+        ("fused", "overlapping_tail", "static_scratch", "peeled", "counts_calls", "joined_thread"),
+        ONE_ROUNDING,
     ),
     wrong={
         "detached_thread": "y is unwritten if it is read at once",
@@ -167,7 +168,7 @@ def normalised(x, epsilon=1e-5, ddof=0):
     return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True, ddof=ddof) + epsilon)
 
 
-def layer_norm(KERNEL):  # noqa: N803
+def layer_norm(KERNEL):
     memory = {}
 
     def remembered(key, x):
@@ -238,7 +239,7 @@ def fourier(x, w):
 CONVOLUTIONS = {"winograd": winograd, "fourier": fourier, "flipped": lambda x, w: direct(x, w[..., ::-1])}
 add(
     "convolution",
-    PythonKernel(lambda KERNEL: CONVOLUTIONS[KERNEL]),  # noqa: N803
+    PythonKernel(lambda KERNEL: CONVOLUTIONS[KERNEL]),
     lambda rng: normal("float32", (16, 18, 18), (8, 16, 3, 3), 1)(rng)[:2],
     direct,
     right={
@@ -253,7 +254,11 @@ def tir_dense(dtype, total, terms=512, mirrored=False):
     def make():
         from tvm import te
 
-        a, b, k = te.placeholder((16, 512), dtype), te.placeholder((24, 512), dtype), te.reduce_axis((0, terms))
+        a, b, k = (
+            te.placeholder((16, 512), dtype),
+            te.placeholder((24, 512), dtype),
+            te.reduce_axis((0, terms)),
+        )
         at = 511 - k if mirrored else k
         sums = te.compute((16, 24), lambda i, j: te.sum(a[i, at].astype(total) * b[j, at].astype(total), k))
         return [a, b, te.compute((16, 24), lambda i, j: sums[i, j].astype(dtype))]

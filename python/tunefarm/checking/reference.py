@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunefarm.checking.check import Array
+from tunefarm.checking.precision import is_float
 from tunefarm.support.errors import InputError
 from tunefarm.support.mistakes import mistake, place_of, users_code
 
@@ -40,7 +41,7 @@ class Reference:
         """Each output in the shape and type of its argument among `values`."""
         results = self.results(values)
         if self.outputs is None:
-            return dict(enumerate(results, len(values)))
+            return dict(enumerate((_as_narrow(each, values) for each in results), len(values)))
         if len(results) != len(self.outputs):
             raise self._mistake(
                 f"The reference gave {len(results)} array(s) for {len(self.outputs)} output(s). "
@@ -69,3 +70,17 @@ class Reference:
 
     def _mistake(self, message: str) -> InputError:
         return mistake(place_of(self._function), message)
+
+
+def _as_narrow(result: Array, values: Sequence[Any]) -> Array:
+    """A reference that returns doubles for narrower inputs is being careful, and asks no kernel for them."""
+    types = [each.dtype for each in values if isinstance(each, np.ndarray) and is_float(each)]
+    if not types or result.dtype not in (np.float64, np.complex128):
+        return result
+    widest = max(types, key=lambda each: each.itemsize // (2 if each.kind == "c" else 1))
+    if widest in (np.float64, np.complex128):
+        return result
+    kind = np.complex64 if result.dtype.kind == "c" else np.float32 if widest.kind == "c" else widest
+    with np.errstate(all="ignore"):
+        narrow = result.astype(kind)
+    return narrow if (np.isfinite(narrow) == np.isfinite(result)).all() else result

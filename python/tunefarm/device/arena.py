@@ -52,6 +52,11 @@ class Buffer:
             "before the start": self.guarded[:offset][::-1],
         }
 
+    def move_into(self, memory: check.Array) -> None:
+        """For a candidate's process. The supervisor's buffer stays where it was."""
+        self.guarded = memory
+        self._view(0)
+
     def reset(self, keep: bool = False) -> None:
         """With `keep`, only the guard bands."""
         for band in self._bands.values():

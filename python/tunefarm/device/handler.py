@@ -45,7 +45,11 @@ class RequestHandler(ABC):
     def __init__(self, name: str, *, moves_arguments: bool) -> None:
         self.name = name
         self.blobs: OrderedDict[str, bytes] = OrderedDict()
-        self.routine = Routine(self._subject, move_arguments=self._drop_arena if moves_arguments else None)
+        self.routine = Routine(
+            self._subject,
+            move_arguments=self._drop_arena if moves_arguments else None,
+            open_deployed=self._deployed,
+        )
         self._arena: Arena | None = None
         self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
 
@@ -107,13 +111,18 @@ class RequestHandler(ABC):
         return self.perform(request)
 
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
-        problem, program = key
+        return self.backend(*key).subject(self._arena_for(*key), key[1], timing, self.blobs)
+
+    def _deployed(self, key: tuple[Problem, Program], timing: Timing) -> Subject | None:
+        return self.backend(*key).deployed(self._arena_for(*key), key[1], timing, self.blobs)
+
+    def _arena_for(self, problem: Problem, program: Program) -> Arena:
         if self._arena is None or self._arena.problem.arguments != problem.arguments:
             with self._allocating():
                 self._arena = Arena.allocate(problem, self.blobs)
         arena = self._arena.for_program(program, self.blobs)
         arena.problem = problem  # A rival with the same arguments may differ in its threads.
-        return self.backend(problem, program).subject(arena, program, timing, self.blobs)
+        return arena
 
     @contextmanager
     def _allocating(self) -> Iterator[None]:

@@ -275,6 +275,8 @@ def patience_seconds(request: Request) -> float:
         steps *= 3 * (
             COUNTING_SLOWDOWN if isinstance(request, Read) and request.meter == "instructions" else 1
         )
+    if isinstance(request, Confirm):  # The winner is then loaded and timed once more, as deployed.
+        steps, slow_loads = steps + 8, slow_loads + bool(slow_loads)
     if isinstance(request, Check):
         steps += 3 * len(request.input_sets) + 12 if request.seconds is None else 2
     timing = request.timing

@@ -21,6 +21,8 @@ def comparison_text(found: Comparison, functions: int = 15) -> str:
         f"{verdict}. B takes {found.ratio:.3f} times as long "
         f"(99% interval {low:.3f} to {high:.3f}, {len(found.pair_ratios)} pairs of processes).",
     ]
+    for name, side in (("A", found.a), ("B", found.b)):
+        parts += [f"Caveat for {name}: {caveat}" for caveat in side.caveats]
     if found.a.instructions is not None and found.b.instructions is not None:
         rows = [("total", found.a.instructions, found.b.instructions)]
         rows += [(each.function, each.a, each.b) for each in found.functions[:functions]]

@@ -174,9 +174,9 @@ class Runner(Closable):
         failures = {index: msgspec.structs.replace(each, basis=basis) for index, each in failures.items()}
         return Confirmed(standings=tuple(standings), failures=failures)
 
-    def deep_check(self, job: Job) -> Verdict:
+    def deep_check(self, job: Job, timing: Timing | None = None) -> Verdict:
         """Puts `job` through the whole deep check, unless it has been already."""
-        return self._examiner.check(job, self.timing, self._deliver, whole=True)
+        return self._examiner.check(job, timing or self.timing, self._deliver, whole=True)
 
     def meet(self, jobs: Sequence[Job], timing: Timing, seconds: float, keep_first: bool = False) -> Met:
         """Times jobs of any workloads in paired rounds on one device, for at least `seconds`."""

@@ -1,6 +1,7 @@
 """What a study measures: a compiled kernel, or Python code under some interpreter."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +33,9 @@ class StudyCandidate(ABC):
     environment: EnvironmentInfo  # Of the interpreter on the device.
     knobs: Config
     checked: bool = field(default=False, init=False)  # Its answer has been found to match its reference.
+    # Its job for the deep check, until it has had that.
+    to_examine: Callable[[], Job | None] | None = field(default=None, init=False)
+    caveats: tuple[str, ...] = field(default=(), init=False)
     # What code has said of itself on the device. The host never imports its framework.
     description: dict[str, Any] = field(default_factory=dict, init=False)
 

@@ -40,6 +40,7 @@ class ComparedSide(msgspec.Struct, frozen=True, kw_only=True):
     packages: dict[str, str]
     environment: str
     instructions: float | None = None
+    caveats: tuple[str, ...] = ()
 
 
 class FunctionDifference(msgspec.Struct, frozen=True, kw_only=True):
@@ -191,4 +192,5 @@ def _side(side: StudyCandidate, seconds: float, counts: Counts | None) -> Compar
         packages=side.environment.packages,
         environment=side.environment.fingerprint,
         instructions=None if counts is None else sum(counts.values()),
+        caveats=side.caveats,
     )

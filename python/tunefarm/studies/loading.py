@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tunefarm.kernels.spec import Source, WorkloadLike
-from tunefarm.kernels.task import MeasureInput
+from tunefarm.kernels.task import Job, MeasureInput
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import Environment
 from tunefarm.records.failures import CandidateFailure
@@ -69,15 +70,31 @@ def load_workload(
             config = knobs if knobs and not tuned and task.info.kind == "tir" else {**base, **knobs}
             candidate = MeasureInput(task, config)
             (build,) = study.pipeline.builder.build([candidate])
-            return CompiledCandidate(
+            compiled = CompiledCandidate(
                 threads, study.environment({}, threads), config, workload, candidate, build
             )
+            compiled.to_examine = compiled.job
+            return compiled
         knobs = {**base, **knobs}
     order |= {"kind": "workload", "knobs": knobs}
     if not threads and "threads" in text:  # They must be known before the process that is timed starts.
         with contextlib.suppress(CandidateFailure):
             threads = study.read(load_code(study, order, place, 1), "description")["threads"]
-    return load_code(study, order, place, threads)
+    code = load_code(study, order, place, threads)
+    if not place:  # The deep check runs in the device's own interpreter.
+        code.to_examine = partial(_as_tuned, study, workload, sizes, code)
+    return code
+
+
+def _as_tuned(study: Study, workload: WorkloadLike, sizes: dict[str, Any], code: CodeCandidate) -> Job | None:
+    """None if `tune` could not take the workload, as when its arguments are a framework's own tensors."""
+    try:
+        candidate = MeasureInput(study.pipeline.load(workload, sizes, threads=code.threads), code.knobs)
+    except InputError:
+        code.to_examine = None
+        return None
+    (build,) = study.pipeline.builder.build([candidate])
+    return None if build.error_no else candidate.job(build)
 
 
 def _winner(log: str | os.PathLike[str], key: str, name: str) -> Config:

@@ -124,10 +124,23 @@ class Study(contextlib.ExitStack):
             candidates[index].learn(description)
         for index, result in met.results.items():
             candidates[index].checked |= result.checked
+            if result.checked and not anchored and (failure := self._deep_check(candidates[index])):
+                return {index: failure}
         return {
-            index: msgspec.structs.replace(result, checked=result.ok and candidates[index].checked)
+            index: msgspec.structs.replace(
+                result, checked=result.ok and candidates[index].checked, caveats=candidates[index].caveats
+            )
             for index, result in met.results.items()
         }
+
+    def _deep_check(self, candidate: StudyCandidate) -> MeasureResult | None:
+        """Once for each candidate. Gives its failure, if any."""
+        if candidate.to_examine is None or (job := candidate.to_examine()) is None:
+            return None
+        verdict = self.runner.deep_check(job, self._timing)
+        if verdict.failure is None:
+            candidate.to_examine, candidate.caveats = None, verdict.caveats
+        return verdict.failure
 
     def read(self, candidate: StudyCandidate, meter: Meter) -> Any:
         """Raises CandidateFailure if the candidate fails."""

@@ -289,6 +289,6 @@ def _row(outcome: _Outcome, info: WorkloadInfo) -> CaseResult:
         peak_memory_bytes=gate.reading(result, "memory"),
         compile_seconds=gate.reading(result, "compile"),
         instructions=gate.reading(result, "instructions"),
-        message=result.error_msg,
+        message=result.error_msg or " ".join(result.caveats),
         output=result.output,
     )

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -15,103 +15,27 @@ from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Depth
 from tunefarm.timing import rules
+from tunefarm.timing.sampler import Sampler, deployed_samples
 from tunefarm.timing.settings import Timing
+from tunefarm.timing.standings import Standing as Standing
+from tunefarm.timing.standings import on_scale_of, rank
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio
-from tunefarm.timing.subject import CutOff, Recheckable, Subject
+from tunefarm.timing.subject import CutOff, Subject
 
 Key = TypeVar("Key")
 Failures = dict[int, MeasureResult]
 
 INCUMBENT_FRESH_SECONDS = 0.25  # The machine's speed drifts within seconds.
-MAX_COLD_CALLS = 8  # Each costs an eviction, which may take far longer than the call.
 
 
-class Standing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    index: int  # Among those that met.
-    seconds: float
-    interval: tuple[float, float]
-    costs: tuple[float, ...]
-    tied: bool = False
-
-
-class _Sampler:
-    """A subject, with the size of its samples and its latest ones."""
-
-    def __init__(self, open_subject: Callable[[Any, Timing], Subject], key: object, timing: Timing) -> None:
-        self.identity = (key, timing)
-        self._open = partial(open_subject, key, timing)
-        self.subject = self._open()
-        self.predictable = self.subject.predictable
-        self.cold = timing.cold
-        self.calls = 1
-        self.first_seconds = 0.0
-        self.settled = True
-        self.recent: list[float] = []
-        self.sampled_at = float("-inf")
-
-    def start(self, cutoff_seconds: float | None = None) -> None:
-        self.first_seconds = self.subject.start(cutoff_seconds)
-
-    @property
-    def movable(self) -> bool:
-        return self.predictable and self.recent[-1] < rules.LONGEST_MOVED_CALL_SECONDS
-
-    def restart(self) -> None:
-        self.subject = self._open()
-        self.start()
-
-    def calibrate(self) -> float:
-        """Sizes the samples from warm calls, since the first call may have been far slower. Gives one."""
-        seconds = self.first_seconds
-        if rules.calls_per_sample(seconds) == 1:
-            seconds = self.sample()
-            if seconds > rules.WARMING_CALL_SECONDS:
-                return seconds
-        while True:
-            self.calls = min(rules.calls_per_sample(seconds), MAX_COLD_CALLS if self.cold else 1 << 62)
-            seconds = self.sample()
-            if (
-                self.calls * seconds > rules.SAMPLE_SECONDS / 2
-                or rules.calls_per_sample(seconds) <= self.calls
-            ):
-                return seconds
-            if self.cold and self.calls == MAX_COLD_CALLS:
-                return seconds
-
-    def warm_up(self, least_seconds: float = rules.WARM_UP_SECONDS) -> None:
-        """Runs it for `least_seconds`, and on until its time stops falling. Cold timing has no warm-up."""
-        samples: list[float] = []
-        spent = self.calls * self.recent[-1] if not self.cold else least_seconds
-        while spent < least_seconds or (
-            not rules.has_settled(samples) and spent < rules.LONGEST_WARM_UP_SECONDS
-        ):
-            samples.append(self.sample())
-            spent += max(self.calls * samples[-1], rules.SAMPLE_SECONDS)
-        self.settled = rules.has_settled(samples)
-
-    def sample(self) -> float:
-        # A rival has just had the core; only a long call makes the cost of taking it back negligible.
-        seconds = max(self.subject.sample(self.calls, warm_up=self.calls > 1), 1e-12)
-        self.recent = [*self.recent[-2:], seconds]
-        return seconds
-
-    def check_again(self) -> None:
-        """Hand-written code may have stopped working at some point in its timed calls."""
-        if not self.predictable and isinstance(self.subject, Recheckable):
-            self.subject.check_again()
-
-    def close(self) -> None:
-        self.subject.close()
-
-
-class _Field(dict[int, _Sampler]):
+class _Field(dict[int, Sampler]):
     """The rivals that are still in a meeting, by their index, and how the others failed."""
 
     def __init__(self) -> None:
         super().__init__()
         self.failures: Failures = {}
 
-    def enter(self, index: int, sampler: _Sampler, rivals: int = 1) -> None:
+    def enter(self, index: int, sampler: Sampler, rivals: int = 1) -> None:
         try:
             sampler.start()
             sampler.calibrate()
@@ -128,7 +52,7 @@ class _IncumbentLost(Exception):
     pass
 
 
-def _rival_sample(incumbent: _Sampler) -> float:
+def _rival_sample(incumbent: Sampler) -> float:
     try:
         return incumbent.sample()
     except CandidateFailure:
@@ -146,19 +70,23 @@ class Routine(Generic[Key]):
         open_subject: Callable[[Key, Timing], Subject],
         clock: Callable[[], float] = time.monotonic,
         move_arguments: Callable[[], None] | None = None,
+        open_deployed: Callable[[Key, Timing], Subject | None] = lambda key, timing: None,
     ) -> None:
-        """`move_arguments` makes the next subjects use other memory, on a device that can."""
+        """On a device that can, `move_arguments` makes the next subjects use other memory, and
+        `open_deployed` loads a candidate as a user's program will.
+        """
+        self._open_deployed = open_deployed
         self._move_arguments = move_arguments
         self._open = open_subject
         self._clock = clock
         self._random = random.Random(0)
-        self._kept: list[_Sampler] = []  # The incumbent, and the candidate that may have just replaced it.
+        self._kept: list[Sampler] = []  # The incumbent, and the candidate that may have just replaced it.
 
     def measure(self, key: Key, timing: Timing, incumbent: tuple[Key, float] | None = None) -> MeasureResult:
         """`incumbent` is the rival's key and its recorded seconds, which set the scale of the result."""
         began = self._clock()
         rival = self._incumbent(incumbent[0] if incumbent and timing.adaptive else None, timing)
-        candidate = _Sampler(self._open, key, timing)
+        candidate = Sampler(self._open, key, timing)
         to_beat = incumbent[1] if incumbent else None
         keep = False
         try:
@@ -190,12 +118,23 @@ class Routine(Generic[Key]):
         with ExitStack() as stack:
             field = _Field()
             for index, key in enumerate(keys):
-                field.enter(index, stack.enter_context(closing(_Sampler(self._open, key, timing))), len(keys))
+                field.enter(index, stack.enter_context(closing(Sampler(self._open, key, timing))), len(keys))
             while True:
                 entered = len(field)
                 standings = self._standings(field, timing.timeout)
-                if len(field) == entered:  # Otherwise one died, and others may have been judged against it.
+                if len(field) < entered:  # One died, and others may have been judged against it.
+                    continue
+                if not standings:
                     return standings, field.failures
+                first = standings[0]
+                try:
+                    samples = deployed_samples(
+                        partial(self._open_deployed, keys[first.index], timing), timing
+                    )
+                    return on_scale_of(samples, standings), field.failures
+                except CandidateFailure as failure:
+                    field.failures[first.index] = failure.result()
+                    del field[first.index]
 
     def meet(
         self, keys: Sequence[Key], timing: Timing, seconds: float, keep_first: bool = False
@@ -211,7 +150,7 @@ class Routine(Generic[Key]):
         field.update(enumerate(opened))
         try:
             for index in range(len(opened), len(keys)):
-                opened.append(_Sampler(self._open, keys[index], timing))
+                opened.append(Sampler(self._open, keys[index], timing))
                 field.enter(index, opened[index])
                 if field.failures:
                     break
@@ -254,7 +193,7 @@ class Routine(Generic[Key]):
         while self._kept:
             self._kept.pop().close()
 
-    def _incumbent(self, key: Key | None, timing: Timing) -> _Sampler | None:
+    def _incumbent(self, key: Key | None, timing: Timing) -> Sampler | None:
         sampler = next((kept for kept in self._kept if kept.identity == (key, timing)), None)
         if sampler:
             self._kept.remove(sampler)
@@ -262,7 +201,7 @@ class Routine(Generic[Key]):
         if key is None:
             return None
         try:
-            self._kept.append(sampler := sampler or _Sampler(self._open, key, timing))
+            self._kept.append(sampler := sampler or Sampler(self._open, key, timing))
             if not sampler.recent:
                 sampler.start()
                 sampler.calibrate()
@@ -280,7 +219,7 @@ class Routine(Generic[Key]):
         return sampler
 
     def _time(
-        self, candidate: _Sampler, incumbent: _Sampler | None, to_beat: float | None, timing: Timing
+        self, candidate: Sampler, incumbent: Sampler | None, to_beat: float | None, timing: Timing
     ) -> MeasureResult:
         if incumbent is None or to_beat is None:
             candidate.start()
@@ -291,7 +230,7 @@ class Routine(Generic[Key]):
             self.close()
             return self._solo(candidate)
 
-    def _solo(self, candidate: _Sampler) -> MeasureResult:
+    def _solo(self, candidate: Sampler) -> MeasureResult:
         first = candidate.calibrate()
         candidate.warm_up()
         began = self._clock()
@@ -306,7 +245,7 @@ class Routine(Generic[Key]):
             noisy=rules.is_noisy(samples) or not candidate.settled,
         )
 
-    def _fixed(self, candidate: _Sampler, timing: Timing) -> MeasureResult:
+    def _fixed(self, candidate: Sampler, timing: Timing) -> MeasureResult:
         began = self._clock()
         candidate.calls = timing.number or 1
         wanted_seconds = (timing.min_repeat_ms or 0) / 1000
@@ -326,7 +265,7 @@ class Routine(Generic[Key]):
         return _timed(Depth.FIXED, samples, estimate, noisy=rules.is_noisy(samples))
 
     def _challenge(
-        self, candidate: _Sampler, incumbent: _Sampler, recorded_seconds: float, timing: Timing
+        self, candidate: Sampler, incumbent: Sampler, recorded_seconds: float, timing: Timing
     ) -> MeasureResult:
         present_seconds = statistics.median(incumbent.recent)
         drift = recorded_seconds / present_seconds
@@ -358,7 +297,7 @@ class Routine(Generic[Key]):
         return self._race(candidate, incumbent, recorded_seconds, timing.timeout)
 
     def _race(
-        self, candidate: _Sampler, incumbent: _Sampler, recorded_seconds: float, limit_seconds: float
+        self, candidate: Sampler, incumbent: Sampler, recorded_seconds: float, limit_seconds: float
     ) -> MeasureResult:
         began = self._clock()
         own: list[float] = []
@@ -403,7 +342,7 @@ class Routine(Generic[Key]):
             if self._clock() - began > limit_seconds:
                 break
         self._each(field, fresh, lambda index: field[index].check_again())
-        return _rank(fresh, {index: entry for index, entry in beaten.items() if index not in close})
+        return rank(fresh, {index: entry for index, entry in beaten.items() if index not in close})
 
     def _round(self, field: _Field, times: dict[int, list[float]], just_started: bool = False) -> None:
         # Where a kernel's memory happens to lie can be worth several percent, so rounds share out that luck.
@@ -423,33 +362,6 @@ class Routine(Generic[Key]):
             except CandidateFailure as failure:
                 field.failures[index] = failure.result()
                 del times[index], field[index]
-
-
-def _rank(
-    fresh: dict[int, list[float]], beaten: dict[int, tuple[Estimate, list[float]]]
-) -> tuple[Standing, ...]:
-    if not fresh:
-        return ()
-    winner = next(iter(fresh))
-    challenger = list(fresh)[rules.leader(list(fresh.values()))]
-    if rules.is_slower(paired_ratio(fresh[winner], fresh[challenger])):
-        winner = challenger
-    best = median_estimate(fresh[winner])
-    ratios = {
-        index: (paired_ratio(own, fresh[winner]), own) for index, own in fresh.items() if index != winner
-    }
-    others = [
-        Standing(
-            index=index,
-            seconds=ratio.value * best.value,
-            interval=ratio.scaled(best.value).interval,
-            costs=tuple(own),
-            tied=index in fresh and rules.is_tied(ratio),
-        )
-        for index, (ratio, own) in (ratios | beaten).items()
-    ]
-    first = Standing(index=winner, seconds=best.value, interval=best.interval, costs=tuple(fresh[winner]))
-    return (first, *sorted(others, key=lambda standing: standing.seconds))
 
 
 def _timed(

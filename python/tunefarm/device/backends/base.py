@@ -14,6 +14,7 @@ import psutil
 from tunefarm.checking.arguments import Blobs
 from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller, PythonCaller
+from tunefarm.device.deployed import DeployedCaller
 from tunefarm.device.forked import ForkedSubject
 from tunefarm.device.linking import link_here
 from tunefarm.device.watching import ForkedProbe, Observations, WatchingCaller, soil_fresh_memory
@@ -52,6 +53,10 @@ class Backend(ABC):
     def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Probe:
         raise SetupError(f"{type(self).__name__} has no deep check.")
 
+    def deployed(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject | None:
+        """The program on ordinarily allocated arguments. None if `subject` has it so already."""
+        return None
+
     def moves_arguments(self, program: Program) -> bool:
         """Whether a probe's calls work on the arena itself, wherever its buffers are moved to."""
         return False
@@ -79,6 +84,13 @@ class ForkingBackend(Backend):
             return WatchingCaller(load(), arena, seen)
 
         return ForkedProbe(self._forked(arena, program, timing, blobs, watched), seen)
+
+    def deployed(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject | None:
+        if not self.moves_arguments(program):
+            return None
+        return self._forked(
+            arena, program, timing, blobs, lambda load: DeployedCaller(load(), arena, program.is_python)
+        )
 
     def moves_arguments(self, program: Program) -> bool:
         return program.is_python

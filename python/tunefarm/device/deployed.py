@@ -1,0 +1,46 @@
+"""Calling a kernel as a user's program will: on arrays from the allocator, and not on the shared arena."""
+
+import ctypes
+
+import numpy as np
+
+from tunefarm.checking.check import Array
+from tunefarm.device.arena import Arena
+from tunefarm.device.callers import Caller, MovableCaller
+from tunefarm.device.fences import ALIGNMENT
+
+_libc = ctypes.CDLL(None)
+
+
+class DeployedCaller:
+    """Runs in the candidate's process. Only a checked call's arguments are copied from and to the arena."""
+
+    def __init__(self, caller: Caller, arena: Arena, is_python: bool) -> None:
+        assert isinstance(caller, MovableCaller)
+        self._pairs: list[tuple[Array, Array]] = []
+        for buffer in arena.buffers.values():
+            # NumPy aligns less than TVM does, and asks for huge pages.
+            own = np.empty(buffer.size, np.uint8) if is_python else _like_a_tensor(buffer.size)
+            self._pairs.append((buffer.data, own))
+            buffer.move_into(own)
+        caller.bind()
+        self._caller, self.flush = caller, caller.flush
+
+    def first_call(self) -> float:
+        for shared, own in self._pairs:
+            own[:] = shared
+        seconds = self._caller.first_call()
+        for shared, own in self._pairs:
+            shared[:] = own
+        return seconds
+
+    def time_calls(self, calls: int) -> float:
+        return self._caller.time_calls(calls)
+
+
+def _like_a_tensor(size: int) -> Array:
+    """Allocated as TVM's runtime does it. It lasts as long as the process."""
+    address = ctypes.c_void_p()
+    if _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(ALIGNMENT), ctypes.c_size_t(size or 1)):
+        raise MemoryError(f"Cannot allocate an argument of {size} bytes.")
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
