@@ -34,7 +34,7 @@ class Checking:
     reduction_length: int | None = None
     may_return: bool = False  # A Python kernel may return its results instead of writing them.
     overwrites: bool = False  # The reference is known not to read its outputs.
-    sums_narrowly: bool = False  # The kernel is declared to keep its totals in its output's 16-bit type.
+    sums_narrowly: bool = False  # The reference is known to keep its totals in its output's 16-bit type.
     structural: Sequence[int] = ()  # Inputs that stress must leave alone: indices, divisors and their like.
 
     @property

@@ -9,6 +9,7 @@ from tunefarm.checking.check import Array
 from tunefarm.checking.precision import is_float, masks, widened
 
 Change = Callable[[Array, np.random.Generator], Array]
+_LONG_AXIS = 2048
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,14 @@ def _large_ends(array: Array, rng: np.random.Generator) -> Array:
     return changed
 
 
+def _only_ends(array: Array, rng: np.random.Generator) -> Array:
+    """In a very long sum, even large ends would be within rounding of the rest."""
+    changed = _large_ends(array, rng)
+    if max(array.shape, default=0) > _LONG_AXIS:
+        changed[changed == array] = 0
+    return changed
+
+
 def _few_changed(array: Array, rng: np.random.Generator) -> Array:
     changed = array.copy()
     flat = changed.reshape(-1)
@@ -116,7 +125,7 @@ STRESSES = (
     Stress("inputs with signs flipped", (_flipped,), _flipped_if_signed),
     Stress("large negative inputs", (_negative(128), _negative(1))),
     Stress("inputs with zeros", (_zero_row, _zeros), _zeros, correlated=True),
-    Stress("inputs with large first and last elements", (_large_ends,)),
+    Stress("inputs with large first and last elements", (_only_ends, _large_ends)),
     Stress("inputs scaled down", (_scaled(1 / 64),)),
 )
 # These find a kernel that recognises its inputs by a few of their elements, or by one argument.

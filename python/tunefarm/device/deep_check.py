@@ -115,7 +115,8 @@ class DeepCheck:
         self._must_pass(self._first, "in a later call")
         with self._blamed(f"the first inputs, after {calls} timed calls"):
             self._process().repeat(calls)
-            self._arena.verify()
+            if self._fenced:  # Otherwise timed calls leave their results in the device's own memory.
+                self._arena.verify()
         self._must_pass(self._draws[-1] if self._draws else self._first, f"after {calls} timed calls")
 
     def _repeats(self) -> None:

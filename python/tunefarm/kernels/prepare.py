@@ -143,6 +143,7 @@ def _inputs_and_checking(
         atol=workload.atol,
         may_return=workload.kernel.kind == "python",
         overwrites=own.overwrites and workload.reference is None,
+        sums_narrowly=own.sums_narrowly and workload.reference is None,
     )
 
 

@@ -46,7 +46,9 @@ def suite_text(found: SuiteResult) -> str:
         if case.status != "ok"
     ]
     failures += [
-        f"{case.case} has a caveat: {case.message}" for case in found.cases if case.status == "ok" and case.message
+        f"{case.case} has a caveat: {case.message}"
+        for case in found.cases
+        if case.status == "ok" and case.message
     ]
     parts += ["\n".join(failures), _gate_text(found.gate) if found.gate else ""]
     return "\n\n".join(filter(None, parts))

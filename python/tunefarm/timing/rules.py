@@ -46,9 +46,9 @@ FRESH_SECONDS = 0.3
 FRESH_UNDECIDED_SECONDS = 0.7
 CONFIRM_MAX_ROUNDS = 100
 
-DEPLOYED_SAMPLES = 16
+DEPLOYED_SECONDS = 0.1
 DEPLOYED_PROCESSES = 4
-DEPLOYED_SAMPLE_SECONDS = 0.005  # Long enough for the caches to forget the supervisor's turn.
+LONGEST_REWARMED_CALL_SECONDS = 0.01  # A shorter call notices what the supervisor's turn did to the caches.
 DEPLOYED_WARM_UP_SECONDS = 0.015
 
 MEETING_MIN_ROUNDS = 5
@@ -59,8 +59,8 @@ def calls_per_sample(call_seconds: float) -> int:
     return min(math.ceil(SAMPLE_SECONDS / max(call_seconds, 1e-9)), MAX_CALLS_PER_SAMPLE)
 
 
-def calls_per_deployed_sample(call_seconds: float) -> int:
-    return calls_per_sample(call_seconds * SAMPLE_SECONDS / DEPLOYED_SAMPLE_SECONDS)
+def deployed_sample_count(call_seconds: float) -> int:
+    return max(int(DEPLOYED_SECONDS / max(call_seconds, SAMPLE_SECONDS)), FRESH_MIN_ROUNDS)
 
 
 def raised_number(number: int, batch_seconds: float, min_batch_seconds: float) -> int:

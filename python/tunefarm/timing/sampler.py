@@ -1,5 +1,6 @@
 """Taking samples of one loaded candidate: their size, its warm-up, and its time as deployed."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -83,26 +84,28 @@ class Sampler:
 
 
 def deployed_samples(open_subject: Callable[[], Subject | None], timing: Timing) -> list[float]:
-    """Of a winner that runs alone and without a pause. Empty if the device cannot load it so."""
+    """Of a winner that runs alone. Empty if the device cannot load it as a user's program will."""
     samples: list[float] = []
-    while len(samples) < rules.DEPLOYED_SAMPLES and (subject := open_subject()):
-        with closing(Sampler(lambda *_: subject, None, timing)) as sampler:
+    for _ in range(rules.DEPLOYED_PROCESSES):
+        if (subject := open_subject()) is None:
+            break
+        with closing(Sampler(partial(_opened, subject), None, timing)) as sampler:
             sampler.start()
-            seconds = sampler.calibrate()
+            sampler.calibrate()
             # Where its arrays happen to lie is luck, which several processes share out if they are cheap.
             processes = rules.DEPLOYED_PROCESSES if sampler.movable else 1
             sampler.warm_up(
-                rules.CONFIRM_WARM_UP_SECONDS if processes == 1 else rules.DEPLOYED_WARM_UP_SECONDS
+                rules.DEPLOYED_WARM_UP_SECONDS if sampler.predictable else rules.CONFIRM_WARM_UP_SECONDS
             )
-            calls = sampler.calls if timing.cold else rules.calls_per_deployed_sample(sampler.recent[-1])
-            is_short = seconds < rules.DEPLOYED_SAMPLE_SECONDS
-            count = (
-                rules.DEPLOYED_SAMPLES // processes
-                if seconds < rules.LONGEST_MOVED_CALL_SECONDS
-                else rules.SOLO_MIN_SAMPLES
-            )
-            samples += [max(subject.sample(calls, warm_up=is_short), 1e-12) for _ in range(count)]
+            seconds = sampler.recent[-1]
+            for _ in range(math.ceil(rules.deployed_sample_count(seconds) / processes)):
+                sample = subject.sample(sampler.calls, warm_up=seconds < rules.LONGEST_REWARMED_CALL_SECONDS)
+                samples.append(max(sample, 1e-12))
             sampler.check_again()
         if processes == 1:
             break
     return samples
+
+
+def _opened(subject: Subject, key: object, timing: Timing) -> Subject:
+    return subject

@@ -41,7 +41,7 @@ def python_workload(function, **options):
 
 
 def beneath(runner):
-    return psutil.Process(runner._worker.pid).children(recursive=True)
+    return psutil.Process(runner._lanes[0]._worker.pid).children(recursive=True)
 
 
 def test_every_fault_is_classified_and_spares_the_others(rig):
@@ -61,8 +61,12 @@ def test_every_fault_is_classified_and_spares_the_others(rig):
             [inputs[names.index(name)].job(builds[names.index(name)]) for name in finalists]
         )
         assert not beneath(runner)
-    assert {name: (result.error_no, result.cause) for name, result in results.items()} == TABLE["EXPECTED"]
-    assert finalists[standings[0].index] == TABLE["WINNER"] and len(standings) == len(finalists)
+    found = {name: (result.error_no, result.cause) for name, result in results.items()}
+    # Its orphan spoils the arguments after half a second, and a check that comes later sees that.
+    assert found.pop("background_child")[0] in (0, 5)
+    assert found == {name: each for name, each in TABLE["EXPECTED"].items() if name != "background_child"}
+    assert finalists[standings[0].index] == TABLE["WINNER"]
+    assert set(finalists) - {finalists[each.index] for each in standings} <= {"background_child"}
     assert "SIGSEGV" in results["segfault"].error_msg and "--run-timeout" in results["endless_loop"].error_msg
     assert results["segfault"].output == ""  # No handler held it up to print a backtrace.
     assert "code 3" in results["exit"].error_msg and "giving up" in results["exit"].output
@@ -72,11 +76,12 @@ def test_every_fault_is_classified_and_spares_the_others(rig):
 
 
 def test_an_incumbents_daemon_is_frozen_with_it(rig):
-    task = load_task(FAULTY)
-    inputs = [MeasureInput(task, {"FAULT": name}) for name in ("background_child", "slow")]
+    workload = runpy.run_path(str(FAULTY))["workload"]
+    workload.reference = None  # Or a later check would refuse it.
+    inputs = [MeasureInput(load_task(workload), {"FAULT": "background_child"})]
     builds = rig.builder.build(inputs)
     with LocalRunner() as runner:
-        assert runner.run(inputs[:1], builds[:1])[0].ok
+        assert runner.run(inputs, builds)[0].ok
         time.sleep(0.2)
         assert {process.status() for process in beneath(runner)} <= {"stopped", "zombie"}
         assert len(beneath(runner)) >= 2
@@ -178,16 +183,17 @@ def test_cold_timing_records_its_method(rig, options):
     assert rig.measure(task, [task.baseline])[0].flush is None
 
 
-def test_number_and_repeat_make_exactly_that_many_calls_after_one_to_check(rig, tmp_path):
+def test_number_and_repeat_make_exactly_that_many_calls_between_two_to_check(rig, tmp_path):
     tally = tmp_path / "calls"
 
     def counted(x):
         with open(tally, "a") as file:
-            file.write("x")
+            print(os.getpid(), file=file)
         return 2 * x
 
     (result,) = rig.measure(python_workload(counted), number=np.int64(4), repeat=3)
-    assert (len(tally.read_text()), len(result.costs), result.depth) == (13, 3, "fixed")
+    callers = tally.read_text().split()  # The deep check has processes of its own.
+    assert (callers.count(callers[0]), len(result.costs), result.depth) == (14, 3, "fixed")
 
 
 @pytest.mark.parametrize("threads", [1, 2])
@@ -201,13 +207,11 @@ def test_a_kernel_is_pinned_and_gets_its_threads(rig, tmp_path, threads):
         void run(long *y) {
           cpu_set_t cores;
           sched_getaffinity(0, sizeof cores, &cores);
-          y[0] = CPU_COUNT(&cores), y[1] = omp_get_max_threads();
+          if (CPU_COUNT(&cores) != *y || omp_get_max_threads() != *y) __builtin_trap();
         }"""
-    workload = c_workload(
-        tmp_path, source, [np.zeros(2, "int64")], lambda y: [[threads] * 2], ["-fopenmp"], threads=threads
-    )
+    workload = c_workload(tmp_path, source, [np.array([threads])], None, ["-fopenmp"], threads=threads)
     (result,) = rig.measure(workload)
-    assert result.checked, result.error_msg
+    assert result.ok, result.error_msg
     assert len(result.device.rpartition(":")[2].split(",")) == threads
 
 
@@ -241,7 +245,7 @@ def test_a_closures_key_follows_what_it_captured(rig):
 def test_the_runner_outlives_its_supervisor(rig):
     task = load_task(EXAMPLES / "double.py")
     assert rig.causes(task) == ["right", "right"]
-    psutil.Process(rig.runner._worker.pid).kill()
+    psutil.Process(rig.runner._lanes[0]._worker.pid).kill()
     assert rig.causes(task, [{"TILE": np.int64(16)}]) == ["right"]
     assert rig.runner.confirm([]) == []
 

@@ -43,7 +43,8 @@ def checking_of(
         reference=reference,
         reduction_length=functions.reduction_length(function),
         overwrites=domains.overwrites_outputs(function, outputs),
-        sums_narrowly=domains.sums_narrowly(function, outputs),
+        sums_narrowly=isinstance(reference, UnscheduledReference)
+        and domains.sums_narrowly(function, outputs),
         structural=inputs.structural,
     )
 

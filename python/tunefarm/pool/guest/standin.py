@@ -28,6 +28,7 @@ class Workload:
         flops: Any = None,
         target: Any = None,
         threads: int | None = None,
+        strict: bool = False,
     ) -> None:
         self.name, self.kernel, self.space = name, kernel, space
         self.inputs, self.outputs, self.reference, self.inplace = inputs, outputs, reference, inplace
