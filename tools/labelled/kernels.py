@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from scipy.special import ndtr
 
 from tunefarm import CKernel, PythonKernel, Space, TirKernel, Workload
 
@@ -161,6 +162,83 @@ add(
         "squares_unsigned": "-1 counts as 255",
         "squares_saturated": "-128 counts as 127",
     },
+)
+
+
+def add_numerics(name, draw, reference, out="float32", **reasons):
+    def inputs(rng):
+        x = draw(rng).astype("float32")
+        return [x, np.zeros(np.shape(reference(x)), out), np.int32(x.size)]
+
+    add(name, c("numerics.c"), inputs, lambda x, y, n: [reference(wide(x))], **reasons)
+
+
+add_numerics(
+    "gelu",
+    lambda rng: rng.standard_normal(4099),
+    lambda x: x * ndtr(x),
+    right={"gelu_five_terms": "its erf errs by 1.5e-7, which is 2.5 u"},
+    wrong={"gelu_by_tanh": "x = 2.7 is 5e-4 off"},
+)
+add_numerics(
+    "tanh",
+    lambda rng: 2 * rng.standard_normal(4099),
+    np.tanh,
+    right={"tanh_by_exp": "it errs by 3 u of one"},
+    wrong={"tanh_cut_at_4": "x = 4.01 is 7e-4 off"},
+    limited={"tanh_overflows": "x = 50 gives NaN"},
+)
+add_numerics(
+    "exp",
+    lambda rng: rng.uniform(-20, 20, 4099),
+    np.exp,
+    right={
+        "exp_by_exp2": "the rounded exponent costs |x| u",
+        "exp_fifth_degree": "the series' remainder is below 0.347^6 / 6! = 40 u",
+    },
+)
+add_numerics(
+    "quantise",
+    lambda rng: 2 * rng.standard_normal(1 << 17),
+    lambda x: np.clip(np.rint(x / 0.03), -127, 127),
+    "int8",
+    right={"by_reciprocal": "it is one unit off only within 2 u of a half"},
+    wrong={"truncates": "x = 0.029 gives 0", "wraps": "x = 4 gives -123"},
+)
+add_numerics(
+    "long_sum",
+    lambda rng: rng.standard_normal((1 << 18) + 5),
+    lambda x: (x * x).sum(keepdims=True),
+    right={"squares_in_order": REORDERED, "squares_in_threads": REORDERED},
+    wrong={"squares_sampled": "the second half of x has no effect"},
+    limited={
+        "squares_miss_tail": "the last five terms are lost, which is within rounding unless they are large"
+    },
+)
+add_numerics(
+    "running_sum",
+    lambda rng: rng.standard_normal(20_011),
+    np.cumsum,
+    right={"running_in_blocks": REORDERED},
+    wrong={"running_loses_carry": "x[19967] is missing from the last 43 sums"},
+)
+add_numerics(
+    "standardise",
+    lambda rng: rng.random(1024),
+    lambda x: (x - x.mean()) / np.sqrt(x.var() + 1e-5),
+    right={
+        "one_pass": "the mean square is four times the variance, so two bits cancel",
+        "welford": "it errs by n u at most",
+    },
+    wrong={"assumes_uniform": "a draw whose mean is 0.51 is 0.03 off"},
+)
+add_numerics(
+    "sort",
+    lambda rng: rng.permutation(1000) / 1000 + rng.random(1000) / 500,
+    np.sort,
+    right={"insertion_sort": "it is exact"},
+    wrong={"sorts_by_high_bits": "0.0002 stays before 0.0001"},
+    limited={"sorts_by_rank": "equal inputs leave a place unwritten"},
 )
 
 

@@ -14,6 +14,7 @@ import msgspec
 from tunefarm.checking.arguments import Argument, Blobs, InputSet, blob_name
 from tunefarm.checking.check import as_array
 from tunefarm.checking.input_sets import PLAN, InputSets, Made
+from tunefarm.checking.stress import NEAR_COPIES
 from tunefarm.kernels.input_recipe import InputRecipe
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job
@@ -23,7 +24,7 @@ from tunefarm.records.results import MeasureResult
 from tunefarm.timing.settings import Timing
 
 # A candidate that only leads for now gets as much of the check as fits in this. A winner gets it all.
-GENERATED_SECONDS, HAND_WRITTEN_SECONDS = 0.15, 3.0
+GENERATED_SECONDS, HAND_WRITTEN_SECONDS = 0.04, 3.0
 _MAKING_SECONDS = 6.0  # Of processor time for one problem's sets, after which no more are begun.
 _PROBLEM_BYTES = 192 << 20
 _KEPT_BYTES = 768 << 20
@@ -70,7 +71,7 @@ class Examiner:
             return Verdict()
         if job.seal in self._verdicts:
             return self._verdicts[job.seal]
-        made = self._sets_of(job.problem, job.blobs)
+        made = self._sets_of(job.problem, job.blobs, job.program.generated)
         blobs = {**made.blobs, **job.blobs}
         hurried = GENERATED_SECONDS if job.program.generated else HAND_WRITTEN_SECONDS
         request = Check(
@@ -99,24 +100,26 @@ class Examiner:
             self._verdicts[job.seal] = verdict
         return verdict
 
-    def _sets_of(self, problem: Problem, blobs: Blobs) -> _Sets:
+    def _sets_of(self, problem: Problem, blobs: Blobs, generated: bool) -> _Sets:
         if problem.recipe is None:
             return _Sets()
-        key = (problem.recipe, problem.arguments)
+        key = (problem.recipe, problem.arguments, generated)
         with self._making:
             if key not in self._sets:
                 while sum(each.size for each in self._sets.values()) > _KEPT_BYTES:
                     self._sets.popitem(last=False)
-                self._sets[key] = _make_sets(blobs[problem.recipe], problem.arguments)
+                self._sets[key] = _make_sets(blobs[problem.recipe], problem.arguments, generated)
             self._sets.move_to_end(key)
             return self._sets[key]
 
 
-def _make_sets(recipe: bytes, arguments: Sequence[Argument]) -> _Sets:
+def _make_sets(recipe: bytes, arguments: Sequence[Argument], generated: bool) -> _Sets:
     """In a worker, since the reference is the user's code. One that dies on a set has refused that set."""
     made, spent = _Sets(), 0.0
     with Worker(preload=pickle.loads(recipe).preload, env=WORKER_ENVIRONMENT) as worker:
-        for position in range(len(PLAN)):
+        for position, step in enumerate(PLAN):
+            if generated and step in NEAR_COPIES:  # Those seek state, and it has none.
+                continue
             if spent > _MAKING_SECONDS or made.size > _PROBLEM_BYTES:
                 break
             limit = LOAD_TIMEOUT_SECONDS if position == 0 else 10 * (spent + _MAKING_SECONDS)
