@@ -10,9 +10,19 @@ if TYPE_CHECKING:
     from tunefarm.metaschedule.cost_model import CostModel
     from tunefarm.metaschedule.database import Database
     from tunefarm.metaschedule.runner import Runner
+    from tunefarm.metaschedule.stock_builder import LocalBuilder
+    from tunefarm.metaschedule.stock_runners import LocalRunner, RPCRunner
 
-__all__ = ["Builder", "CostModel", "Database", "Runner"]
-_HOMES = {"Builder": "builder", "CostModel": "cost_model", "Database": "database", "Runner": "runner"}
+__all__ = ["Builder", "CostModel", "Database", "LocalBuilder", "LocalRunner", "RPCRunner", "Runner"]
+_HOMES = {
+    "Builder": "builder",
+    "CostModel": "cost_model",
+    "Database": "database",
+    "Runner": "runner",
+    "LocalBuilder": "stock_builder",
+    "LocalRunner": "stock_runners",
+    "RPCRunner": "stock_runners",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,8 @@ from tunefarm.tvm_api.targets import Target
 
 NOTE_VERSION = 1
 _NOTE_NAME = "tunefarm.json"
+_KEPT_NOTES = 4096
+_kept: dict[Path, "Note"] = {}
 
 
 class ModuleOrder(msgspec.Struct, frozen=True):
@@ -40,8 +42,16 @@ class Note(msgspec.Struct, frozen=True, kw_only=True):
     def leave_beside(self, artifact: Path) -> None:
         artifact.with_name(_NOTE_NAME).write_bytes(msgspec.json.encode(self))
 
+    def keep_for(self, artifact: Path) -> None:
+        """For an artifact that must be alone in its folder. Only this process will find the note."""
+        _kept[artifact] = self
+        if len(_kept) > _KEPT_NOTES:
+            del _kept[next(iter(_kept))]
+
     @classmethod
     def found_beside(cls, artifact: Path) -> "Note | None":
+        if artifact in _kept:
+            return _kept[artifact]
         try:
             note = msgspec.json.decode((artifact.parent / _NOTE_NAME).read_bytes(), type=cls)
         except (OSError, msgspec.DecodeError):

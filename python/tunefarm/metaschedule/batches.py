@@ -24,7 +24,7 @@ from tunefarm.session.session import Session
 
 _FAILURES_WORTH_A_WARNING = 4
 
-Report = Callable[[int, list[float] | None, str | None], None]  # A position, then its times or its error.
+Report = Callable[[int, list[float] | MeasureResult], None]  # A position, then its times or its failure.
 _logger = logging.getLogger("tunefarm")
 
 
@@ -85,11 +85,11 @@ class BatchMeasurer:
             for position in shared:
                 if result.seconds is None or not result.ok:
                     failures.append(result)
-                    report(position, None, _error_text(result))
+                    report(position, result)
                 elif self.pipeline.runner.timing.adaptive:
                     timed[position] = trial
                 else:
-                    report(position, list(result.costs), None)
+                    report(position, list(result.costs))
         if timed:
             _confirm(task, {trial.id: trial for trial in timed.values()})
         for future, candidate in built.items():
@@ -97,9 +97,7 @@ class BatchMeasurer:
                 candidate.kept = candidate.job(candidate.order)
         for position, trial in timed.items():
             result = task.session.trials[trial.id].result  # It may have failed in the paired rounds.
-            report(
-                position, *(([task.reported[trial.id]], None) if result.ok else (None, _error_text(result)))
-            )
+            report(position, [task.reported[trial.id]] if result.ok else result)
         # TVM would only put these in a file, and go on.
         if len(failures) == len(batch.candidates) >= _FAILURES_WORTH_A_WARNING:
             example = failures[0].error_msg
@@ -125,8 +123,3 @@ def _confirm(task: _Task, batch: dict[str, Trial]) -> None:
     task.reported |= scale.on_one_scale(first, fresh, winner.trial.id, earlier, champion_tied=tied)
     task.champion = winner.trial
     session.race_against(winner.trial, task.reported[winner.trial.id])
-
-
-def _error_text(result: MeasureResult) -> str:
-    message = result.error_msg.replace("--run-timeout (the runner's timeout)", "timeout_sec")
-    return f"{result.error_no.name}: {message}\n{result.output}".strip()

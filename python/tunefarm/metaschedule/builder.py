@@ -13,6 +13,7 @@ from tunefarm.builder.local import LocalBuilder
 from tunefarm.kernels.spec import COMPILER_PRELOAD
 from tunefarm.kernels.toolchain import BuildFunc
 from tunefarm.metaschedule.artifact import ModuleOrder, Note
+from tunefarm.metaschedule.failed_builds import remember_failure
 from tunefarm.pool import Scratch
 from tunefarm.records.results import BuildResult
 from tunefarm.support.errors import require_positive
@@ -70,7 +71,7 @@ class Builder(plug_ins.BuilderBase):  # type: ignore[misc]
     def _handed_over(self, build: BuildResult, target: Target) -> Any:
         if build.filename is None:
             message = build.error_msg.replace("--build-timeout", "the Builder's timeout_sec")
-            return plug_ins.build_result(None, f"{message}\n{build.output}".strip())
+            return plug_ins.build_result(None, remember_failure(f"{message}\n{build.output}".strip(), build))
         if not self._scratches:
             self._scratches.append(Scratch())
         # TVM removes the whole folder of an artifact that it is done with.

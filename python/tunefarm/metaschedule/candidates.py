@@ -10,15 +10,15 @@ from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.kernels.tir import standalone
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.metaschedule.artifact import Note
+from tunefarm.metaschedule.failed_builds import failure_behind
 from tunefarm.records.foreign.metaschedule import knobs_of
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import BuildResult, Config
-from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import plain
 from tunefarm.tvm_api.plug_ins import plain_target
 
-_TARGET_KINDS = {"cpu": "llvm", "llvm": "llvm", "cuda": "cuda"}
+TARGET_KINDS = {"cpu": "llvm", "llvm": "llvm", "cuda": "cuda"}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Batch:
 def batches_of(inputs: Sequence[Any], tasks: Sequence[Any], cold: bool) -> list[Batch]:
     """`tasks` are the running loop's records, if there is one."""
     for each in inputs:
-        if str(each.device_type) not in _TARGET_KINDS:
+        if str(each.device_type) not in TARGET_KINDS:
             raise InputError(
                 f"This Runner times CPU and CUDA kernels, not {each.device_type}. Use TVM's own runner there."
             )
@@ -87,7 +87,7 @@ def _batch_of_task(task: Any, cold: bool) -> Batch:
     for candidate, built in zip(task.measure_candidates, task.builder_results, strict=True):
         schedule = candidate.sch
         if built.error_msg is not None:
-            batch.failed_builds.append((schedule.trace, _failed_build(plain(built.error_msg))))
+            batch.failed_builds.append((schedule.trace, failure_behind(plain(built.error_msg))))
             continue
         path = Path(str(built.artifact_path))
         note = Note.found_beside(path) or Note(
@@ -97,21 +97,9 @@ def _batch_of_task(task: Any, cold: bool) -> Batch:
     return batch
 
 
-def _failed_build(text: str) -> BuildResult:
-    message, _, output = text.partition("\n")
-    timed_out = "timeout" in message.lower()
-    return BuildResult(
-        error_no=MeasureErrorNo.BUILD_TIMEOUT if timed_out else MeasureErrorNo.COMPILE_HOST,
-        error_msg=message,
-        stage=Stage.BUILD.value,
-        cause=(Cause.TIMEOUT if timed_out else Cause.COMPILE_ERROR).value,
-        output=output[-2000:],
-    )
-
-
 def _guessed_note(given: Any) -> Note:
     signature = tuple((str(each.dtype), tuple(map(int, each.shape))) for each in given.args_info)
-    target: dict[str, Any] = {"kind": _TARGET_KINDS[str(given.device_type)]}
+    target: dict[str, Any] = {"kind": TARGET_KINDS[str(given.device_type)]}
     if target["kind"] == "llvm":
         target["num-cores"] = len(physical_cores(usable_cores()))  # As TVM's own runner would take.
     return Note(target=target, interface=Interface(signature=signature))

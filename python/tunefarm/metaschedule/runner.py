@@ -12,6 +12,7 @@ from tunefarm.metaschedule.batches import BatchMeasurer
 from tunefarm.metaschedule.candidates import Batch, batches_of
 from tunefarm.metaschedule.references import References
 from tunefarm.records.log import Log
+from tunefarm.records.results import MeasureResult
 from tunefarm.runner import base
 from tunefarm.runner.local import LocalRunner
 from tunefarm.session.pipeline import Pipeline
@@ -23,7 +24,7 @@ DEFAULT_TIMEOUT_SECONDS = 30.0  # That of TVM's local runner.
 
 _CLOSED = "The Runner has been closed. Make a new one."
 
-_Outcome = Future[tuple[list[float] | None, str | None]]
+_Outcome = Future[list[float] | MeasureResult]
 
 
 @plug_in
@@ -35,12 +36,13 @@ class _RunnerFuture(plug_ins.RunnerFutureBase):  # type: ignore[misc]
         return self._outcome.done()
 
     def result(self) -> Any:
-        return plug_ins.run_result(*self._outcome.result())
+        if isinstance(outcome := self._outcome.result(), MeasureResult):
+            return plug_ins.run_result(None, failure_text(outcome))
+        return plug_ins.run_result(outcome, None)
 
 
-@plug_in
-class Runner(plug_ins.RunnerBase):  # type: ignore[misc]
-    """Times candidates here, or with `rpc_config` on a farm. docs/metaschedule.md describes the options."""
+class BatchRunner(plug_ins.RunnerBase):  # type: ignore[misc]
+    """The Runner without TVM's wrapper, so that its outcomes keep their types."""
 
     def __init__(
         self,
@@ -81,7 +83,7 @@ class Runner(plug_ins.RunnerBase):  # type: ignore[misc]
         runner.start()
         spare_unused_intrinsics()
 
-    def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
+    def submit(self, runner_inputs: Sequence[Any]) -> list[_Outcome]:
         tasks = running_tasks()
         batches = batches_of(runner_inputs, tasks, self._pipeline.runner.timing.cold)
         outcomes: list[_Outcome] = [Future() for _ in runner_inputs]
@@ -92,7 +94,7 @@ class Runner(plug_ins.RunnerBase):  # type: ignore[misc]
             self._latest.join()  # Or TVM would search for its next task on the cores that are timing.
         if not outcomes:
             self._latest.join()  # TVM has nothing to wait for, and the failed builds must reach the log.
-        return [_RunnerFuture(outcome) for outcome in outcomes]
+        return outcomes
 
     def close(self) -> None:
         """Ends its processes. Futures that are not done then raise."""
@@ -108,15 +110,26 @@ class Runner(plug_ins.RunnerBase):  # type: ignore[misc]
             previous.join()
         try:
             for batch in batches:
-                self._measurer.measure(
-                    batch, tasks, lambda at, times, error: outcomes[at].set_result((times, error))
-                )
+                self._measurer.measure(batch, tasks, lambda at, outcome: outcomes[at].set_result(outcome))
         except BaseException as error:  # A broken set-up: it ends the tuning run, with its cause.
             for outcome in outcomes:
                 if not outcome.done():
                     outcome.set_exception(
                         TunefarmError(_CLOSED) if isinstance(error, CancelledError) else error
                     )
+
+
+@plug_in
+class Runner(BatchRunner):
+    """Times candidates here, or with `rpc_config` on a farm. docs/metaschedule.md describes the options."""
+
+    def run(self, runner_inputs: Sequence[Any]) -> list[Any]:
+        return [_RunnerFuture(outcome) for outcome in self.submit(runner_inputs)]
+
+
+def failure_text(result: MeasureResult) -> str:
+    message = result.error_msg.replace("--run-timeout (the runner's timeout)", "timeout_sec")
+    return f"{result.error_no.name}: {message}\n{result.output}".strip()
 
 
 def _close(pipeline: Pipeline) -> None:

@@ -8,6 +8,7 @@ from tunefarm.pool.executor import TaskFuture as TaskFuture
 from tunefarm.pool.failures import RemoteError, StateLost, TaskTimeout, WorkerDied
 from tunefarm.pool.forkserver import ForkServer as ForkServer
 from tunefarm.pool.guest.plain import Stored
+from tunefarm.pool.popen_worker import PopenWorker
 from tunefarm.pool.scratch import Scratch as Scratch
 from tunefarm.pool.stateful import Environment, StatefulWorker
 from tunefarm.pool.worker import Worker
@@ -17,6 +18,7 @@ __all__ = [
     "Environment",
     "MapResult",
     "PopenPoolExecutor",
+    "PopenWorker",
     "RemoteError",
     "StateLost",
     "StatefulWorker",

@@ -259,7 +259,10 @@ class Child:
         self._next_memory_check = self._now() + _MEMORY_POLL_SECONDS
 
     def _overdue(self, message: str) -> Exception:
-        forked = self.pid is not None
+        pid = self.pid
+        if not self.alive or (pid is not None and processes.is_exiting(pid)):
+            return self._death()  # A large process takes many milliseconds to go.
+        forked = pid is not None
         output = self.end()
         return TaskTimeout(message, output=output) if forked else self._server.start_failure("it is too slow")
 

@@ -45,3 +45,9 @@ class ProcessOwner(Closable):
     def _pause(self, paused: bool) -> None:
         if (child := self._child) is not None:
             child.pause(paused)
+
+    def _pass_on_output(self) -> None:
+        """Reads what an idle process has written."""
+        with self._calling:
+            if self._child is not None:
+                self._child.take_output()

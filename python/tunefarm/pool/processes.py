@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 # A process in an uninterruptible system call outlives SIGKILL, so no wait for a death is longer than this.
+_EXITING_FLAG = 0x4  # PF_EXITING, in the flags of /proc/PID/stat.
 DEATH_WAIT_SECONDS = 5.0
 
 _PR_SET_PDEATHSIG = 1
@@ -193,3 +194,13 @@ class ProcessTree:
         # Proportional sizes take milliseconds to read, so they only settle the doubtful case.
         shares = (_field(_read(f"/proc/{pid}/smaps_rollup"), b"\nPss:") or 0 for pid in sizes)
         return sum(shares) * 1024 > limit_bytes
+
+
+def is_exiting(pid: int) -> bool:
+    """Whether the kernel has begun to end the process, which it does before it closes its files."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            flags = int(file.read().rpartition(b")")[2].split()[6])
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    return bool(flags & _EXITING_FLAG)

@@ -13,7 +13,7 @@ import msgspec
 
 from tunefarm.records import codec
 from tunefarm.records.codec import BadRecord
-from tunefarm.records.foreign import auto_scheduler, autotvm, kernel_tuner, metaschedule
+from tunefarm.records.foreign import auto_scheduler, autotvm, kernel_tuner, metaschedule, t4
 from tunefarm.records.foreign.common import Record
 from tunefarm.records.lines import (
     Confirmation,
@@ -108,7 +108,7 @@ class Reader:
         self._finish()
 
     def _blocks(self) -> Iterator[tuple[int, bytes | Record]]:
-        """Runs of lines, or a Kernel Tuner cache's records, each with its first line's number."""
+        """Runs of lines, or the records of a file that is one document, each with its first line's number."""
         chunks = self.source.chunks(self.damage)
         head = b""
         while len(head) < _SNIFFED_BYTES and (chunk := next(chunks, None)) is not None:
@@ -120,10 +120,13 @@ class Reader:
                 f"{self.source.name} is pickled. Loading a pickle can run any code, so it is not read. "
                 "If you trust it, save it as JSON with the tool that wrote it."
             )
+        if t4.starts_results(head[:_SNIFFED_BYTES]):
+            yield from self._document(t4.FORMAT, t4.read(chunks, self.source.name, self.damage))
+            return
         if kernel_tuner.starts_cache(head[:_SNIFFED_BYTES]):
-            yield from kernel_tuner.read(chunks, self.source.name, self.damage)
-            if self._foreign_count or not self.damage.skipped:
-                self.formats[kernel_tuner.FORMAT] = None
+            yield from self._document(
+                kernel_tuner.FORMAT, kernel_tuner.read(chunks, self.source.name, self.damage)
+            )
             return
         if metaschedule.starts_workload(first):
             if path := metaschedule.sibling(self.source.path, "workload", "tuning_record"):
@@ -136,6 +139,19 @@ class Reader:
         for block in blocks(chunks, self.source.name):
             yield number, block
             number += block.count(b"\n")
+
+    def _document(self, name: str, records: Iterable[tuple[int, Record]]) -> Iterator[tuple[int, Record]]:
+        scores: dict[str, Any] = {}
+        for number, record in records:
+            scores |= record.result.meters
+            yield number, record
+        if self._foreign_count or not self.damage.skipped:
+            self.formats[name] = None
+        if scores:
+            self.damage.notes.append(
+                f"{self.source.name} has records with {', '.join(scores)} and no time. They are kept, with "
+                "those values as their meters, but only times are ranked."
+            )
 
     def _read_workloads(self, chunks: Iterable[bytes], name: str) -> None:
         lines = (data for block in blocks(chunks, name) for data in block.splitlines())
@@ -258,7 +274,7 @@ class Reader:
         why = f"no line is a tuning record ({self.damage.notes[0]})" if self.damage.notes else "it is empty"
         return InputError(
             f"{self.source.name} is not a tuning log: {why}. Name a log of tunefarm, AutoTVM, auto_scheduler "
-            "or MetaSchedule, with one JSON record a line, or a Kernel Tuner cache."
+            "or MetaSchedule, with one JSON record a line, a Kernel Tuner cache or a T4 results file."
         )
 
 

@@ -12,6 +12,7 @@ from tunefarm.tvm_api.targets import Target
 
 T = TypeVar("T")
 FAILED_SECONDS = 1e10  # How TVM records a failure.
+BUILD_TIMEOUT_OPENING = "LocalBuilder: Timeout"
 
 BuilderBase = ms.builder.PyBuilder
 CostModelBase = ms.cost_model.PyCostModel

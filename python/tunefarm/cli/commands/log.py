@@ -59,7 +59,7 @@ def best(
     if as_json:
         emit_json({"best": [tables.best_json(winner) for winner in winners]})
     if not winners:
-        raise TunefarmError(f"No trial in {path} succeeded. `tunefarm log failures` says why.")
+        raise TunefarmError(f"No trial in {path} succeeded with a time. `tunefarm log failures` says why.")
     if not (as_json or piped):
         say(tables.winners_text(winners))
 

@@ -1,7 +1,9 @@
 """What the readers of other tools' records share."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from tunefarm.records.lines import WorkloadInfo
@@ -11,6 +13,7 @@ from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 
 # AutoTVM writes a failure as 1e9 seconds, auto_scheduler and MetaSchedule as 1e10.
 _SMALLEST_SENTINEL = 1e9
+_ERROR_SCORE = 1e20  # What older releases of Kernel Tuner give a failure.
 _EXPLANATIONS: dict[int, tuple[Stage | None, Cause | None]] = {
     MeasureErrorNo.INSTANTIATION_ERROR: (Stage.INSTANTIATE, Cause.INVALID_CONFIG),
     MeasureErrorNo.COMPILE_HOST: (Stage.BUILD, Cause.COMPILE_ERROR),
@@ -56,6 +59,22 @@ def result_of(
         stage=stage.value if stage else None,
         cause=cause.value if cause else None,
     )
+
+
+def untimed(scores: dict[str, float], spent: float, timestamp: float) -> MeasureResult:
+    """A success that was judged by something other than time. It is kept, and never ranked."""
+    meters: dict[str, tuple[float, ...]] = {
+        name: (value,) for name, value in scores.items() if abs(value) < _ERROR_SCORE
+    }
+    if not meters:
+        return result_of((), 0, spent, timestamp)
+    return MeasureResult(meters=meters, all_cost=spent if 0 <= spent < math.inf else 0.0, timestamp=timestamp)
+
+
+def unix_time(iso_text: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return datetime.fromisoformat(iso_text).timestamp()
+    return 0.0
 
 
 def add_knob(config: Config, name: str, value: Any) -> None:

@@ -1,0 +1,139 @@
+"""The T4 results format of the Auto-Tuning Association, which Kernel Tuner, KTT and BAT write."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from tunefarm.records.codec import BadRecord
+from tunefarm.records.foreign.common import Record, add_knob, is_time, result_of, unix_time, untimed
+from tunefarm.records.foreign.scanner import Scanner, without_comments
+from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.records.results import Config
+from tunefarm.records.source import Damage
+from tunefarm.support.errors import InputError
+
+FORMAT = "t4"
+_ERROR_NUMBERS = {"correct": 0, "constraints": 1, "compile": 2, "runtime": 4, "correctness": 5, "timeout": 7}
+_UNITS = {
+    **dict.fromkeys(["s", "seconds"], 1.0),
+    **dict.fromkeys(["ms", "milliseconds", "miliseconds"], 1e-3),  # Published files have the misspelling.
+    **dict.fromkeys(["us", "microseconds"], 1e-6),
+    **dict.fromkeys(["ns", "nanoseconds"], 1e-9),
+}
+_START = re.compile(rb'\s*+\{\s*+"(?:schema_version|metadata|results|\$schema)"\s*+:')
+_RESULTS = re.compile(rb'"results"\s*+:\s*+\[')
+_OWN_KEY = re.compile(rb'"(?:schema_version|invalidity|configuration)"\s*+:')
+_NEXT_RESULT = re.compile(r'\{\s*+"(?:timestamp|configuration)"\s*+:')
+
+
+class _Measurement(msgspec.Struct):
+    name: str = ""
+    value: Any = None
+    unit: str | None = None
+
+
+class _Times(msgspec.Struct):
+    runtimes: list[Any] = []
+    compilation: float | None = None  # What the tools write.
+    compilation_time: float | None = None  # What the schema says.
+    validation: float | None = None
+    benchmark: float | None = None
+
+
+class _Result(msgspec.Struct):
+    configuration: dict[str, Any]
+    invalidity: str
+    correctness: float | bool = 1
+    times: _Times = msgspec.field(default_factory=_Times)
+    measurements: list[_Measurement] = []
+    timestamp: Any = None
+
+
+def starts_results(head: bytes) -> bool:
+    head = without_comments(head)
+    return bool(_START.match(head) and _RESULTS.search(head) and _OWN_KEY.search(head))
+
+
+def read(chunks: Iterable[bytes], name: str, damage: Damage) -> Iterator[tuple[int, Record]]:
+    scanner = Scanner(chunks, name, "T4 results file", damage)
+    while scanner.take("{"):  # Several, if files were joined.
+        metadata, results = _document(scanner)
+        workload = None
+        for line, stored in results:
+            try:
+                result = msgspec.convert(stored, _Result)
+                workload = workload or _workload(metadata, result)
+                yield line, _record(workload, result, _scale(metadata, result, name))
+            except (BadRecord, msgspec.ValidationError) as error:
+                damage.skip(name, line, str(error))
+    scanner.finish()
+
+
+def _document(scanner: Scanner) -> tuple[dict[str, Any], list[tuple[int, Any]]]:
+    header: dict[str, Any] = {}
+    results = []
+    while not scanner.closes():
+        try:
+            if (key := scanner.key()) != "results" or not scanner.take("["):
+                header[key] = scanner.value()
+                continue
+        except BadRecord as error:
+            raise scanner.bad_header(error) from None
+        while not (scanner.at_end() or scanner.take("]")):
+            line = scanner.line()
+            try:
+                results.append((line, scanner.value()))
+            except BadRecord as error:
+                scanner.skip_entry(line, error, _NEXT_RESULT)
+    metadata = header.get("metadata")
+    return metadata if isinstance(metadata, dict) else {}, results
+
+
+def _workload(metadata: dict[str, Any], first: _Result) -> WorkloadInfo:
+    """The format need not name its kernel or device, so only the first result tells two files apart."""
+    return WorkloadInfo(
+        key=fingerprint(FORMAT, first),
+        name=str(metadata.get("kernel_name", "kernel")),
+        kind=FORMAT,
+        target={"kind": FORMAT, "device": str(metadata.get("device", "unknown"))},
+    )
+
+
+def _scale(metadata: dict[str, Any], result: _Result, name: str) -> float:
+    """Seconds in the unit of the result's times."""
+    own = (each.unit for each in result.measurements if each.name == "time" and each.unit)
+    unit = str(metadata.get("timeunit") or next(own, "seconds"))
+    if unit.lower() not in _UNITS:
+        raise InputError(f"{name} is a T4 results file in the unknown unit {unit!r}. Use s, ms, us or ns.")
+    return _UNITS[unit.lower()]
+
+
+def _record(workload: WorkloadInfo, entry: _Result, scale: float) -> Record:
+    if entry.invalidity not in _ERROR_NUMBERS:
+        raise BadRecord(f"its invalidity is {entry.invalidity!r}, which T4 does not define")
+    config: Config = {}
+    for name, value in entry.configuration.items():
+        add_knob(config, name, value)
+    error_no = _ERROR_NUMBERS[entry.invalidity] or (0 if entry.correctness else _ERROR_NUMBERS["correctness"])
+    times, timestamp = entry.times, unix_time(entry.timestamp)
+    costs = [each * scale for each in times.runtimes if type(each) in (int, float)]
+    building = max(0.0, times.compilation or times.compilation_time or 0.0) * scale
+    running = (times.benchmark or 0.0) * scale or sum(filter(is_time, costs))
+    spent = building + max(0.0, times.validation or 0.0) * scale + running
+    numbers = {each.name: each for each in entry.measurements if type(each.value) in (int, float)}
+    if time := numbers.get("time"):
+        stated = [time.value * _UNITS.get((time.unit or "").lower(), scale)]
+        result = result_of(stated, error_no, spent, timestamp)
+        if result.ok and costs and all(map(is_time, costs)):
+            result = msgspec.structs.replace(result, costs=tuple(costs))
+    elif costs or error_no or not numbers:
+        result = result_of(costs, error_no, spent, timestamp)
+    else:
+        result = untimed({name: each.value for name, each in numbers.items()}, spent, timestamp)
+    result = msgspec.structs.replace(
+        result, build_seconds=min(building, result.all_cost), error_msg="" if result.ok else entry.invalidity
+    )
+    metrics = {each.name: each.value for each in entry.measurements if each.name != "time"}
+    return Record(workload, config, result, {"metrics": metrics})
