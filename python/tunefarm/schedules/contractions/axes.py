@@ -57,13 +57,13 @@ def at(value: Expr, point: Point) -> Expr:
     return simplify(substitute(value, point))
 
 
-def _divisions(values: Sequence[Expr]) -> Iterator[Expr]:
+def divisions(values: Sequence[Expr]) -> Iterator[Expr]:
     return (node for node in nodes(*values) if is_op(node, "floordiv", "floormod"))
 
 
 def split_divided(axes: Sequence[Var], values: Sequence[Expr]) -> tuple[Var, Var, Var] | None:
     """An axis that an index divides by one of its factors, and the outer and inner axes to replace it."""
-    for node in _divisions(values):
+    for node in divisions(values):
         if isinstance(divisor := node.args[1], Const) and divisor.value > 1:
             for axis, step in linear(node.args[0]).terms.items():
                 inner = divisor.value // math.gcd(step, divisor.value)
@@ -87,7 +87,7 @@ def merge_axes(
         both = Var(pair[0].name + pair[1].name, volume(pair))
         point = unflatten(both, pair)
         tried = [at(value, point) for value in current]
-        if not any(uses(node, both) for node in _divisions(tried)):
+        if not any(uses(node, both) for node in divisions(tried)):
             merged[n : n + 2], current = [both], tried
             old = {axis: substitute(value, point) for axis, value in old.items()}
     return merged, current, old

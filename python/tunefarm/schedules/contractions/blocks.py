@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from tunefarm.schedules.contractions.axes import Point, at, block_start, ceiling, even_size, volume
 from tunefarm.schedules.contractions.methods import SMALLEST_PARALLEL_WORK, Settings
-from tunefarm.schedules.contractions.recognition import Contraction, Operand
+from tunefarm.schedules.contractions.operands import Operand
+from tunefarm.schedules.contractions.recognition import Contraction
 from tunefarm.schedules.contractions.staging import Span, plain_read, stage, staged_extents
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.tvm_api.expressions import Var, size_of, variables

@@ -17,7 +17,8 @@ from tunefarm.schedules.contractions.axes import (
 from tunefarm.schedules.contractions.blocks import blocks, is_worth_staging, points
 from tunefarm.schedules.contractions.filling import source_step
 from tunefarm.schedules.contractions.methods import Method, Settings
-from tunefarm.schedules.contractions.recognition import Contraction, Operand
+from tunefarm.schedules.contractions.operands import Operand
+from tunefarm.schedules.contractions.recognition import Contraction
 from tunefarm.schedules.contractions.staging import padded_layout, staged_offset
 from tunefarm.schedules.contractions.tiles import (
     MOST_VECTORS,

@@ -8,6 +8,7 @@ from tunefarm.schedules.contractions.axes import (
     block_start,
     ceiling,
     chunks,
+    divisions,
     first_step,
     merge_axes,
     uses,
@@ -184,7 +185,9 @@ def _row_chunks(
 ) -> Iterator[tuple[Expr, int]]:
     extent = axis.extent
     tests = [] if value is None else [node for node in nodes(value) if is_op(node, *COMPARISONS)]
-    if not overlap or extent <= width:
+    # A chunk that steps back would not start at a known remainder.
+    is_divided = value is not None and any(uses(each, axis) for each in divisions([value]))
+    if not overlap or extent <= width or is_divided:
         yield from chunks(body, extent, width)
     elif any(test.args[0].dtype == INDEX and uses(test, axis) for test in tests):
         # Apart from the two ends, the tests for padding are decided when compiling.

@@ -26,9 +26,10 @@ from tunefarm.schedules.contractions.axes import (
 from tunefarm.schedules.contractions.constants import sole_constant
 from tunefarm.schedules.contractions.filling import padded_lanes, source_step
 from tunefarm.schedules.contractions.methods import SMALLEST_PARALLEL_WORK, Method, Settings
+from tunefarm.schedules.contractions.operands import Operand
 from tunefarm.schedules.contractions.panels import Panels
 from tunefarm.schedules.contractions.products import Product, choose_product
-from tunefarm.schedules.contractions.recognition import Contraction, Operand
+from tunefarm.schedules.contractions.recognition import Contraction
 from tunefarm.schedules.contractions.staging import (
     padded_layout,
     plain_read,

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from tunefarm.schedules.contractions.axes import uses
-from tunefarm.schedules.contractions.recognition import Operand, type_range, value_range
+from tunefarm.schedules.contractions.operands import Operand
+from tunefarm.schedules.contractions.ranges import type_range, value_range
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.tvm_api.expressions import (
     BITS,

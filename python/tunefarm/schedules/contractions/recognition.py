@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from tunefarm.schedules.contractions.axes import Point, at, merge_axes, split_divided, uses, volume
-from tunefarm.schedules.indices import Linear, linear, simplify
-from tunefarm.schedules.vectorize import flatten
+from tunefarm.schedules.contractions.axes import Point, at, divisions, merge_axes, split_divided, uses, volume
+from tunefarm.schedules.contractions.operands import Operand, inline, is_window, read_operand, window_indices
+from tunefarm.schedules.contractions.ranges import range_if_exact
+from tunefarm.schedules.indices import linear, simplify
+from tunefarm.schedules.vectorize import flatten, may_fault
 from tunefarm.tvm_api.dataflow import Program, Stage
 from tunefarm.tvm_api.expressions import (
     BITS,
-    INDEX,
     Buffer,
     Const,
     Expr,
@@ -22,39 +23,12 @@ from tunefarm.tvm_api.expressions import (
     is_float,
     is_op,
     loads,
-    nodes,
-    rewrite,
+    select,
     substitute,
     variables,
 )
 
 MOST_FACTORS = 6
-
-
-@dataclass(frozen=True, eq=False)
-class Operand:
-    """`value` is a function of `coordinates`, listed in the order of the source's layout.
-
-    A coordinate is an axis, or a window: a variable for an index such as 2 * y + ky, as `windows` says.
-    """
-
-    value: Expr
-    coordinates: tuple[Var, ...]
-    windows: Point
-
-    @property
-    def inlined(self) -> Expr:
-        return at(self.value, self.windows)
-
-    @property
-    def axes(self) -> list[Var]:
-        return variables(*map(self.index, self.coordinates))
-
-    def index(self, coordinate: Var) -> Expr:
-        return self.windows.get(coordinate, coordinate)
-
-    def with_value(self, value: Expr) -> "Operand":
-        return replace(self, value=value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,21 +92,31 @@ def _inlinable(program: Program, taken: set[Stage], fused: set[Stage]) -> dict[B
     return found
 
 
-def _inline(value: Expr, stages: dict[Buffer, Stage]) -> Expr:
-    def change(node: Expr) -> Expr | None:
-        if isinstance(node, Load) and node.buffer in stages:
-            return _inline(stages[node.buffer].at(node.args), stages)
-        return None
-
-    return rewrite(value, change)
-
-
-def _factors(program: Program, value: Expr) -> list[Expr]:
+def _factors(value: Expr) -> list[Expr]:
     if is_op(value, "mul"):
-        return [each for arg in value.args for each in _factors(program, arg)]
+        return [each for arg in value.args for each in _factors(arg)]
     if is_op(value, "cast") and _commutes_with_product(value):
-        return [cast(each, value.dtype) for each in _factors(program, value.args[0])]
+        return [cast(each, value.dtype) for each in _factors(value.args[0])]
     return [value]
+
+
+def _padded_factors(value: Expr, reduced: Sequence[Var]) -> list[Expr]:
+    """A product that is skipped where a window leaves the image is a product with a padded image."""
+    if isinstance(value, Op) and value.name in ("select", "if"):
+        condition, then, otherwise = value.args
+        if then == Const(0, value.dtype):
+            condition, then, otherwise = ~condition, otherwise, then
+        factors = _factors(then)
+        images = [each for each in factors if window_indices(each, reduced)]
+        others = [each for each in factors if each not in images]
+        if (
+            otherwise == Const(0, value.dtype)
+            and len(images) == 1
+            and set(variables(condition)) <= set(variables(*images))
+            and not any(may_fault(flatten(each)) for each in others)
+        ):
+            return [select(condition, images[0], 0, lazy=True), *others]
+    return _factors(value)
 
 
 def _commutes_with_product(widened: Expr) -> bool:
@@ -142,39 +126,7 @@ def _commutes_with_product(widened: Expr) -> bool:
         return False
     if is_float(inner.dtype) or is_float(widened.dtype):
         return is_float(inner.dtype) and is_float(widened.dtype)
-    return _range_if_exact(inner) is not None
-
-
-def type_range(dtype: str) -> tuple[int, int]:
-    bits = 1 if dtype == "bool" else BITS[dtype]
-    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if dtype.startswith("int") else (0, 2**bits - 1)
-
-
-def value_range(value: Expr) -> tuple[int, int]:
-    """The least and greatest values of an integer expression."""
-    return _range_if_exact(value) or type_range(value.dtype)
-
-
-def _range_if_exact(value: Expr) -> tuple[int, int] | None:
-    """None where the operation may wrap around, or is not understood."""
-    if isinstance(value, Const):
-        return value.value, value.value
-    if not isinstance(value, Op) or is_float(value.args[-1].dtype):
-        return None
-    if value.name == "cast":
-        ends = list(value_range(value.args[0]))
-    elif value.name in ("select", "if"):
-        ends = [end for each in value.args[1:] for end in value_range(each)]
-    elif value.name in ("add", "sub", "mul", "min", "max"):
-        pairs = itertools.product(*map(value_range, value.args))
-        ends = [
-            {"add": a + b, "sub": a - b, "mul": a * b, "min": min(a, b), "max": max(a, b)}[value.name]
-            for a, b in pairs
-        ]
-    else:
-        return None
-    least, greatest = type_range(value.dtype)
-    return (min(ends), max(ends)) if least <= min(ends) and max(ends) <= greatest else None
+    return range_if_exact(inner) is not None
 
 
 def _two_factors(program: Program, stage: Stage) -> tuple[Expr, Expr] | None:
@@ -188,7 +140,7 @@ def _two_factors(program: Program, stage: Stage) -> tuple[Expr, Expr] | None:
     writer = program.writer(summand.buffer) if isinstance(summand, Load) else None
     if writer is not None and _is_elementwise(writer) and writer.outputs[0] not in program.parameters:
         summand = writer.at(summand.args)
-    factors = [cast(each, _arithmetic_type(total.dtype)) for each in _factors(program, summand)]
+    factors = [cast(each, _arithmetic_type(total.dtype)) for each in _padded_factors(summand, stage.reduced)]
     if len(factors) > MOST_FACTORS:
         return None
     pairs = []
@@ -224,7 +176,7 @@ def _epilogue(program: Program, stage: Stage, taken: set[Stage]) -> list[Stage]:
         is_closed = all(
             reader in (*run.values(), each) for b in (sums, *run) for reader in program.readers(b)
         )
-        if is_closed and _consumer_point(stage, each, _inline(each.values[0], run)) is not None:
+        if is_closed and _consumer_point(stage, each, inline(each.values[0], run)) is not None:
             best = [*run.values(), each]
         run[each.outputs[0]] = each
     return best
@@ -266,21 +218,23 @@ def _contraction(
     last = epilogue[-1] if epilogue else stage
     place = Load(last.outputs[0], _live(last.axes)).offset
     if epilogue:
-        value = _inline(last.values[0], {each.outputs[0]: each for each in epilogue})
+        value = inline(last.values[0], {each.outputs[0]: each for each in epilogue})
         point = _consumer_point(stage, last, value)
         assert point is not None
         summed: Point = {each: result for each in loads(value) if each.buffer is sums}
         result, place = substitute(value, {**point, **summed}), substitute(place, point)
 
     axes, reduced = [axis for axis in stage.axes if axis.extent > 1], list(stage.reduced)
-    values = [simplify(each) for each in (*factors, flatten(_inline(result, inlined)), place)]
-    while split := split_divided([*axes, *reduced], values[:2]):
+    values = [simplify(each) for each in (*factors, flatten(inline(result, inlined)), place)]
+    while split := split_divided(
+        [*axes, *reduced], [each for each in divisions(values[:2]) if not is_window(each.args[0], reduced)]
+    ):
         axis, outer, inner = split
         among = axes if axis in axes else reduced
         among[among.index(axis) : among.index(axis) + 1] = [outer, inner]
         values = [at(each, {axis: outer * inner.extent + inner}) for each in values]
 
-    operands = [_operand(each, reduced, inlined) for each in values[:2]]
+    operands = [read_operand(each, reduced, inlined) for each in values[:2]]
     fixed = variables(*(window for each in operands for window in each.windows.values()))
     values[:2] = [each.value for each in operands]
     axes, values, old_axes = merge_axes(axes, values, fixed)
@@ -291,28 +245,3 @@ def _contraction(
         for each, value in zip(operands, values, strict=False)
     )
     return Contraction(tuple(axes), tuple(reduced), (a, b), total, values[2], last.outputs[0], values[3])
-
-
-def _operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Stage]) -> Operand:
-    windows: Point = {}
-    for load in loads(factor):
-        for form in map(linear, load.args):
-            if len(form.terms) > 1 and form.is_affine and not set(reduced).isdisjoint(form.terms):
-                low, high = Linear(form.terms).bounds()
-                index = Linear(form.terms, -int(low)).expression()
-                if index not in windows.values():
-                    windows[Var("window", int(high - low) + 1)] = index
-
-    value = factor
-    for window, index in windows.items():
-        wanted = linear(index)
-        indices = {node: linear(node) for node in nodes(value) if node.dtype == INDEX}
-        shifts = {
-            node: f.constant - wanted.constant for node, f in indices.items() if f.terms == wanted.terms
-        }
-        value = substitute(value, {node: window + shift for node, shift in shifts.items()})
-    covered = [axis for index in windows.values() for axis in variables(index)]
-    if len(set(covered)) < len(covered) or uses(value, *covered):
-        value, windows = factor, {}
-    largest = sorted(loads(value), key=lambda load: -load.buffer.size)
-    return Operand(simplify(flatten(_inline(value, inlined))), tuple(variables(*largest, value)), windows)

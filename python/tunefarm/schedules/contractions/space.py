@@ -1,12 +1,13 @@
 """The knobs of a program with contractions, and the order in which its parts run."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 
 from tunefarm.schedules.contractions.direct import direct_methods
 from tunefarm.schedules.contractions.dots import dot_methods
 from tunefarm.schedules.contractions.methods import Method, Settings
 from tunefarm.schedules.contractions.packed import packed_methods
+from tunefarm.schedules.contractions.phases import phase_methods
 from tunefarm.schedules.contractions.recognition import Contraction, Fused, find_contractions
 from tunefarm.schedules.contractions.winograd import winograd_methods
 from tunefarm.schedules.cpu import Cpu
@@ -99,12 +100,15 @@ def _steps(program: Program, found: list[Fused]) -> list[Contraction | list[Stag
 
 def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> list[Method]:
     """The most promising first."""
-    found = [
-        *packed_methods(problem, cpu, constants),
-        *direct_methods(problem, cpu),
-        *dot_methods(problem, cpu),
-    ]
-    found += winograd_methods(problem, cpu, constants)
+    packable = set(constants) - {each.buffer for each in reads(problem.result)}
+
+    def methods(each: Contraction) -> Iterator[Method]:
+        yield from packed_methods(each, cpu, packable)
+        yield from direct_methods(each, cpu)
+        yield from dot_methods(each, cpu)
+        yield from winograd_methods(each, cpu, packable)
+
+    found = [*methods(problem), *phase_methods(problem, cpu, methods)]
     found.sort(key=lambda method: method.cost)
     return [method for method in found if method.cost <= SLOWEST_RIVAL * found[0].cost]
 

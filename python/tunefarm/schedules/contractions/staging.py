@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tunefarm.schedules.contractions.axes import Point, at, flat_index, volume
 from tunefarm.schedules.contractions.filling import fill
-from tunefarm.schedules.contractions.recognition import Operand
+from tunefarm.schedules.contractions.operands import Operand
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.schedules.indices import linear, simplify
 from tunefarm.tvm_api.expressions import Buffer, Const, Expr, Read, Var, is_op, size_of, substitute

@@ -59,6 +59,13 @@ def contract(body: Body, count: int, values: Sequence[Expr]) -> list[Expr]:
     return results
 
 
+def recover(taps: int, values: Sequence[Expr]) -> list[Expr]:
+    """The weights, from their product with G."""
+    # Rounded, since the last bits of LAPACK's answer differ between machines.
+    inverse = np.linalg.pinv(weight_matrix(len(values), taps)).round(13)
+    return [_combination(list(zip(map(float, row), values, strict=True))) for row in inverse]
+
+
 def transform(
     body: Body,
     step: Callable[[int, Sequence[Expr]], list[Expr]],

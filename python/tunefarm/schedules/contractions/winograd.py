@@ -1,13 +1,11 @@
 """Convolutions of stride one by Winograd's method: transform, multiply matrices, transform back.
 
 The error is a few times that of the plain sum, and is relative to the largest input of a patch. An infinity
-or a NaN spoils its whole patch of outputs.
+or a NaN would spoil its whole patch of outputs, so a block that has one is done again with plain sums.
 """
 
-import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,24 +23,22 @@ from tunefarm.schedules.contractions.axes import (
     round_up,
     volume,
 )
-from tunefarm.schedules.contractions.constants import sole_constant
 from tunefarm.schedules.contractions.filling import fill
 from tunefarm.schedules.contractions.methods import Method, Settings
 from tunefarm.schedules.contractions.panels import Panels
+from tunefarm.schedules.contractions.patches import Blocking, Plan, choose_blocking, winograd_plans
 from tunefarm.schedules.contractions.products import Product
-from tunefarm.schedules.contractions.recognition import Contraction, Operand
+from tunefarm.schedules.contractions.recognition import Contraction
 from tunefarm.schedules.contractions.staging import LINE_BYTES, padded_layout
 from tunefarm.schedules.contractions.tiles import (
     Lookahead,
     Reduction,
-    Tile,
     multiply,
-    tile_shapes,
     write_block,
 )
 from tunefarm.schedules.cpu import Cpu
-from tunefarm.schedules.indices import linear, simplify
-from tunefarm.schedules.vectorize import reads
+from tunefarm.schedules.indices import simplify
+from tunefarm.schedules.vector_math import fold_lanes
 from tunefarm.tvm_api.expressions import (
     Buffer,
     Const,
@@ -50,152 +46,21 @@ from tunefarm.tvm_api.expressions import (
     Read,
     Var,
     equal,
-    is_float,
+    reinterpret,
     select,
     size_of,
     substitute,
 )
 from tunefarm.tvm_api.statements import Body
 
-MOST_PATCHES = 128
-
-
-@dataclass(frozen=True)
-class _Window:
-    """The image's `coordinate` is `position + tap`."""
-
-    coordinate: Expr
-    position: Var
-    tap: Var
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """A patch has `size` inputs along each window. Only the image has `images`; the weights have `groups`."""
-
-    cpu: Cpu
-    problem: Contraction
-    image: Operand
-    weights: Operand
-    windows: list[_Window]
-    images: list[Var]
-    groups: list[Var]
-    channel: Var
-    filter: Var
-    size: int
-    constant: Buffer | None
-
-    @property
-    def lanes(self) -> int:
-        return self.cpu.lanes(self.problem.dtype)
-
-    @property
-    def points(self) -> int:
-        return int(self.size ** len(self.windows))
-
-    @property
-    def outputs(self) -> dict[Var, int]:
-        """The extent of a patch's outputs along each axis."""
-        return dict.fromkeys(self.images, 1) | {
-            w.position: self.size - w.tap.extent + 1 for w in self.windows
-        }
-
-
-@dataclass(frozen=True)
-class _Blocking:
-    """`patches` are how many a block has along each axis of `outputs`."""
-
-    patches: tuple[int, ...]
-    count: int
-    tile: Tile
-    cost: float
-
 
 def winograd_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Iterator[Method]:
-    weights, image = sorted(problem.operands, key=lambda operand: len(operand.windows))
-    windows = []
-    for coordinate, index in image.windows.items():
-        terms = {axis: n for axis, n in linear(index).terms.items() if isinstance(axis, Var)}
-        positions, taps = (
-            [axis for axis in among if axis in terms] for among in (problem.axes, problem.reduced)
-        )
-        if (
-            len(positions) == len(taps) == 1
-            and set(terms.values()) == {1}
-            and positions[0] not in weights.axes
-        ):
-            windows.append(_Window(coordinate, positions[0], taps[0]))
-    windows.sort(key=lambda window: problem.axes.index(window.position))
-    channels = [axis for axis in problem.reduced if all(axis is not window.tap for window in windows)]
-    filters = [axis for axis in problem.axes if axis not in image.axes and axis in weights.axes]
-    if not (is_float(problem.dtype) and windows and filters and len(channels) == 1) or weights.windows:
-        return
-    if any(window.tap not in weights.axes for window in windows):
-        return
-    images = [a for a in problem.axes if a not in weights.axes and all(a is not w.position for w in windows)]
-    groups = [axis for axis in problem.axes if axis in weights.axes and axis is not filters[-1]]
-    constant = sole_constant(
-        weights.value, set(constants) - {r.buffer for r in reads(image.value, problem.result)}
-    )
-    for size in transforms.SIZES:
-        if all(window.tap.extent < size for window in windows) and size ** len(windows) <= 64:
-            plan = _Plan(
-                cpu,
-                problem,
-                image,
-                weights,
-                windows,
-                images,
-                groups,
-                channels[0],
-                filters[-1],
-                size,
-                constant,
-            )
-            yield Method(f"winograd{size}", _blocking(plan, Settings()).cost, partial(_emit, plan))
+    for plan in winograd_plans(problem, cpu, constants):
+        yield Method(f"winograd{plan.size}", choose_blocking(plan, Settings()).cost, partial(_emit, plan))
 
 
-def _blocking(plan: _Plan, settings: Settings) -> _Blocking:
-    cpu, channels, vectors = plan.cpu, plan.channel.extent, ceiling(plan.filter.extent, plan.lanes)
-    totals = [ceiling(axis.extent, each) for axis, each in plan.outputs.items()]
-    options = [sorted({ceiling(total, n) for n in range(1, total + 1)}) for total in totals]
-    weights = plan.points * channels * vectors
-    is_far = weights * cpu.vector_bytes > cpu.l2_bytes // 2
-    fetch = (
-        (10 if weights * cpu.vector_bytes > 4 * cpu.l2_bytes else 5 * is_far) * cpu.vector_bytes / LINE_BYTES
-    )
-    found = []
-    for patches in itertools.product(*([n for n in each if n <= MOST_PATCHES] for each in options)):
-        if (rows := math.prod(patches)) > MOST_PATCHES:
-            continue
-        count = math.prod(map(ceiling, totals, patches))
-        # Every panel is whole here, so a tile that does not divide the filters wastes work.
-        tiles = [
-            Tile(t.rows, t.vectors, t.cost * round_up(vectors, t.vectors) / vectors)
-            for t in tile_shapes(cpu, rows, vectors)
-        ]
-        tile = settings.ranked(sorted(tiles, key=lambda tile: tile.cost))
-        products = plan.points * (tile.cost * channels + 2 * rows * vectors)
-        moved = rows * plan.points * (ceiling(channels, plan.lanes) + vectors)
-        held = rows * plan.points * (channels + tile.vectors * plan.lanes) * size_of(plan.problem.dtype)
-        spill = max(1 - cpu.l2_bytes * settings.height / 200 / held, 0)
-        each = (
-            max(products, fetch * weights) + fetch * weights / 4 + moved * (6 + 10 * spill + 2 / patches[-1])
-        )
-        rounds = round_up(count, cpu.threads) if count > 1 else 1
-        found.append(
-            _Blocking(
-                patches,
-                count,
-                tile,
-                volume(plan.groups) * (rounds * each + (8 * weights if plan.constant is None else 0)),
-            )
-        )
-    return min(found, key=lambda each: each.cost)
-
-
-def _emit(plan: _Plan, body: Body, settings: Settings) -> None:
-    cpu, blocking, dtype = plan.cpu, _blocking(plan, settings), plan.problem.dtype
+def _emit(plan: Plan, body: Body, settings: Settings) -> None:
+    cpu, blocking, dtype = plan.cpu, choose_blocking(plan, settings), plan.problem.dtype
     width = blocking.tile.vectors * plan.lanes
     reduced = [plan.channel, *(window.tap for window in plan.windows)]
     panels = Panels(plan.weights.inlined, plan.filter, reduced, dtype, 1, width, 1, plan.channel.extent)
@@ -224,7 +89,7 @@ def _emit(plan: _Plan, body: Body, settings: Settings) -> None:
             local = [Var(axis.name, span) for axis, span in zip(plan.outputs, spans, strict=True)]
             for axis, index, inner in zip(plan.outputs, indices, local, strict=True):
                 point[axis] = block_start(index, inner.extent, axis.extent) + inner
-            inputs = _transform_inputs(body, plan, blocking, point, local, by_panels)
+            image, inputs = _transform_inputs(body, plan, blocking, point, local, by_panels)
             with body.loop(panels.column_blocks, "panel", parallel=by_panels) as panel:
                 if weights is None:
                     source = Read(body.scratch(dtype, panel_size, name="weights"), 0)
@@ -232,10 +97,13 @@ def _emit(plan: _Plan, body: Body, settings: Settings) -> None:
                 else:
                     source = Read(weights, start + panel * panel_size)
                 sums = _multiply(body, plan, blocking, inputs, source, settings.prefetch > 0)
-                _write_outputs(body, plan, blocking, panels, point, local, panel, sums)
+                results, is_spoiled = _transform_sums(body, plan, blocking, sums)
+                with body.when(is_spoiled):
+                    _sum_plainly(body, plan, image, source, results)
+                _write_outputs(body, plan, panels, point, local, panel, results)
 
 
-def _transformed_constant(plan: _Plan, panels: Panels, array: Any) -> Any:
+def _transformed_constant(plan: Plan, panels: Panels, array: Any) -> Any:
     values = panels.pack_constant(plan.groups, array)
     values = values.reshape(volume(plan.groups), -1, *panels.extents, panels.width)
     matrix: Any = np.ones((1, 1))
@@ -250,7 +118,7 @@ def _box_strides(extents: Sequence[int], unit: int) -> list[int]:
 
 
 def _transform_weights(
-    body: Body, plan: _Plan, panels: Panels, point: Point, panel: Expr, target: Read
+    body: Body, plan: Plan, panels: Panels, point: Point, panel: Expr, target: Read
 ) -> None:
     lanes, width, taps = plan.lanes, panels.width, panels.extents[1:]
     packed = body.scratch(panels.dtype, panels.block_size, name="panel")
@@ -270,7 +138,7 @@ def _transform_weights(
         )
 
 
-def _point_major(body: Body, plan: _Plan, rows: int, columns: int, name: str) -> Buffer:
+def _point_major(body: Body, plan: Plan, rows: int, columns: int, name: str) -> Buffer:
     """[point][row * column], where an odd number of lines keeps the points in different cache sets."""
     line = LINE_BYTES // size_of(plan.problem.dtype)
     return body.scratch(
@@ -278,15 +146,16 @@ def _point_major(body: Body, plan: _Plan, rows: int, columns: int, name: str) ->
     )
 
 
-def _pitch(plan: _Plan) -> int:
+def _pitch(plan: Plan) -> int:
     """The distance between the channels of two patches."""
     channels = Var("channel", round_up(plan.channel.extent, plan.lanes))
     return padded_layout([Var("patch", 2), channels], plan.problem.dtype)[1] // 2
 
 
 def _transform_inputs(
-    body: Body, plan: _Plan, blocking: _Blocking, point: Point, local: list[Var], parallel: bool
-) -> Buffer:
+    body: Body, plan: Plan, blocking: Blocking, point: Point, local: list[Var], parallel: bool
+) -> tuple[Buffer, Buffer]:
+    """The block's padded image with the channels last, and its patches transformed."""
     lanes, pitch, count = plan.lanes, _pitch(plan), len(plan.images)
     axes, source = local[:count], dict(point)
     conditions: Expr = Const(1, "bool")
@@ -297,7 +166,7 @@ def _transform_inputs(
     others = {w: index for w, index in plan.image.windows.items() if w not in source}
     value = substitute(substitute(plan.image.value, others), source)
     place = flat_index(axes) * pitch + plan.channel
-    staged = body.scratch(value.dtype, volume(axes) * pitch, name="staged")
+    staged = body.scratch(value.dtype, *(axis.extent for axis in axes), pitch, name="staged")
     value = simplify(select(conditions, value, 0, lazy=True))
     fill(body, plan.cpu, [*axes, plan.channel], value, staged, place, pad=True, parallel=parallel)
 
@@ -316,7 +185,7 @@ def _transform_inputs(
             (Read(staged, corner + n * lanes, lanes), sizes, strides[count:]),
             (Read(inputs, row + n * lanes, lanes), sizes, _box_strides(sizes, inputs.shape[1])),
         )
-    return inputs
+    return staged, inputs
 
 
 def _dot(indices: Sequence[Expr], strides: Sequence[int]) -> Expr:
@@ -324,7 +193,7 @@ def _dot(indices: Sequence[Expr], strides: Sequence[int]) -> Expr:
 
 
 def _multiply(
-    body: Body, plan: _Plan, blocking: _Blocking, inputs: Buffer, weights: Read, prefetches: bool
+    body: Body, plan: Plan, blocking: Blocking, inputs: Buffer, weights: Read, prefetches: bool
 ) -> Buffer:
     lanes, pitch, tile, rows = plan.lanes, _pitch(plan), blocking.tile, math.prod(blocking.patches)
     width, channels, tiles = tile.vectors * lanes, plan.channel.extent, ceiling(rows, tile.rows)
@@ -343,34 +212,67 @@ def _multiply(
     return sums
 
 
-def _write_outputs(
-    body: Body,
-    plan: _Plan,
-    blocking: _Blocking,
-    panels: Panels,
-    point: Point,
-    local: list[Var],
-    panel: Expr,
-    sums: Buffer,
-) -> None:
-    lanes, width, count, outputs = plan.lanes, panels.width, len(plan.images), list(plan.outputs.values())
-    extents = [a * b for a, b in zip(blocking.patches, outputs, strict=True)]
+def _transform_sums(body: Body, plan: Plan, blocking: Blocking, sums: Buffer) -> tuple[Buffer, Expr]:
+    """The block's outputs with the filters last, and whether any may not be finite."""
+    lanes, count, outputs = plan.lanes, len(plan.images), list(plan.outputs.values())
+    width, extents = (
+        blocking.tile.vectors * lanes,
+        [a * b for a, b in zip(blocking.patches, outputs, strict=True)],
+    )
     results = body.scratch(sums.dtype, *extents, width, name="results")
-    strides, sizes = _box_strides(extents, width), [plan.size] * len(plan.windows)
+    strides, sizes = results.strides[:-1], [plan.size] * len(plan.windows)
+    seen = body.register(Const(0, sums.dtype, lanes))
+
+    def step(dimension: int, line: Sequence[Expr]) -> list[Expr]:
+        made = [body.let(each) for each in transforms.contract(body, outputs[count + dimension], line)]
+        if dimension == len(sizes) - 1:
+            body.assign(seen, seen + sum(made[1:], made[0]))
+        return made
+
     with body.loops([*blocking.patches, width // lanes]) as (*patch, n):
         row = _dot(patch, _box_strides(blocking.patches, width))
         corner = _dot(patch, [a * b for a, b in zip(outputs, strides, strict=True)])
         transforms.transform(
             body,
-            lambda dimension, line: transforms.contract(body, outputs[count + dimension], line),
+            step,
             (Read(sums, row + n * lanes, lanes), sizes, _box_strides(sizes, sums.shape[1])),
             (Read(results, corner + n * lanes, lanes), outputs[count:], strides[count:]),
         )
+    # TVM's simplifier takes no account of NaN, so the test is on the exponent's bits.
+    limits = np.finfo(sums.dtype)
+    bits = reinterpret(fold_lanes(body, seen, Expr.__add__), f"uint{limits.bits}")
+    return results, equal((bits >> limits.nmant) & (2**limits.nexp - 1), 2**limits.nexp - 1)
+
+
+def _sum_plainly(body: Body, plan: Plan, image: Buffer, transformed: Read, results: Buffer) -> None:
+    """Only the transform of a constant is kept, so the weights are worked out from that."""
+    lanes, channels, width = plan.lanes, plan.channel.extent, results.shape[-1]
+    taps, sizes = [window.tap.extent for window in plan.windows], [plan.size] * len(plan.windows)
+    weights = body.scratch(results.dtype, *taps, channels, width, name="taps")
+    with body.loop(channels * width // lanes) as n:
+        source = Read(transformed.buffer, transformed.args[0] + n * lanes, lanes)
+        transforms.transform(
+            body,
+            lambda dimension, line: transforms.recover(taps[dimension], line),
+            (source, sizes, _box_strides(sizes, channels * width)),
+            (Read(weights, n * lanes, lanes), taps, weights.strides[:-2]),
+        )
+    steps = zip(weights.shape[:-1], image.strides[len(plan.images) :], weights.strides[:-1], strict=True)
+    loops = [Reduction(Const(count), *each) for count, *each in steps]
+    with body.loops([*results.shape[:-1], width // lanes]) as (*place, n):
+        scalar, vector = Read(image, _dot(place, image.strides[:-1])), Read(weights, n * lanes, lanes)
+        ((total,),) = multiply(
+            body, Product((plan.image, plan.weights)), results.dtype, [scalar], [vector], loops
+        )
+        body.store(results, _dot(place, results.strides[:-1]) + n * lanes, total)
+
+
+def _write_outputs(
+    body: Body, plan: Plan, panels: Panels, point: Point, local: list[Var], panel: Expr, results: Buffer
+) -> None:
     turn = first_step(plan.problem.place, plan.filter) != 1
     for _, columns in panels.walk(body, panel):
         column = Var("column", columns)
-        source, moved = (
-            Read(results, _dot(local, strides) + column),
-            {**point, plan.filter: panel * width + column},
-        )
+        source = Read(results, _dot(local, results.strides[:-1]) + column)
+        moved = {**point, plan.filter: panel * panels.width + column}
         write_block(body, plan.cpu, plan.problem, [*local, column], moved, source, turn=turn)

@@ -144,14 +144,21 @@ def convolution(rng, types=FLOATS, **fixed):
     answer = np.moveaxis(answer, 1, -1) if is_last else answer
     c, ks = te.reduce_axis((0, channels)), [te.reduce_axis((0, k)) for k in window]
 
+    has_pad_stage = rng.random() < 0.7
+
     def element(n, *rest):
         f, place = (rest[-1], rest[:-1]) if is_last else (rest[0], rest[1:])
         moved = [p * s + k * d for p, s, k, d in zip(place, strides, ks, dilation, strict=True)]
-        a, b = padded(*image(n, f // filters * channels + c, moved)), pairs[1][0](*weight(f, c, ks))
-        return te.sum(a.astype(dtype) * b.astype(dtype), [c, *ks])
+        channel, b = f // filters * channels + c, pairs[1][0](*weight(f, c, ks)).astype(dtype)
+        if has_pad_stage:
+            return te.sum(padded(*image(n, channel, moved)).astype(dtype) * b, [c, *ks])
+        moved = [each - first for each, first in zip(moved, before, strict=True)]
+        is_inside = te.all(*(te.all(each >= 0, each < end) for each, end in zip(moved, size, strict=True)))
+        product = pairs[0][0](*image(n, channel, moved)).astype(dtype) * b
+        return te.sum(te.if_then_else(is_inside, product, te.const(0, dtype)), [c, *ks])
 
     tensor = te.compute(answer.shape, lambda *indices: element(*indices))
-    text = f"conv {[a.shape for _, a in pairs]} {groups=} {strides=} {dilation=} {before=} {after=}"
+    text = f"conv {[a.shape for _, a in pairs]} {groups=} {strides=} {dilation=} {before=} {after=} {has_pad_stage=}"
     return finish(
         rng, f"{text} {is_last=} {is_filter_last=} {x_type} {w_type} {dtype}", pairs, tensor, answer
     )
@@ -183,6 +190,33 @@ def transposed_convolution(rng):
     answer = full[:, :, crop : full.shape[2] - crop, crop : full.shape[3] - crop]
     tensor = topi.nn.conv2d_transpose_nchw(x, w, (step, step), crop, "float32", (0, 0))
     return finish(rng, f"transposed {xs.shape} {ws.shape} {step=} {crop=}", pairs, tensor, answer)
+
+
+def transposed_by_hand(rng):
+    """With the test for the zeros between elements inside the sum, in either layout."""
+    channels, filters, size = pick(rng, SIZES[1:12]), pick(rng, SIZES[:12]), int(rng.integers(2, 40))
+    window, step, is_last = pick(rng, [2, 3, 4, 7]), pick(rng, [2, 2, 3, 4]), rng.random() < 0.5
+    crop = int(rng.integers(window // 2 + window % 2))
+    *given, dtype = pick(rng, [FLOATS[0], INTEGERS[2]])
+    pairs = [draw(rng, (size, channels) if is_last else (channels, size), given[0])]
+    pairs.append(draw(rng, (window, channels, filters), given[1]))
+    (x, xs), (w, ws) = pairs
+    full = np.zeros(((size - 1) * step + window, filters), wide(xs).dtype)
+    for u in range(window):
+        full[u : u + size * step : step] += wide(xs if is_last else xs.T) @ wide(ws[u])
+    answer = full[crop : len(full) - crop]
+    c, k = te.reduce_axis((0, channels)), te.reduce_axis((0, window))
+
+    def element(*indices):
+        y, f = indices if is_last else indices[::-1]
+        at = (y + crop - k) // step
+        is_inside = te.all((y + crop - k) % step == 0, y + crop >= k, at < size)
+        product = (x[at, c] if is_last else x[c, at]).astype(dtype) * w[k, c, f].astype(dtype)
+        return te.sum(te.if_then_else(is_inside, product, te.const(0, dtype)), [c, k])
+
+    answer = answer if is_last else answer.T
+    text = f"transposed {xs.shape} {ws.shape} {step=} {crop=} {is_last=} {dtype}"
+    return finish(rng, text, pairs, te.compute(answer.shape, element), answer)
 
 
 def attention(rng):

@@ -29,6 +29,8 @@ KINDS = [
     ("integer_convolution", "packed"),
     ("small_window", "winograd4"),
     ("small_window", "winograd6"),
+    ("transposed_convolution", "phases_winograd6"),
+    ("transposed_by_hand", "phases_packed"),
     *((kind, None) for kind in ("transposed_convolution", "attention", "gated_layers")),
 ]
 
@@ -125,3 +127,17 @@ def test_only_constants_are_packed():
     assert packed.shape == tuple(map(int, found.build(found.first).params[1].shape))
     with pytest.raises(InputError, match=r"Parameter 1 is float32\[128, 256\]"):
         found.pack(found.first, 1, x)
+
+
+@pytest.mark.parametrize("constants", [[], [1]])
+def test_winograd_spreads_no_infinity_and_no_nan(constants):
+    rng = generator("not finite")
+    (x, xs), (w, ws) = (cases.draw(rng, shape, "float32") for shape in [(1, 14, 14, 20), (3, 3, 20, 24)])
+    xs[0, 2, 3, 4], xs[0, 9, 9, 0], xs[0, 13, 0, 19] = np.inf, np.nan, -np.inf
+    found = match(te.create_prim_func([x, w, topi.nn.conv2d_nhwc(x, w, 1, 0, 1)]), HOST, constants)
+    config = {**found.first, "method": "winograd6"}
+    arrays = [xs, found.pack(config, 1, ws), np.zeros((1, 12, 12, 24), "float32")]
+    tensors = [tvm.runtime.tensor(each) for each in arrays]
+    tvm.tirx.build(found.build(config), tvm.target.Target(HOST))["main"](*tensors)
+    views = np.lib.stride_tricks.sliding_window_view(cases.wide(xs), (3, 3), (1, 2))
+    np.testing.assert_allclose(tensors[2].numpy(), np.einsum("nyxcuv,uvcf->nyxf", views, ws), atol=1e-3)
