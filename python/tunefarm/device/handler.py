@@ -54,7 +54,11 @@ class RequestHandler(ABC):
     def __init__(self, name: str, *, moves_arguments: bool) -> None:
         self.name = name
         self.blobs: OrderedDict[str, bytes] = OrderedDict()
-        self.routine = Routine(self._subject, move_arguments=self._drop_arena if moves_arguments else None)
+        self.routine = Routine(
+            self._subject,
+            move_arguments=self._drop_arena if moves_arguments else None,
+            open_deployed=self._deployed,
+        )
         self._arena: Arena | None = None
         self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
         self._arriving = ("", bytearray())  # The blob whose pieces are coming.
@@ -137,7 +141,7 @@ class RequestHandler(ABC):
         return Stored()
 
     def _control(self, request: Control) -> Controlled:
-        self.try_surroundings(request, self._arena_for(request.problem))
+        self.try_surroundings(request, self._shared_arena(request.problem))
         failure = None
         for program in request.programs:
             try:
@@ -148,17 +152,22 @@ class RequestHandler(ABC):
                 failure = found.result()
         return Controlled(failure=failure)
 
-    def _arena_for(self, problem: Problem) -> Arena:
+    def _shared_arena(self, problem: Problem) -> Arena:
         if self._arena is None or self._arena.problem.arguments != problem.arguments:
             with self._allocating(problem):
                 self._arena = Arena.allocate(problem, self.blobs)
         return self._arena
 
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
-        problem, program = key
-        arena = self._arena_for(problem).for_program(program, self.blobs)
+        return self.backend(*key).subject(self._arena_for(*key), key[1], timing, self.blobs)
+
+    def _deployed(self, key: tuple[Problem, Program], timing: Timing) -> Subject | None:
+        return self.backend(*key).deployed(self._arena_for(*key), key[1], timing, self.blobs)
+
+    def _arena_for(self, problem: Problem, program: Program) -> Arena:
+        arena = self._shared_arena(problem).for_program(program, self.blobs)
         arena.problem = problem  # A rival with the same arguments may differ in its threads.
-        return self.backend(problem, program).subject(arena, program, timing, self.blobs)
+        return arena
 
     @contextmanager
     def _allocating(self, problem: Problem) -> Iterator[None]:
