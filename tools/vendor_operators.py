@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import helper
+from onnx import helper, parser
 from tvm import te, topi
 
 Shape = tuple[int, ...]
@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 class Operator:
     inputs: tuple[Shape, ...]
     compute: Callable[..., Any]  # From the input placeholders to the output tensor.
-    onnx_type: str
+    onnx_type: str  # Or several nodes in ONNX's text form, from input0 and so on to output.
     attributes: dict[str, Any] = field(default_factory=dict)
     dtypes: tuple[str, ...] = ()  # Of the inputs; float32 where none is given.
     multiply_adds: int = 0  # 0 where memory, not arithmetic, sets the limit.
@@ -134,9 +134,12 @@ def onnxruntime_call(
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
         for name, array in [*arrays.items(), ("output", output)]
     ]
-    node = helper.make_node(operator.onnx_type, list(arrays), ["output"], **operator.attributes)
+    if operator.onnx_type.isidentifier():
+        nodes = [helper.make_node(operator.onnx_type, list(arrays), ["output"], **operator.attributes)]
+    else:
+        nodes = list(parser.parse_graph(f"operator () => () {{ {operator.onnx_type} }}").node)
     model = helper.make_model(
-        helper.make_graph([node], "operator", described[:-1], described[-1:]),
+        helper.make_graph(nodes, "operator", described[:-1], described[-1:]),
         opset_imports=[helper.make_opsetid("", 20)],
         ir_version=9,
     )
