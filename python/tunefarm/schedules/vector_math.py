@@ -7,6 +7,8 @@ coefficients, lowest power first, come from tools/fit_vector_math.py.
 import math
 from collections.abc import Callable, Sequence
 
+from tunefarm.schedules.polynomials import at_least, at_most, polynomial
+from tunefarm.schedules.wide_math import FLOAT64
 from tunefarm.tvm_api.expressions import (
     Const,
     Expr,
@@ -56,24 +58,6 @@ _LARGEST_QUICK_ANGLE = 2.0**16
 _LARGEST_MULTIPLIED_POWER = 4
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    total: Expr = Const(coefficients[-1], x.dtype, x.lanes)
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
-
-
-# These keep a NaN, which TVM's min and max do or do not by the order of their operands.
-def _at_least(body: Body, x: Expr, limit: float) -> Expr:
-    x = body.let(x)
-    return body.let(select(x < limit, limit, x))
-
-
-def _at_most(body: Body, x: Expr, limit: float) -> Expr:
-    x = body.let(x)
-    return body.let(select(x > limit, limit, x))
-
-
 def _bits(x: Expr) -> Expr:
     return reinterpret(x, "int32")
 
@@ -96,21 +80,21 @@ def _scaled(body: Body, value: Expr, exponent: Expr) -> Expr:
 
 
 def _exp(body: Body, x: Expr) -> Expr:
-    exponent, rest = _split_exponent(body, _at_most(body, _at_least(body, x, -110), 89), 254)
-    return _scaled(body, _polynomial(rest, _EXP), exponent)
+    exponent, rest = _split_exponent(body, at_most(body, at_least(body, x, -110), 89), 254)
+    return _scaled(body, polynomial(rest, _EXP), exponent)
 
 
 def _exp_nonpositive(body: Body, x: Expr) -> Expr:
     """One step of scaling is enough here, with 2 ** -32 moved into the polynomial. At -110 the scale is 0."""
-    exponent, rest = _split_exponent(body, _at_least(body, x, -110), 127 + 32)
-    return _polynomial(rest, [each * 2.0**-32 for each in _EXP]) * _float(exponent << 23)
+    exponent, rest = _split_exponent(body, at_least(body, x, -110), 127 + 32)
+    return polynomial(rest, [each * 2.0**-32 for each in _EXP]) * _float(exponent << 23)
 
 
 def _exp2(body: Body, x: Expr) -> Expr:
-    x = _at_most(body, _at_least(body, x, -160), 129)
+    x = at_most(body, at_least(body, x, -160), 129)
     rounded = body.let(x + (_ROUNDER + 254))
     rest = body.let(x - (rounded - (_ROUNDER + 254)))
-    return _scaled(body, _polynomial(rest, _EXP2), _bits(rounded))
+    return _scaled(body, polynomial(rest, _EXP2), _bits(rounded))
 
 
 def _split_power(body: Body, x: Expr) -> tuple[Expr, Expr]:
@@ -124,7 +108,7 @@ def _split_power(body: Body, x: Expr) -> tuple[Expr, Expr]:
 
 def _logarithm(body: Body, x: Expr, base: float) -> Expr:
     whole, f = _split_power(body, x)
-    fraction = fma(f * f, _polynomial(f, _LOG[1:]), f)
+    fraction = fma(f * f, polynomial(f, _LOG[1:]), f)
     scaled = fraction if base == math.e else fraction * (1 / math.log(base))
     finite = select(x < math.inf, fma(whole, math.log(2, base), scaled), x)
     return select(x > 0, finite, select(equal(x, 0), -math.inf, _not_a_number(x.lanes)))
@@ -143,9 +127,9 @@ def _log1p(body: Body, x: Expr) -> Expr:
 
 def _saturating(body: Body, x: Expr, reach: float, ratio: tuple[Sequence[float], Sequence[float]]) -> Expr:
     """An odd function that is 1 beyond `reach`. There the ratio is constant, so the product passes 1."""
-    square = _at_most(body, x * x, reach**2)
-    value = x * _polynomial(square, ratio[0]) / _polynomial(square, ratio[1])
-    return _at_most(body, _at_least(body, value, -1), 1)
+    square = at_most(body, x * x, reach**2)
+    value = x * polynomial(square, ratio[0]) / polynomial(square, ratio[1])
+    return at_most(body, at_least(body, value, -1), 1)
 
 
 def _pi_in_parts() -> list[float]:
@@ -164,7 +148,7 @@ def _sine(body: Body, x: Expr, name: str) -> Expr:
     for part in _pi_in_parts():
         rest = body.let(fma(half_turns, -part, rest))
     square = body.let(rest * rest)
-    sine = rest * _polynomial(square, _SIN)
+    sine = rest * polynomial(square, _SIN)
     sign = _bits(rounded) << 31 if name == "cos" else (_bits(rounded) << 31) ^ (_bits(x) & _SIGN)
     result = body.register(_float(_bits(sine) ^ sign))
     is_large = cast(size > _LARGEST_QUICK_ANGLE, "int32")
@@ -188,13 +172,13 @@ def _any_power(body: Body, x: Expr, y: Expr) -> Expr:
     size = body.let(_magnitude(x))
     whole, f = (body.let(cast(each, "float64")) for each in _split_power(body, size))
     ratio = body.let(f / (f + 2))
-    series = _polynomial(body.let(ratio * ratio), [2 / math.log(2) / n for n in range(1, 13, 2)])
+    series = polynomial(body.let(ratio * ratio), [2 / math.log(2) / n for n in range(1, 13, 2)])
     wide = body.let(cast(size, "float64"))
     logarithm = select(wide < math.inf, select(wide > 0, fma(ratio, series, whole), -math.inf), wide)
-    exponent = _at_most(body, _at_least(body, logarithm * cast(y, "float64"), -160), 129)
+    exponent = at_most(body, at_least(body, logarithm * cast(y, "float64"), -160), 129)
     rounded = body.let(cast(exponent, "float32") + (_ROUNDER + 254))
     rest = body.let(cast(exponent - cast(body.let(rounded - (_ROUNDER + 254)), "float64"), "float32"))
-    power = select(equal(size, 1), 1, _scaled(body, _polynomial(rest, _EXP2), _bits(rounded)))
+    power = select(equal(size, 1), 1, _scaled(body, polynomial(rest, _EXP2), _bits(rounded)))
 
     def is_whole(value: Expr) -> Expr:
         return equal(call_math("trunc", value), value)
@@ -215,14 +199,14 @@ def _hyperbolic(body: Body, x: Expr, name: str) -> Expr:
     half = body.let(root * 0.5 * root)
     if name == "cosh":
         return half + 0.25 / half
-    series = size * _polynomial(body.let(x * x), [1 / math.factorial(n) for n in range(1, 11, 2)])
+    series = size * polynomial(body.let(x * x), [1 / math.factorial(n) for n in range(1, 11, 2)])
     return _with_sign_of(x, select(size < 1, series, half - 0.25 / half))
 
 
 def _arctangent(body: Body, x: Expr) -> Expr:
     size = body.let(_magnitude(x))
     small = body.let(select(size > 1, 1 / size, size))
-    angle = body.let(small * _polynomial(body.let(small * small), _ATAN))
+    angle = body.let(small * polynomial(body.let(small * small), _ATAN))
     return _with_sign_of(x, select(size > 1, math.pi / 2 - angle, angle))
 
 
@@ -266,6 +250,8 @@ def expand(body: Body, name: str, args: Sequence[Expr], dtype: str, has_fma: boo
         return _any_power(body, *args)
     if x.dtype == "float32" and name in _FLOAT32:
         return _FLOAT32[name](body, x)
+    if x.dtype == "float64" and name in FLOAT64:
+        return FLOAT64[name](body, x)
     if x.dtype == "float32" and name in ("sin", "cos") and has_fma:
         return body.let(_sine(body, x, name))
     if x.dtype == "float32" and name == "tan" and has_fma:

@@ -12,6 +12,9 @@ class Stage:
 
     In a reduction, `accumulators` start at `initial` and become `values` at each point of `reduced`, all at
     once; the outputs get their last values. An axis of extent 1 never appears in an expression.
+
+    A scan has nothing reduced. Its output is `initial` at the start of the axis `running`, and further on it
+    is `values`, in which the accumulator is the element before.
     """
 
     outputs: tuple[Buffer, ...]
@@ -20,6 +23,7 @@ class Stage:
     reduced: tuple[Var, ...] = ()
     accumulators: tuple[Var, ...] = ()
     initial: tuple[Expr, ...] = ()
+    running: Var | None = None
 
     @property
     def is_reduction(self) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tunefarm.tvm_api.dataflow import Program, Stage
+from tunefarm.tvm_api.assignments import Assignments, Loops, NotUnderstood, require
+from tunefarm.tvm_api.dataflow import Program
 from tunefarm.tvm_api.expressions import (
     BITS,
     COMPARISONS,
@@ -22,6 +23,8 @@ from tunefarm.tvm_api.expressions import (
     substitute,
     variables,
 )
+from tunefarm.tvm_api.modules import tvm
+from tunefarm.tvm_api.scans import scan_stage
 
 BINARY_NODES = {
     **{name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod")},
@@ -39,20 +42,11 @@ _INDEX_ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", 
 _PURE = 1  # TVM's CallEffectKind.
 
 
-class _NotUnderstood(Exception):
-    pass
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _NotUnderstood
-
-
 def read_program(function: Any) -> Program | None:
-    """None unless the function is a list of blocks, each filling whole buffers of fixed shape."""
+    """None unless each assignment, in a block or not, fills a whole buffer of fixed shape."""
     try:
         return _Reader().program(function)
-    except (_NotUnderstood, RecursionError):
+    except (NotUnderstood, RecursionError):
         return None
 
 
@@ -61,13 +55,13 @@ def _kind(node: Any) -> str:
 
 
 def _whole(node: Any) -> int:
-    _require(_kind(node) == "IntImm")
+    require(_kind(node) == "IntImm")
     return int(node.value)
 
 
 def _dtype(node: Any) -> str:
     dtype = str(getattr(node.ty, "dtype", ""))
-    _require(dtype in BITS)
+    require(dtype in BITS)
     return dtype
 
 
@@ -85,108 +79,116 @@ def _only_axes(value: Expr) -> bool:
     return all(each.extent for each in variables(value))
 
 
+def _is_scan(sequence: Any) -> bool:
+    """Whether it is a store and then a loop that stores at moving places of the same buffer."""
+    if [_kind(each) for each in sequence.seq] != ["BufferStore", "For"]:
+        return False
+    first, later, index = sequence.seq[0], sequence.seq[1].body, sequence.seq[1].loop_var
+    if _kind(later) != "BufferStore" or not later.buffer.same_as(first.buffer):
+        return False
+    return any(index.same_as(used) for each in later.indices for used in tvm.tirx.analysis.undefined_vars(each))
+
+
 class _Reader:
     def __init__(self) -> None:
         self.buffers: dict[Any, Buffer] = {}
         self.values: dict[Any, Expr] = {}
-        self.stages: list[Stage] = []
+        self.assignments = Assignments()
 
     def program(self, function: Any) -> Program:
         parameters = tuple(map(self.declare, function.params))
-        body = function.body
-        if _kind(body) == "SBlockRealize" and not body.block.iter_vars and body.block.init is None:
-            _require(not body.block.match_buffers and _whole(body.predicate))
-            if _kind(body.block.body) != "BufferStore":
-                for each in body.block.alloc_buffers:
-                    self.declare(each)
-                body = body.block.body
-        self.nest(body, {})
-        written = [each for stage in self.stages for each in stage.outputs]
-        _require(written and len(set(written)) == len(written))
-        ready = set(parameters) - set(written)
-        for stage in self.stages:
-            _require(ready.issuperset(stage.inputs))
-            ready.update(stage.outputs)
-        return Program(parameters, tuple(self.stages))
+        self.statement(function.body, ())
+        return self.assignments.program(parameters)
 
     def declare(self, buffer: Any) -> Buffer:
         layout = buffer.ty
-        _require(_kind(layout) == "BufferType" and not layout.strides and _whole(layout.elem_offset) == 0)
+        require(_kind(layout) == "BufferType" and not layout.strides and _whole(layout.elem_offset) == 0)
         shape = tuple(map(_whole, layout.shape))
-        _require(all(extent > 0 for extent in shape) and str(buffer.dtype) in BITS)
+        require(all(extent > 0 for extent in shape) and str(buffer.dtype) in BITS)
         self.buffers[buffer] = Buffer(str(buffer.name), str(buffer.dtype), shape)
         return self.buffers[buffer]
 
-    def nest(self, node: Any, loops: dict[Any, int]) -> None:
-        if _kind(node) == "SeqStmt" and not loops:
-            for each in node.seq:
-                self.nest(each, {})
-        elif _kind(node) == "For":
-            _require(_whole(node.min) == 0 and node.thread_binding is None)
-            _require(node.step is None or _whole(node.step) == 1)
-            self.nest(node.body, {**loops, node.loop_var: _whole(node.extent)})
-        else:
-            _require(_kind(node) == "SBlockRealize" and _whole(node.predicate))
-            self.stages.append(self.stage(node, dict(loops)))
+    def statement(self, node: Any, loops: Loops) -> None:
+        match _kind(node):
+            case "SeqStmt" if _is_scan(node):
+                first, loop = node.seq
+                require(steps := self.open(loop))
+                stage = scan_stage(self.store(first), self.store(loop.body), loops, *steps)
+                self.assignments.scan(stage, loops)
+            case "SeqStmt":
+                for each in node.seq:
+                    self.statement(each, loops)
+            case "For":
+                self.statement(node.body, (*loops, *self.open(node)))
+            case "SBlockRealize":
+                self.block(node, loops)
+            case "AllocBuffer":
+                self.declare(node.buffer)
+            case "Bind":
+                self.values[node.var] = self.assignments.current(self.expression(node.value), loops)
+            case _:
+                self.assignments.assign(*self.store(node), loops)
 
-    def stage(self, realize: Any, loops: dict[Any, int]) -> Stage:
-        block = realize.block
-        _require(not block.alloc_buffers and not block.match_buffers)
-        self.values = {}
-        spatial: set[Expr] = set()
-        reduced: list[Var] = []
+    def open(self, loop: Any) -> Loops:
+        """The loop's index, unless it has just one turn."""
+        start, extent, dtype = _whole(loop.min), _whole(loop.extent), _dtype(loop.loop_var)
+        require(extent > 0 and loop.thread_binding is None and (loop.step is None or _whole(loop.step) == 1))
+        index = Var(str(loop.loop_var.name), extent)
+        self.values[loop.loop_var] = Const(start, dtype) if extent == 1 else cast(index + start, dtype)
+        return (index,) if extent > 1 else ()
+
+    def block(self, realize: Any, loops: Loops) -> None:
+        block, reduced = realize.block, []
+        require(_whole(realize.predicate) and not block.match_buffers)
+        for each in block.alloc_buffers:
+            self.declare(each)
         for axis, bound in zip(block.iter_vars, realize.iter_values, strict=True):
-            extent = _whole(axis.dom.extent)
-            _require(_whole(axis.dom.min) == 0 and axis.iter_type in (axis.DataPar, axis.CommReduce))
-            _require(loops.pop(bound, None) == extent or (extent == 1 and _whole(bound) == 0))
-            _require(extent > 0)
-            index = Var(str(axis.var.name).removeprefix("v_"), extent)
-            dtype = _dtype(axis.var)
-            self.values[axis.var] = Const(0, dtype) if extent == 1 else cast(index, dtype)
-            if extent > 1 and axis.iter_type == axis.DataPar:
-                spatial.add(index)
-            elif extent > 1:
-                reduced.append(index)
-        _require(all(extent == 1 for extent in loops.values()))
-
-        stores = self.stores(block.body)
-        places = [place for place, _ in stores]
-        indices, shape = places[0].args, places[0].buffer.shape
-        _require(all(place.args == indices and place.buffer.shape == shape for place in places))
-        axes = tuple(index if isinstance(index, Var) else Var("unit", 1) for index in indices)
-        _require(all(isinstance(index, Var) or index == Const(0) for index in indices))
-        _require(tuple(axis.extent for axis in axes) == shape and len(set(axes)) == len(axes))
-        _require({axis for axis in axes if axis.extent > 1} == spatial)
-        outputs = tuple(place.buffer for place in places)
+            index, dtype = _as_index(self.expression(bound)), _dtype(axis.var)
+            require(index is not None and axis.iter_type in (axis.DataPar, axis.CommReduce))
+            assert index is not None
+            self.values[axis.var] = Const(index.value, dtype) if isinstance(index, Const) else cast(index, dtype)
+            if axis.iter_type == axis.CommReduce and block.init is not None:
+                require(_whole(axis.dom.min) == 0 and (index in loops or index == Const(0)))
+                reduced += variables(index)
         if block.init is None:
-            _require(not reduced)
-            return Stage(outputs, axes, tuple(value for _, value in stores))
+            self.statement(block.body, loops)
+            return
+        in_order = tuple(loop for loop in loops if loop in reduced)
+        self.assignments.reduce(self.stores(block.body), self.stores(block.init), loops, in_order)
 
-        initial = dict(self.stores(block.init))
-        _require(set(initial) == set(places) and not set(variables(*initial.values())) - spatial)
-        running = {place: Var("total", dtype=place.dtype) for place in places}
-        values = tuple(substitute(value, running) for _, value in stores)
-        starts = tuple(initial[place] for place in places)
-        return Stage(outputs, axes, values, tuple(reduced), tuple(running.values()), starts)
-
-    def stores(self, node: Any) -> list[tuple[Load, Expr]]:
+    def stores(self, node: Any) -> dict[Load, Expr]:
         """Stores that can all be made at once, since none sees an earlier one."""
-        found: list[tuple[Load, Expr]] = []
+        found: dict[Load, Expr] = {}
+        scalars: dict[Expr, Expr] = {}  # TVMScript keeps a local variable in a buffer of one element.
         for each in node.seq if _kind(node) == "SeqStmt" else [node]:
-            if _kind(each) == "Bind":
-                _require(not found)
-                self.values[each.var] = self.expression(each.value)
-                continue
-            _require(_kind(each) == "BufferStore")
-            value = self.expression(each.value)
-            if _kind(each.value) != "Var":
-                _require(not {load.buffer for load in loads(value)} & {place.buffer for place, _ in found})
-            found.append((self.element(each.buffer, each.indices), value))
-        _require(found)
+            if _kind(each) == "AllocBuffer":
+                require(self.declare(each.buffer).shape == (1,))
+                scalar = Load(self.buffers[each.buffer], [0])
+                scalars[scalar] = scalar
+            elif _kind(each) == "Bind":
+                require(not found)
+                self.values[each.var] = substitute(self.expression(each.value), scalars)
+            else:
+                place, written = self.store(each)
+                if _kind(each) != "BufferStore" or _kind(each.value) != "Var":
+                    require({load.buffer for load in loads(written)}.isdisjoint(one.buffer for one in found))
+                require(place not in found)
+                (scalars if place in scalars else found)[place] = substitute(written, scalars)  # type: ignore[index]
+        require(found)
         return found
 
+    def store(self, node: Any) -> tuple[Load, Expr]:
+        """The place and its new value. Under a condition that fails, that is its old value."""
+        if _kind(node) == "IfThenElse":
+            place, then = self.store(node.then_case)
+            other, otherwise = (place, place) if node.else_case is None else self.store(node.else_case)
+            require(other == place)
+            return place, select(self.expression(node.condition), then, otherwise, lazy=True)
+        require(_kind(node) == "BufferStore")
+        return self.element(node.buffer, node.indices), self.expression(node.value)
+
     def element(self, buffer: Any, indices: Any) -> Load:
-        _require(buffer in self.buffers)
+        require(buffer in self.buffers)
         places = []
         for index in map(self.expression, indices):
             plain = _as_index(index)
@@ -198,7 +200,7 @@ class _Reader:
         if kind in ("IntImm", "FloatImm"):
             return Const(node.value, dtype)
         if kind == "Var":
-            _require(node in self.values)
+            require(node in self.values)
             return self.values[node]
         if kind == "TensorLoad":
             return self.element(node.source, node.indices)
@@ -215,11 +217,11 @@ class _Reader:
         if kind == "Let":
             self.values[node.var] = self.expression(node.value)
             return self.expression(node.body)
-        _require(kind == "Call" and _kind(node.op) == "Op")
+        require(kind == "Call" and _kind(node.op) == "Op")
         return self.call(node, dtype)
 
     def arithmetic(self, name: str, a: Expr, b: Expr) -> Expr:
-        _require(a.dtype == b.dtype)
+        require(a.dtype == b.dtype)
         x, y = _as_index(a), _as_index(b)
         if x is None or y is None or name not in _INDEX_ARITHMETIC:
             return binary(name, a, b)
@@ -237,9 +239,9 @@ class _Reader:
         if name == "likely":
             return args[0]
         if name == "reinterpret":
-            _require(BITS[dtype] == BITS[args[0].dtype])
+            require(BITS[dtype] == BITS[args[0].dtype])
             return reinterpret(args[0], dtype)
         effect = node.op.get_attr("TCallEffectKind")
-        _require(family in ("tirx", "prim") and args and effect is not None and int(effect) == _PURE)
-        _require("llvm" not in name)
+        require(family in ("tirx", "prim") and args and effect is not None and int(effect) == _PURE)
+        require("llvm" not in name)
         return Op("math", args, dtype, 1, name)

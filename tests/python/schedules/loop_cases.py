@@ -198,3 +198,11 @@ def ordered_reduction(a, b, c, d):
         x,
         te.compute(x.shape[:1], lambda i: decay(x[i, k], axis=k)),
     ], lambda x: x @ 0.5 ** np.arange(d)[::-1]
+
+
+@case
+def softmax_with_two_exponentials(a, b, c, d):
+    x, k = te.placeholder((a * b, c, d)), te.reduce_axis((0, c))
+    total = te.compute((d, a * b), lambda j, i: te.sum(te.exp(x[i, k, j]), k))
+    y = te.compute(x.shape, lambda i, n, j: te.exp(x[i, n, j]) / total[j, i])
+    return [x, y], lambda x: np.exp(log_softmax(x, 1))

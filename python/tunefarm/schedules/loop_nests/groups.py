@@ -97,11 +97,13 @@ def find_groups(program: Program) -> list[Group]:
     groups, waiting = [], list(program.stages)
     while waiting:
         last = waiting.pop()
-        rows = tuple(axis for axis in last.axes if axis.extent > 1)
+        rows = tuple(axis for axis in last.axes if axis.extent > 1 and last.running is None)
         members = {last: {axis: last.axes.index(axis) for axis in rows}}
         for stage in reversed(waiting):
             readers = [reader for output in stage.outputs for reader in program.readers(output)]
             if stage.outputs[0] not in heavy or not readers or not set(readers) <= set(members):
+                continue
+            if stage.running is not None:
                 continue
             if shared := _shared_dimensions(stage, {reader: members[reader] for reader in readers}, rows):
                 members[stage], rows = shared, tuple(shared)

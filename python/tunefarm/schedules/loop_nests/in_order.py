@@ -60,11 +60,18 @@ def _tiles(extent: int, lanes: int, width: int, overlap: bool) -> Iterator[tuple
     whole = extent // lanes * lanes
     if whole >= width:
         yield 0, width, whole // width
-    if whole % width:
-        yield whole - whole % width, whole % width, 1
-    if rest := extent - whole:
-        last = power_of_two_below(2 * rest - 1) if overlap else rest
-        yield extent - last, last, 1
+    yield from ((start, size, 1) for start, size in _pieces(whole - whole % width, whole, width))
+    if (rest := extent - whole) and overlap:
+        yield extent - (last := power_of_two_below(2 * rest - 1)), last, 1
+    else:
+        yield from ((start, size, 1) for start, size in _pieces(whole, extent, width))
+
+
+def _pieces(start: int, end: int, widest: int) -> Iterator[tuple[int, int]]:
+    """(start, width). LLVM carries a vector from block to block lane by lane, unless it has 2 ** n lanes."""
+    while start < end:
+        yield start, (width := power_of_two_below(min(end - start, widest)))
+        start += width
 
 
 def _edges(nest: Nest, axis: Var) -> list[tuple[float, float]]:
@@ -120,9 +127,10 @@ def _emit_short_rows(body: Body, nest: Nest, outer: Var, inner: Var, lanes: int,
     with body.loops([each.extent for each in others]) as point:
 
         def emit(start: Expr, count: int) -> None:
-            lane = Var("lane", count * inner.extent)
-            place = {outer: start + lane // inner.extent, inner: lane % inner.extent}
-            _emit_tile(body, nest, {**dict(zip(others, point, strict=True)), **place}, lane, cpu)
+            for first, width in _pieces(0, count * inner.extent, 4 * lanes):
+                lane = Var("lane", width)
+                place = {outer: start + (lane + first) // inner.extent, inner: (lane + first) % inner.extent}
+                _emit_tile(body, nest, {**dict(zip(others, point, strict=True)), **place}, lane, cpu)
 
         for_blocks(body, outer.extent, rows, emit)
 

@@ -9,6 +9,7 @@ from tunefarm.schedules.loop_nests.choices import KNOBS, Choices
 from tunefarm.schedules.loop_nests.groups import Group, find_groups
 from tunefarm.schedules.loop_nests.nests import Nest, in_block, nest_of, power_of_two_below
 from tunefarm.schedules.loop_nests.rewriting import is_costly, rewritten, work_of
+from tunefarm.schedules.loop_nests.scans import emit_scan
 from tunefarm.schedules.loop_nests.strategies import emit_nest, emit_shared_nest
 from tunefarm.schedules.parts import Config, Part
 from tunefarm.schedules.vectorize import reads
@@ -41,6 +42,9 @@ def _emit_group(body: Body, group: Group, cpu: Cpu, choices: Choices) -> None:
     work = sum(work_of(stage) * (_COSTLY if is_costly(*stage.values) else 1) for stage in group.stages)
     may_share = cpu.threads > 1 and work * 8 >= _LEAST_SHARED_WORK
     is_shared = may_share and choices.switch("parallel", work >= _LEAST_SHARED_WORK)
+    if (stage := next(iter(group.stages))).running is not None:
+        emit_scan(body, stage, cpu, choices, cpu.threads if is_shared else 1)
+        return
     if len(group.stages) == 1:
         nest = nest_of(*group.stages)
         (emit_shared_nest if is_shared else emit_nest)(body, nest, cpu, choices)

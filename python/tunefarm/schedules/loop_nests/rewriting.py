@@ -37,7 +37,7 @@ _LEAST_REUSE = 4  # A value that is used less often than this is not worth a tab
 def rewritten(program: Program, choices: Choices) -> Program:
     program = _each_stage(program, _with_one_output)
     program = _each_stage(program, lambda stage: _separated(stage, choices))
-    program = _inlined(_each_stage(program, _with_wide_totals))
+    program = _with_shared_terms(_inlined(_each_stage(program, _with_wide_totals)))
     program = _each_stage(program, lambda stage: [_with_bounded_exponentials(stage, program)])
     program = _each_stage(program, lambda stage: [_with_reciprocals(stage, program)])
     return _without_unread(_each_stage(program, _with_tables))
@@ -112,7 +112,8 @@ def _separated(stage: Stage, choices: Choices) -> list[Stage]:
 
 def _with_wide_totals(stage: Stage) -> list[Stage]:
     """16-bit floats are reduced in float32, and rounded once."""
-    if len(stage.accumulators) != 1 or (output := stage.outputs[0]).dtype not in HALF_FLOATS:
+    output = stage.outputs[0]
+    if len(stage.accumulators) != 1 or not stage.reduced or output.dtype not in HALF_FLOATS:
         return [stage]
     if (found := term_of(stage.values[0], stage.accumulators[0], stage.accumulators)) is None:
         return [stage]
@@ -152,6 +153,35 @@ def _reading_through(reader: Stage, writer: Stage) -> Stage:
     return _with_values(reader, change) if writer.outputs[0] in reader.inputs else reader
 
 
+def _with_shared_terms(program: Program) -> Program:
+    """A function that a reduction and a later stage both apply to every element is applied once."""
+    for position, stage in enumerate(program.stages):
+        for term in _whole_terms(stage) if stage.reduced else ():
+            for later in program.stages[position + 1 :]:
+                for twin in _whole_terms(later):
+                    same = dict(zip(variables(twin), variables(term), strict=False))
+                    if substitute(twin, same) != term or any(a.extent != b.extent for a, b in same.items()):
+                        continue
+                    own = [axis for axis in (*later.axes, *later.reduced) if axis in same]
+                    axes = tuple(Var(axis.name, axis.extent) for axis in own)
+                    kept = Buffer("terms", term.dtype, tuple(axis.extent for axis in axes))
+                    uses = {term: Load(kept, [same[axis] for axis in own]), twin: Load(kept, own)}
+                    stages = [
+                        _with_values(each, uses.get) if each in (stage, later) else each  # type: ignore[arg-type]
+                        for each in program.stages
+                    ]
+                    value = substitute(twin, dict(zip(own, axes, strict=True)))
+                    stages.insert(position, Stage((kept,), axes, (value,)))
+                    return _with_shared_terms(Program(program.parameters, tuple(stages)))
+    return program
+
+
+def _whole_terms(stage: Stage) -> list[Expr]:
+    every_axis = {axis for axis in (*stage.axes, *stage.reduced) if axis.extent > 1}
+    calls = (node for node in nodes(*stage.values) if is_op(node, "math") and is_costly(node))
+    return [node for node in calls if set(variables(node)) == every_axis and not may_fault(flatten(node))]
+
+
 def _without_unread(program: Program) -> Program:
     needed, kept = set(program.parameters), []
     for stage in reversed(program.stages):
@@ -166,7 +196,7 @@ def _with_bounded_exponentials(stage: Stage, program: Program) -> Stage:
 
     def is_greatest(value: Expr, bound: Expr) -> bool:
         writer = program.writer(bound.buffer) if isinstance(bound, Load) else None
-        if writer is None or len(writer.accumulators) != 1:
+        if writer is None or len(writer.accumulators) != 1 or not writer.reduced:
             return False
         found = term_of(writer.values[0], writer.accumulators[0], writer.accumulators)
         if found is None or found[0] != "max":
