@@ -22,6 +22,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/lint-imports
 
 bench: FORM := --quick
+bench-full: FORM := --full
 bench bench-full: $(BENCH_VENV)/installed-bench $(VENV)/installed-torch bytecode
 	for name in $(filter-out $(WITH_TORCH),$(BENCHES)); do $(BENCH_VENV)/bin/python tools/bench_$$name.py $(FORM) || exit; done
 	for name in $(filter $(WITH_TORCH),$(BENCHES)); do $(BIN)/python tools/bench_$$name.py $(FORM) || exit; done

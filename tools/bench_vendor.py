@@ -1,37 +1,29 @@
 """Tunes each operator with default settings, exports it, and races the export against onnxruntime."""
 
-import ctypes
 import json
-import math
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import tvm
-from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 from tvm import te
 
 from benchkit import TUNEFARM, Report, arguments
-from tunefarm import Log
-from tunefarm.apply.rebuild import Rebuilder
+from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.toolchain import Toolchain
-from vendor_operators import DEVELOPED, HELD_OUT, Operator, onnxruntime_call
+from tunefarm.schedules.spaces import match
+from vendor_breadth import BREADTH
+from vendor_operators import DEVELOPED, HELD_OUT
+from vendor_race import least_times
 
-TOOLS = Path(__file__).resolve().parent
-SECONDS, QUICK_SECONDS = 45.0, 3.0
-RACE_SECONDS = 2.5
-SAMPLE_SECONDS = 0.002
-PAUSE_SECONDS = 0.15  # One library's threads spin on after a call, and would slow the next library's.
-TOLERANCE = 1e-4  # Of the largest answer.
+SETS = {"developed": DEVELOPED, "held-out": HELD_OUT, "breadth": BREADTH}
+OPERATORS = DEVELOPED | HELD_OUT | BREADTH
 WORKLOAD_FILE = """\
 from pathlib import Path
 
@@ -42,7 +34,17 @@ path = Path(__file__)
 workload = Workload(path.stem, TirKernel(tvm.ir.load_json(path.with_suffix(".json").read_text())))
 """
 
-Call = Callable[[], object]
+
+@dataclass(frozen=True)
+class Round:
+    threads: int
+    budget: tuple[str, ...]  # Options of `tunefarm tune`. With none, only the first trial is built and raced.
+    race_seconds: float
+
+
+FULL = (Round(1, ("--time", "45"), 2), Round(2, ("--time", "8"), 3))
+QUICK = (Round(1, ("--trials", "2"), 0.5), Round(2, (), 1))
+FIRST_TRIALS = (Round(1, (), 0.3), Round(2, (), 1))
 
 
 def run(*command: object) -> str:
@@ -52,144 +54,98 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def race(calls: dict[str, Call], threads: int, seconds: float = RACE_SECONDS) -> dict[str, float]:
-    """The least time for a call of each, from short samples taken in turns."""
-    least = dict.fromkeys(calls, math.inf)
-    deadline, rounds = time.monotonic() + seconds * threads, 0
-    while rounds < 5 or time.monotonic() < deadline:
-        rounds += 1
-        for name, call in calls.items():
-            time.sleep(PAUSE_SECONDS if threads > 1 else 0)
-            call()
-            for _ in range(1 if threads == 1 else 8):
-                count, began = max(int(SAMPLE_SECONDS / least[name]), 1), time.perf_counter()
-                for _ in range(count):
-                    call()
-                least[name] = min(least[name], (time.perf_counter() - began) / count)
-    return least
+def libraries_of(name: str, each: Round, folder: Path) -> dict[str, Path]:
+    """The analytic choice, which is a run's first trial, and the exported winner if there is a budget."""
+    function = te.create_prim_func(OPERATORS[name].tensors())
+    target = building.complete_target({"kind": "llvm", "num-cores": each.threads})
+    module = generated.generate(match(function, target), {})
+    found = {"first": building.plan(module, target, Toolchain(), {}).make(folder)}
+    if each.budget:
+        source, log, found["export"] = (folder / f"{name}{suffix}" for suffix in (".py", ".jsonl", ".so"))
+        source.write_text(WORKLOAD_FILE)
+        source.with_suffix(".json").write_text(tvm.ir.save_json(function))
+        run(*TUNEFARM, "tune", source, *each.budget, "--threads", each.threads, "--log", log)
+        run(*TUNEFARM, "export", log, "--output", found["export"])
+    return found
 
 
-def aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
+def raced(name: str, libraries: dict[str, Path], each: Round) -> dict[str, float]:
+    os.environ["TVM_NUM_THREADS"] = str(each.threads)
+    return least_times(OPERATORS[name], libraries, each.threads, each.race_seconds)
 
 
-def drawn(tensor: Any, rng: np.random.Generator) -> NDArray[Any]:
-    array = aligned(tuple(map(int, tensor.shape)), str(tensor.dtype))
-    # With larger bytes, onnxruntime's sums of two products saturate on a CPU without VNNI.
-    low = 0 if array.dtype.kind == "u" else -64
-    is_float = array.dtype.kind == "f"
-    array[...] = rng.standard_normal(array.shape) if is_float else rng.integers(low, low + 128, array.shape)
-    return array
+def export_notes(library: Path, threads: int) -> list[str]:
+    exported = json.loads(Path(f"{library}.json").read_text())
+    timer = Path(__file__).with_name("time_export.py")
+    alone = float(run("env", f"TVM_NUM_THREADS={threads}", sys.executable, timer, library))
+    return [
+        "checked" if exported["checked"] else "NOT CHECKED",
+        f"CAVEATS: {' '.join(exported['caveats'])}" if exported.get("caveats") else "no caveat",
+        f"without tunefarm it takes {alone / exported['seconds']:.2f} of its reported time",
+    ]
 
 
-class Peak:
-    """Calls that do an operator's arithmetic, or move its bytes, and nothing else."""
-
-    def __init__(self, folder: Path) -> None:
-        native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
-        flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
-        run("cc", *flags, TOOLS / "kernels" / "peak.c", "-o", folder / "peak.so")
-        self._library = ctypes.CDLL(str(folder / "peak.so"))
-
-    def calls(self, operator: Operator, arrays: list[NDArray[Any]]) -> dict[str, Call]:
-        source = aligned((sum(each.nbytes for each in arrays[:-1]),), "uint8")
-        source[:] = 1  # Pages that were never written would all be one page.
-        spans = [(each.ctypes, ctypes.c_int64(each.nbytes)) for each in (source, arrays[-1])]
-        products = self._library["float_products" if arrays[0].dtype.kind == "f" else "byte_products"]
-        turns = ctypes.c_int64(operator.multiply_adds // products(ctypes.c_int64(1)))
-        return {
-            "memory": partial(self._library.stream, *spans[0], *spans[1]),
-            "arithmetic": partial(products, turns),
-        }
-
-
-def tuned(name: str, operator: Operator, seconds: float, threads: int, folder: Path) -> tuple[Path, Path]:
-    """The exported winner, and the library of the run's first trial."""
-    source, log, library = (folder / f"{name}{suffix}" for suffix in (".py", ".jsonl", ".so"))
-    source.write_text(WORKLOAD_FILE)
-    source.with_suffix(".json").write_text(tvm.ir.save_json(te.create_prim_func(operator.tensors())))
-    run(*TUNEFARM, "tune", source, "--time", seconds, "--threads", threads, "--log", log)
-    run(*TUNEFARM, "export", log, "--output", library)
-    (info,), first = Log(log).workloads(), next(iter(Log(log).trials()))
-    (scratch := folder / f"{name}-first").mkdir()
-    return library, Rebuilder(info).order(first, as_timed=False).plan(Toolchain()).make(scratch)
-
-
-def measure(name: str, operator: Operator, libraries: tuple[Path, Path], threads: int, peak: Peak) -> Any:
-    """Every contender's least time. All read the same inputs and write the same output."""
-    rng = np.random.default_rng(0)
-    *inputs, output = arrays = [drawn(tensor, rng) for tensor in operator.tensors()]
-    tensors = [tvm.runtime.from_dlpack(each) for each in arrays]
-    modules = [tvm.runtime.load_module(str(each)) for each in libraries]
-    calls: dict[str, Call] = {
-        "onnxruntime": onnxruntime_call(operator, inputs, output, threads),
-        "ours": partial(modules[0]["main"], *tensors),
-        "first": partial(modules[1]["main"], *tensors),
-    }
-    if operator.blas:
-        right = inputs[1].swapaxes(-1, -2) if operator.blas == "transposed" else inputs[1]
-        calls["blas"] = partial(np.matmul, inputs[0], right, out=output)
-    calls["onnxruntime"]()
-    expected = output.copy()
-    allowed = TOLERANCE * np.abs(expected).max() if expected.dtype.kind == "f" else 0
-    for contender, call in calls.items():
-        output[...] = 111
-        call()
-        np.testing.assert_allclose(output, expected, rtol=0, atol=allowed, err_msg=f"{name}: {contender}")
-    with threadpool_limits(threads):
-        return race(calls | (peak.calls(operator, arrays) if threads == 1 else {}), threads)
-
-
-def details(times: dict[str, float], library: Path) -> str:
-    exported, ours = json.loads(Path(f"{library}.json").read_text()), times["ours"]
-    deployed = float(run(sys.executable, TOOLS / "time_export.py", library))
+def speed_notes(times: dict[str, float], ours: float) -> list[str]:
     notes = [f"{ours * 1e6:.1f} us against {times['onnxruntime'] * 1e6:.1f} us"]
     if "memory" in times:
         limit = max(("memory", "arithmetic"), key=times.__getitem__)
         notes.append(f"{times[limit] / ours:.0%} of the {limit} peak")
-    notes.append(f"first trial {times['onnxruntime'] / times['first']:.2f} x")
+    if "export" in times:
+        notes.append(f"first trial {times['onnxruntime'] / times['first']:.2f} x")
     if "blas" in times:
         notes.append(f"{times['blas'] / ours:.2f} x NumPy's BLAS")
-    caveats = exported.get("caveats")
-    notes.append("checked" if exported["checked"] else "NOT CHECKED")
-    notes.append(f"CAVEATS {caveats}" if caveats else "no caveat")
-    notes.append(f"alone it takes {deployed / exported['seconds']:.2f} of its reported time")
-    return "; ".join(notes)
+    return notes
+
+
+def report_round(report: Report, names: list[str], each: Round, folder: Path) -> None:
+    is_single = each.threads == 1
+    suffix = ("" if is_single else f", {each.threads} threads") + ("" if each.budget else ", first trial")
+    ratios, net_ratios = [], []
+    # TVM's threads bind their process to cores, which the next tuning run would inherit.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as racer:
+        for name in names:
+            (own := folder / f"{name}-{each.threads}").mkdir()
+            libraries = libraries_of(name, each, own)
+            times = racer.submit(raced, name, libraries, each).result()
+            ours = times.get("export", times["first"])
+            ratios.append(times["onnxruntime"] / ours)
+            net_ratios.append((times["onnxruntime"] - times.get("call", 0)) / ours)
+            notes = speed_notes(times, ours)
+            notes += export_notes(libraries["export"], each.threads) if each.budget else []
+            floor = 0.8 if is_single else None
+            report.figure(name + suffix, ratios[-1], "x onnxruntime", at_least=floor, detail="; ".join(notes))
+    net = f"{statistics.geometric_mean(net_ratios):.3g} less the time of onnxruntime's call on one element"
+    report.figure(
+        f"geometric mean{suffix}",
+        statistics.geometric_mean(ratios),
+        "x onnxruntime",
+        at_least=1.1 if is_single else None,
+        detail=net if is_single else "",
+    )
 
 
 def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--held-out", action="store_true", help="the operators that are kept for a last look")
-    parser.add_argument("--only", action="append", metavar="NAME", help="just this operator; may be repeated")
+    parser = arguments(__doc__ + " The quick form is the default.")
+    parser.add_argument("--set", choices=SETS, default="developed", help="held-out is for a last look only")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="just these operators of the set")
+    parser.add_argument("--threads", type=int, choices=(1, 2), help="just this number of threads")
+    parser.add_argument("--first-trials", action="store_true", help="race the analytic choices; tune nothing")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs and exports")
     options = parser.parse_args()
-    operators = HELD_OUT if options.held_out else DEVELOPED
+    operators = SETS[options.set]
     if unknown := set(options.only or ()) - set(operators):
         parser.error(f"There is no operator {min(unknown)!r}. Choose from: {', '.join(operators)}.")
-    threads, seconds = options.threads, QUICK_SECONDS if options.quick else SECONDS
-    os.environ["TVM_NUM_THREADS"] = str(threads)
-    report = Report("vendor" + "_held_out" * options.held_out + f"_{threads}_threads" * (threads > 1))
-    ratios = []
+    if options.keep and options.keep.exists():
+        parser.error(f"{options.keep} exists, and tuning would resume from its logs. Name a new folder.")
+    rounds = FIRST_TRIALS if options.first_trials else FULL if options.full else QUICK
+    form = "-first-trials" if options.first_trials else "" if options.full or options.quick else "-quick"
+    report = Report(f"vendor-{options.set}{form}")
     with tempfile.TemporaryDirectory() as temporary:
-        if options.keep:
-            options.keep.mkdir(parents=True)
-        folder = (options.keep or Path(temporary)).resolve()
-        peak = Peak(folder)
-        for name in dict.fromkeys(options.only or operators):
-            libraries = tuned(name, operators[name], seconds, threads, folder)
-            times = measure(name, operators[name], libraries, threads, peak)
-            ratios.append(times["onnxruntime"] / times["ours"])
-            report.figure(
-                name, ratios[-1], "x onnxruntime", at_least=0.8, detail=details(times, libraries[0])
-            )
-    report.figure("geometric mean", statistics.geometric_mean(ratios), "x onnxruntime", at_least=1.1)
-    one = [aligned((1,), "float32") for _ in range(2)]
-    empty = onnxruntime_call(Operator(((1,),), lambda x: x, "Relu"), one[:1], one[1])
-    report.figure("onnxruntime's call on one element", race({"": empty}, 1, 0.1)[""] * 1e6, "us")
+        (folder := (options.keep or Path(temporary)).resolve()).mkdir(parents=True, exist_ok=True)
+        os.environ["TUNEFARM_CACHE_DIR"] = str(Path(temporary) / "cache")  # No build comes from another run.
+        for each in rounds:
+            if options.threads in (None, each.threads):
+                report_round(report, list(dict.fromkeys(options.only or operators)), each, folder)
 
 
 if __name__ == "__main__":

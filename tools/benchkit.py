@@ -11,7 +11,9 @@ TUNEFARM = [sys.executable, "-m", "tunefarm"]
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--quick", action="store_true", help="a smaller run, of two minutes at most")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--quick", action="store_true", help="a smaller run, of two minutes at most")
+    form.add_argument("--full", action="store_true", help="the long form")
     return parser
 
 

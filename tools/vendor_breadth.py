@@ -28,9 +28,7 @@ def _softmax(shape: Shape, axis: int, dtype: str = "float32") -> Operator:
 def _reduction(shape: Shape, name: str, *axes: int, dtype: str = "float32") -> Operator:
     def compute(x: Any) -> Any:
         total = getattr(topi, "sum" if name == "Mean" else name.lower())(x, axes, keepdims=True)
-        return (
-            total / float(math.prod(shape[axis] for axis in axes)) if name == "Mean" else total
-        )
+        return total / float(math.prod(shape[axis] for axis in axes)) if name == "Mean" else total
 
     return _unary(shape, compute, _ints("axes", *axes) + f"output = Reduce{name}(input0, axes)", dtype)
 

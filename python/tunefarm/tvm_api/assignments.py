@@ -92,7 +92,9 @@ class Assignments:
         """A stage that was made elsewhere from everything inside `loops`."""
         (declared,) = stage.outputs
         require(declared not in self._latest)
-        values, initial = (tuple(self.current(v, loops) for v in each) for each in (stage.values, stage.initial))
+        values, initial = (
+            tuple(self.current(v, loops) for v in each) for each in (stage.values, stage.initial)
+        )
         require(declared not in self._read_unwritten)
         stage = replace(stage, outputs=(replace(declared),), values=values, initial=initial)
         self._stages.append(stage)
@@ -136,7 +138,9 @@ class Assignments:
         totals = tuple(variables(*known.values())) if known and initial else ()
         self._stages.append(stage := Stage(outputs, axes, tuple(values), reduced, totals, tuple(initial)))
         for place, output in zip(places, outputs, strict=True):
-            require(place.buffer not in self._read_unwritten and self._reading[place.buffer].isdisjoint(loops))
+            require(
+                place.buffer not in self._read_unwritten and self._reading[place.buffer].isdisjoint(loops)
+            )
             if before := self._latest.get(place.buffer):
                 before.require_same_turn(indices, loops)
                 require(set(before.repeated).intersection(loops) <= set(repeated))

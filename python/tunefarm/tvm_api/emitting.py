@@ -30,7 +30,9 @@ def emit_function(body: Body, parameters: Sequence[Buffer], original: Any) -> An
     emitter = _Emitter()
     declared, views = [], []
     for buffer, given in zip(parameters, original.params, strict=True):
-        if (str(given.dtype), tuple(map(int, given.shape))) != (buffer.dtype, buffer.shape):
+        is_same = (str(given.dtype), tuple(map(int, given.shape))) == (buffer.dtype, buffer.shape)
+        # The flat view has no offset, so the call must refuse a tensor that has one.
+        if not is_same or not isinstance(given.ty.elem_offset, tirx.IntImm):
             given = tirx.decl_buffer([_index(n) for n in buffer.shape], buffer.dtype, buffer.name)
         declared.append(given)
         flat = tirx.decl_buffer((_index(buffer.size),), _stored(buffer.dtype), buffer.name, layout=None)

@@ -20,7 +20,6 @@ from tunefarm.tvm_api.expressions import (
     loads,
     reinterpret,
     select,
-    substitute,
     variables,
 )
 from tunefarm.tvm_api.modules import tvm
@@ -86,7 +85,9 @@ def _is_scan(sequence: Any) -> bool:
     first, later, index = sequence.seq[0], sequence.seq[1].body, sequence.seq[1].loop_var
     if _kind(later) != "BufferStore" or not later.buffer.same_as(first.buffer):
         return False
-    return any(index.same_as(used) for each in later.indices for used in tvm.tirx.analysis.undefined_vars(each))
+    return any(
+        index.same_as(used) for each in later.indices for used in tvm.tirx.analysis.undefined_vars(each)
+    )
 
 
 class _Reader:
@@ -102,7 +103,8 @@ class _Reader:
 
     def declare(self, buffer: Any) -> Buffer:
         layout = buffer.ty
-        require(_kind(layout) == "BufferType" and not layout.strides and _whole(layout.elem_offset) == 0)
+        require(_kind(layout) == "BufferType" and not layout.strides)
+        require(_kind(layout.elem_offset) == "Var" or _whole(layout.elem_offset) == 0)
         shape = tuple(map(_whole, layout.shape))
         require(all(extent > 0 for extent in shape) and str(buffer.dtype) in BITS)
         self.buffers[buffer] = Buffer(str(buffer.name), str(buffer.dtype), shape)
@@ -146,7 +148,9 @@ class _Reader:
             index, dtype = _as_index(self.expression(bound)), _dtype(axis.var)
             require(index is not None and axis.iter_type in (axis.DataPar, axis.CommReduce))
             assert index is not None
-            self.values[axis.var] = Const(index.value, dtype) if isinstance(index, Const) else cast(index, dtype)
+            self.values[axis.var] = (
+                Const(index.value, dtype) if isinstance(index, Const) else cast(index, dtype)
+            )
             if axis.iter_type == axis.CommReduce and block.init is not None:
                 require(_whole(axis.dom.min) == 0 and (index in loops or index == Const(0)))
                 reduced += variables(index)
@@ -159,21 +163,15 @@ class _Reader:
     def stores(self, node: Any) -> dict[Load, Expr]:
         """Stores that can all be made at once, since none sees an earlier one."""
         found: dict[Load, Expr] = {}
-        scalars: dict[Expr, Expr] = {}  # TVMScript keeps a local variable in a buffer of one element.
         for each in node.seq if _kind(node) == "SeqStmt" else [node]:
-            if _kind(each) == "AllocBuffer":
-                require(self.declare(each.buffer).shape == (1,))
-                scalar = Load(self.buffers[each.buffer], [0])
-                scalars[scalar] = scalar
-            elif _kind(each) == "Bind":
+            if _kind(each) == "Bind":
                 require(not found)
-                self.values[each.var] = substitute(self.expression(each.value), scalars)
-            else:
-                place, written = self.store(each)
-                if _kind(each) != "BufferStore" or _kind(each.value) != "Var":
-                    require({load.buffer for load in loads(written)}.isdisjoint(one.buffer for one in found))
-                require(place not in found)
-                (scalars if place in scalars else found)[place] = substitute(written, scalars)  # type: ignore[index]
+                self.values[each.var] = self.expression(each.value)
+                continue
+            place, value = self.store(each)
+            if _kind(each) != "BufferStore" or _kind(each.value) != "Var":
+                require({load.buffer for load in loads(value)}.isdisjoint(one.buffer for one in found))
+            found[place] = value
         require(found)
         return found
 

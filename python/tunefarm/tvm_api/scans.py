@@ -19,7 +19,9 @@ def scan_stage(first: tuple[Load, Expr], later: tuple[Load, Expr], rows: Loops, 
     output, length = place.buffer, step.extent + 1
     earlier = [load for load in loads(value) if load.buffer is output]
     space = Buffer("rows", "", tuple(row.extent for row in rows))
-    require(start.buffer is output and len(earlier) == 1 and space.size * length == output.size <= _LARGEST_SIZE)
+    require(
+        start.buffer is output and len(earlier) == 1 and space.size * length == output.size <= _LARGEST_SIZE
+    )
 
     row, turn = np.ogrid[: space.size, : step.extent]
     loops = list(zip(rows, space.strides, strict=True))
@@ -36,7 +38,9 @@ def scan_stage(first: tuple[Load, Expr], later: tuple[Load, Expr], rows: Loops, 
     number = sum((a * math.prod(b.extent for b in others[n + 1 :]) for n, a in enumerate(others)), Const(0))
     total = Var("total", dtype=output.dtype)
     known = {earlier[0]: total, step: running - 1} | {loop: number // n % loop.extent for loop, n in loops}
-    return Stage((output,), axes, (substitute(value, known),), (), (total,), (substitute(initial, known),), running)
+    return Stage(
+        (output,), axes, (substitute(value, known),), (), (total,), (substitute(initial, known),), running
+    )
 
 
 def _evaluated(index: Expr, grid: dict[Expr, Any]) -> Any:

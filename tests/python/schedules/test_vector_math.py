@@ -15,7 +15,9 @@ NARROW = ("exp", "log", "log2", "log10", "erf", "tanh", "sigmoid", "sinh", "cosh
 WIDE = ("exp", "log", "tanh", "sigmoid")
 
 
-@pytest.mark.parametrize(("name", "dtype"), [*((n, "float32") for n in NARROW), *((n, "float64") for n in WIDE)])
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((n, "float32") for n in NARROW), *((n, "float64") for n in WIDE)]
+)
 def test_error_and_special_values(name, dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     any_bits = np.frombuffer(rng.bytes(4000 * limits.bits // 8), dtype)

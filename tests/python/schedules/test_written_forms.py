@@ -8,12 +8,17 @@ from schedules.loop_cases import te, topi
 from schedules.test_loop_nests import HOST, run
 from tunefarm.schedules.spaces import match
 
-Rows = T.Buffer((21, 37), "float32")
-Column = T.Buffer((21,), "float32")
+
+def rows():
+    return T.Buffer((21, 37), "float32")
+
+
+def column():
+    return T.Buffer((21,), "float32")
 
 
 @T.prim_func
-def softmax_with_variables(x: Rows, y: Rows):
+def softmax_with_variables(x: rows(), y: rows()):
     for i in range(21):
         top = x[i, 0]
         for k in range(1, 37):
@@ -29,7 +34,7 @@ def softmax_with_variables(x: Rows, y: Rows):
 
 
 @T.prim_func(s_tir=True)
-def blocks_under_one_loop(x: Rows, y: Rows):
+def blocks_under_one_loop(x: rows(), y: rows()):
     squares = T.sblock_alloc_buffer((21,))
     for i in range(21):
         for k in range(37):
@@ -37,16 +42,16 @@ def blocks_under_one_loop(x: Rows, y: Rows):
                 row, step = T.axis.remap("SR", [i, k])
                 with T.init():
                     squares[row] = T.float32(0)
-                term = x[row, step]
+                term: T.let = x[row, step]
                 squares[row] = squares[row] + term * term
         for j in range(37):
             with T.sblock("scaled"):
-                row, column = T.axis.remap("SS", [i, j])
-                y[row, column] = x[row, column] * T.rsqrt(squares[row])
+                row, place = T.axis.remap("SS", [i, j])
+                y[row, place] = x[row, place] * T.rsqrt(squares[row])
 
 
 @T.prim_func
-def product_in_place(x: Rows, w: Rows, y: T.Buffer((21, 21), "float32")):
+def product_in_place(x: rows(), w: rows(), y: T.Buffer((21, 21), "float32")):
     for i, j in T.grid(21, 21):
         y[i, j] = T.float32(0)
     for i in range(21):
@@ -57,7 +62,7 @@ def product_in_place(x: Rows, w: Rows, y: T.Buffer((21, 21), "float32")):
 
 
 @T.prim_func
-def reused_row(x: Rows, y: Rows):
+def reused_row(x: rows(), y: rows()):
     row = T.alloc_buffer((37,), "float32")
     for i in range(21):
         for j in range(37):
@@ -70,7 +75,7 @@ def reused_row(x: Rows, y: Rows):
 
 
 @T.prim_func
-def moving_average(x: Rows, y: Rows):
+def moving_average(x: rows(), y: rows()):
     for i in range(21):
         y[i, 0] = x[i, 0]
         for k in range(1, 37):
@@ -78,7 +83,7 @@ def moving_average(x: Rows, y: Rows):
 
 
 @T.prim_func
-def reads_a_partial_total(x: Rows, y: Rows):
+def reads_a_partial_total(x: rows(), y: rows()):
     for i in range(21):
         total = T.float32(0)
         for k in range(37):
@@ -87,7 +92,7 @@ def reads_a_partial_total(x: Rows, y: Rows):
 
 
 @T.prim_func
-def reads_the_turn_before(x: Column, y: Column):
+def reads_the_turn_before(x: column(), y: column()):
     before = T.float32(0)
     for i in range(21):
         y[i] = x[i] - before
@@ -95,7 +100,7 @@ def reads_the_turn_before(x: Column, y: Column):
 
 
 @T.prim_func
-def overwrites_what_it_reads(x: Column, y: Column):
+def overwrites_what_it_reads(x: column(), y: column()):
     for i in range(21):
         y[i] = x[i]
     for i in range(21):
@@ -103,14 +108,14 @@ def overwrites_what_it_reads(x: Column, y: Column):
 
 
 @T.prim_func
-def reads_another_turn(x: Column, y: Column, z: Column):
+def reads_another_turn(x: column(), y: column(), z: column()):
     for i in range(21):
         y[i] = x[i]
         z[i] = y[20 - i]
 
 
 @T.prim_func
-def resets_its_total(x: Column, y: T.Buffer((1,), "float32")):
+def resets_its_total(x: column(), y: T.Buffer((1,), "float32")):
     y[0] = T.float32(1)
     for i in range(21):
         y[0] = y[0] + x[i]
@@ -118,13 +123,13 @@ def resets_its_total(x: Column, y: T.Buffer((1,), "float32")):
 
 
 @T.prim_func
-def keeps_the_last_turn(x: Rows, y: Column):
+def keeps_the_last_turn(x: rows(), y: column()):
     for i, k in T.grid(21, 37):
         y[i] = x[i, k]
 
 
 @T.prim_func
-def writes_some(x: Column, y: Column):
+def writes_some(x: column(), y: column()):
     for i in range(21):
         if x[i] > 0:
             y[i] = x[i]
@@ -132,7 +137,9 @@ def writes_some(x: Column, y: Column):
 
 def assert_as_untuned(function, threads=1):
     target, rng = {**HOST, "num-cores": threads}, np.random.default_rng(0)
-    arrays = [(rng.standard_normal(tuple(map(int, p.shape))) * 2).astype(str(p.dtype)) for p in function.params]
+    arrays = [
+        (rng.standard_normal(tuple(map(int, p.shape))) * 2).astype(str(p.dtype)) for p in function.params
+    ]
     space = match(function, target)
     config = space.first | dict.fromkeys({"parallel"} & set(space.knobs), 1)
     expected = run(function, target, arrays)
@@ -140,7 +147,9 @@ def assert_as_untuned(function, threads=1):
     return space
 
 
-@pytest.mark.parametrize("function", [softmax_with_variables, blocks_under_one_loop, reused_row, moving_average])
+@pytest.mark.parametrize(
+    "function", [softmax_with_variables, blocks_under_one_loop, reused_row, moving_average]
+)
 def test_loops_are_understood(function):
     assert_as_untuned(function)
 

@@ -1,0 +1,108 @@
+"""Races libraries against onnxruntime, NumPy and the core's peak, in one process and on the same arrays."""
+
+import ctypes
+import math
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+
+from vendor_operators import Operator, onnxruntime_call
+
+SAMPLE_SECONDS = 0.002
+PAUSE_SECONDS = 0.15  # One library's threads spin on after a call, and would slow the next library's.
+TOLERANCES = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-6}  # Of the largest answer.
+
+Call = Callable[[], object]
+
+
+def race(calls: dict[str, Call], threads: int, seconds: float) -> dict[str, float]:
+    """The least time for a call of each, from short samples taken in turns."""
+    least = dict.fromkeys(calls, math.inf)
+    deadline, rounds = time.monotonic() + seconds, 0
+    while rounds < 3 or time.monotonic() < deadline:
+        rounds += 1
+        for name, call in calls.items():
+            time.sleep(PAUSE_SECONDS if threads > 1 else 0)
+            call()
+            for _ in range(1 if threads == 1 else 8):
+                count, began = max(int(SAMPLE_SECONDS / least[name]), 1), time.perf_counter()
+                for _ in range(count):
+                    call()
+                least[name] = min(least[name], (time.perf_counter() - began) / count)
+    return least
+
+
+def aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def drawn(tensor: Any, rng: np.random.Generator) -> NDArray[Any]:
+    array = aligned(tuple(map(int, tensor.shape)), str(tensor.dtype))
+    # With larger bytes, onnxruntime's sums of two products saturate on a CPU without VNNI.
+    low = 0 if array.dtype.kind == "u" else -64
+    is_float = array.dtype.kind == "f"
+    array[...] = rng.standard_normal(array.shape) if is_float else rng.integers(low, low + 128, array.shape)
+    return array
+
+
+class Peak:
+    """Calls that do an operator's arithmetic, or move its bytes, and nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
+        flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
+        source = Path(__file__).with_name("kernels") / "peak.c"
+        if not (folder / "peak.so").exists():
+            subprocess.run(["cc", *flags, source, "-o", folder / "peak.so"], check=True)
+        self._library = ctypes.CDLL(str(folder / "peak.so"))
+
+    def calls(self, operator: Operator, arrays: list[NDArray[Any]]) -> dict[str, Call]:
+        source = aligned((sum(each.nbytes for each in arrays[:-1]),), "uint8")
+        source[:] = 1  # Pages that were never written would all be one page.
+        spans = [(each.ctypes, ctypes.c_int64(each.nbytes)) for each in (source, arrays[-1])]
+        products = self._library["float_products" if arrays[0].dtype.kind == "f" else "byte_products"]
+        turns = ctypes.c_int64(operator.multiply_adds // products(ctypes.c_int64(1)))
+        return {
+            "memory": partial(self._library.stream, *spans[0], *spans[1]),
+            "arithmetic": partial(products, turns),
+        }
+
+
+def least_times(
+    operator: Operator, libraries: dict[str, Path], threads: int, seconds: float
+) -> dict[str, float]:
+    """Of every contender. All read the same inputs, and must write the same answer to the same output."""
+    rng = np.random.default_rng(0)
+    *inputs, output = arrays = [drawn(tensor, rng) for tensor in operator.tensors()]
+    tensors = [tvm.runtime.from_dlpack(each) for each in arrays]
+    modules = {name: tvm.runtime.load_module(str(path)) for name, path in libraries.items()}
+    calls: dict[str, Call] = {"onnxruntime": onnxruntime_call(operator, inputs, output, threads)}
+    calls |= {name: partial(module["main"], *tensors) for name, module in modules.items()}
+    if operator.blas:
+        right = inputs[1].swapaxes(-1, -2) if operator.blas == "transposed" else inputs[1]
+        calls["blas"] = partial(np.matmul, inputs[0], right, out=output)
+    with threadpool_limits(threads):
+        calls["onnxruntime"]()
+        expected = output.copy()
+        allowed = TOLERANCES.get(expected.dtype.name, 0) * np.abs(expected).max()
+        for name, call in calls.items():
+            output[...] = 111
+            call()
+            np.testing.assert_allclose(output, expected, rtol=0, atol=allowed, err_msg=name)
+        if threads == 1:
+            one = [aligned((1,), "float32") for _ in range(2)]
+            calls["call"] = onnxruntime_call(Operator(((1,),), lambda x: x, "Relu"), one[:1], one[1])
+            calls |= Peak(libraries["first"].parents[1]).calls(operator, arrays)
+        return race(calls, threads, seconds)
