@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
+from tunefarm.records.convert import csv_cell
 from tunefarm.records.naming import time_text
 from tunefarm.report.tables import config_text, counted, table
 from tunefarm.studies.gate import Gate, Regression
@@ -45,6 +46,11 @@ def suite_text(found: SuiteResult) -> str:
         for case in found.cases
         if case.status != "ok"
     ]
+    failures += [
+        f"{case.case} has a caveat: {case.message}"
+        for case in found.cases
+        if case.status == "ok" and case.message
+    ]
     parts += ["\n".join(failures), _gate_text(found.gate) if found.gate else ""]
     return "\n\n".join(filter(None, parts))
 
@@ -74,7 +80,4 @@ def suite_csv(found: SuiteResult) -> str:
 
 def _cell(value: Any) -> Any:
     value = config_text(value) if isinstance(value, dict) else value
-    if not isinstance(value, str):
-        return value
-    # A spreadsheet would run text that begins like a formula.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return csv_cell(printable(value)) if isinstance(value, str) else value
