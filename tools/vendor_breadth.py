@@ -121,7 +121,8 @@ BREADTH = {
             x, topi.full((48,), "float32", 1), topi.full((48,), "float32", 0), 4, 1, [2, 3]
         ),
         _ints("groups", 1, 4, -1) + "one = Constant<value_floats=[1.0,1.0,1.0,1.0]>() zero = Sub(one, one) "
-        "x = Reshape(input0, groups) y = InstanceNormalization(x, one, zero) s = Shape(input0) output = Reshape(y, s)",
+        "x = Reshape(input0, groups) y = InstanceNormalization(x, one, zero) "
+        "s = Shape(input0) output = Reshape(y, s)",
     ),
     "batch_norm": Operator(
         (_IMAGE, *[(48,)] * 4),
@@ -171,7 +172,8 @@ BREADTH = {
     "quantize": _unary(
         _TOKENS,
         lambda x: topi.clip(topi.round(x / 0.03125), -128.0, 127.0).astype("int8"),
-        "s = Constant<value_float=0.03125>() z = Constant<value=int8{0}>() output = QuantizeLinear(input0, s, z)",
+        "s = Constant<value_float=0.03125>() z = Constant<value=int8{0}>() "
+        "output = QuantizeLinear(input0, s, z)",
     ),
     "transpose": _transpose((512, 512), 1, 0),
     "transpose_odd": _transpose((1001, 333), 1, 0),

@@ -1,4 +1,4 @@
-"""Functions written by hand as loops: those that are understood give the untuned answer, and the rest are refused."""
+"""Functions written by hand as loops either give the untuned answer, or are refused."""
 
 import numpy as np
 import pytest
