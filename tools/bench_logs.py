@@ -1,4 +1,4 @@
-"""`tunefarm log summary` beside a plain json.loads loop: speed, memory, growth and start-up."""
+"""`tunefarm log summary` beside a plain json.loads loop: speed, memory, growth and start-up. And a resume."""
 
 import json
 import os
@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchkit import Report, arguments
-from tunefarm.records.lines import Run, Trial, WorkloadInfo, fingerprint
+from benchkit import TUNEFARM, Report, arguments
+from tunefarm import load_task
+from tunefarm.records.lines import Run, Trial, WorkloadInfo, fingerprint, trial_id
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import MeasureErrorNo
 
@@ -26,6 +27,16 @@ def main():
             json.loads(line)
 main()
 """
+
+KERNEL = "void run(float* x, float* y) { for (int i = 0; i < 1024; i++) y[i] = 2 * x[i]; }"
+WORKLOAD = """
+import numpy as np
+from tunefarm import CKernel, Space, Workload
+workload = Workload("k", CKernel("k.c"), Space({f"TILE_{n}": range(1, 11) for n in range(8)}),
+    outputs=[1], reference=lambda x, y: [2 * x],
+    inputs=lambda rng: [rng.random(1024, dtype="float32"), np.empty(1024, "float32")])
+"""
+FURTHER_TRIALS = 40
 
 
 class Outcome(NamedTuple):
@@ -100,6 +111,33 @@ def summarise(path: Path, records: int) -> Outcome:
     return outcome
 
 
+def resume(folder: Path, records: int) -> Outcome:
+    """`tunefarm tune`, with the cost model, adds a few trials to a log of one workload."""
+    (folder / "k.c").write_text(KERNEL)
+    (folder / "k.py").write_text(WORKLOAD)
+    rng, task, log = random.Random(0), load_task(folder / "k.py"), folder / "k.jsonl"
+    with open(log, "wb") as file:
+        file.write(msgspec.json.Encoder().encode_lines([Run(id="run-1", command="tune"), task.info]))
+        for number in range(records):
+            digits = f"{number * 7919 % 10**8:08}"
+            config = {f"TILE_{place}": int(digit) + 1 for place, digit in enumerate(digits)}
+            trial = Trial(
+                id=trial_id(task.info.key, config),
+                workload=task.info.key,
+                config=config,
+                result=msgspec.structs.replace(result_of(rng), basis=task.problem.basis),
+                run="run-1",
+                recipe={"flags": ["-O3", "-march=native"], "program": fingerprint(number)},
+                predicted=rng.random(),
+            )
+            file.write(msgspec.json.encode(trial) + b"\n")
+    options = ["--log", str(log), "--trials", str(records + FURTHER_TRIALS), "--json"]
+    outcome = run([*TUNEFARM, "tune", str(folder / "k.py"), *options])
+    if json.loads(outcome.output)["trials"] < records + FURTHER_TRIALS:
+        sys.exit("The resumed run did not add its trials.")
+    return outcome
+
+
 def main() -> None:
     quick = arguments(__doc__).parse_args().quick
     large, rounds = (300_000 if quick else 1_000_000), 3
@@ -115,6 +153,7 @@ def main() -> None:
                 outcomes[records].append(summarise(path, records))
             outcomes["json"].append(run([sys.executable, "-c", JSON_LOOP, str(paths[large])]))
             outcomes["tvm"].append(run([sys.executable, "-c", "import tvm"]))
+        resumed = resume(Path(folder), large // 10 if quick else large)
 
     wall = {key: statistics.median(each.seconds for each in runs) for key, runs in outcomes.items()}
     cpu = {key: statistics.median(each.cpu_seconds for each in runs) for key, runs in outcomes.items()}
@@ -138,6 +177,13 @@ def main() -> None:
         wall[10] / wall["tvm"],
         at_most=0.25,
         detail=f"{wall[10]:.2f} s against {wall['tvm']:.2f} s",
+    )
+    report.figure(
+        f"peak memory of a tune that resumes {large // 10 if quick else large:,} records",
+        resumed.megabytes,
+        "MB",
+        at_most=500,
+        detail=f"{resumed.seconds:.0f} s",
     )
 
 

@@ -105,3 +105,30 @@ def test_a_wrong_device_is_named():
     assert "aarch64-linux-gnu" in description.mismatch(problem, "pi", "aarch64", [])
     assert "avx512f, which old lacks" in description.mismatch(problem, "old", "x86_64", ["avx2"])
     assert description.mismatch(problem, "new", "x86_64", ["avx2", "avx512f", "fma"]) is None
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"../../cpu_atom/cpus": "4-7"},
+        {f"cpu{cpu}/cpu_capacity": "446" for cpu in range(4, 8)},
+        {f"cpu{cpu}/topology/thread_siblings_list": f"{cpu},{cpu + 8}" for cpu in range(4)},
+    ],
+    ids=["intel", "arm", "smt only"],
+)
+def test_timing_prefers_performance_cores(six_cores_with_smt, tmp_path, monkeypatch, files):
+    (root := tmp_path / "devices/system/cpu").mkdir(parents=True)
+    for name, text in files.items():
+        write(root / name, text)
+    monkeypatch.setattr(cores, "CPU_ROOT", root)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    assert cores.split_cores(2)[1] == [2, 3]
+
+
+def test_runs_under_a_quota_spread_over_the_cores(six_cores_with_smt, monkeypatch):
+    monkeypatch.setattr(cores, "quota_cores", lambda: 2.0)
+    used = set()
+    for offset in range(6):
+        monkeypatch.setattr(cores, "_QUOTA_OFFSET", offset)
+        used.update(cores.usable_cores())
+    assert used == set(range(6))

@@ -181,3 +181,25 @@ def test_silence_means_what_the_kind_of_server_makes_it_mean():
     assert ledger.why_set_aside(busy[Pulse.NEVER]) == "its lease ran out"
     ledger.hear(idle[Pulse.ALWAYS], 4000)
     assert ledger.state(idle[Pulse.ALWAYS]) is State.FREE
+
+
+def test_a_request_passes_over_the_devices_that_it_avoids():
+    ledger = Ledger(POLICY)
+    odd, good = (ledger.join("k", "host", port, 0) for port in (1, 2))
+    choosy, plain = Request("k", 9, "a", 0, avoid=frozenset([odd.address])), Request("k", 1, "b", 0)
+    assert ledger.offer(odd, "m", 0) == ledger.request(choosy) == []
+    assert [grant.device for grant in ledger.request(plain)] == [odd]
+    assert ledger.demand(odd, 9) is Demand.NONE
+    assert [grant.request for grant in ledger.offer(good, "m", 0)] == [choosy]
+
+
+def test_a_device_that_fails_its_control_stays_aside_until_its_own_passes():
+    ledger = Ledger(POLICY)
+    ledger.offer(device := ledger.join("k", "host", 1, 0), "m", 0)
+    assert ledger.failed(device.address, "Full.", 0, control=True)
+    assert ledger.why_set_aside(device) == "it fails its control: Full."
+    ledger.hear(device, 1, trouble="Still full.")
+    assert ledger.tick(POLICY.first_rest_seconds).to_probe == [device]
+    assert ledger.request(Request("k", 1, "a", 5)) == ledger.probed(device.address, True, 5) == []
+    assert ledger.fails_control(device) and ledger.state(device) is State.SET_ASIDE
+    assert [grant.device for grant in ledger.hear(device, 6)] == [device]

@@ -12,6 +12,10 @@ def test_metrics_and_health(connect):
     with tracker_thread() as (port, http_port), TrackerClient(HOST, port) as client:
         connect(port).offer(MARKUP, 7001)
         client.report(client.lease(MARKUP, wait_seconds=5).address, measured=12)
+        connect(port).offer("sick", 7002)
+        client.report(
+            sick := client.lease("sick", wait_seconds=5).address, failure=MARKUP, failed_control=True
+        )
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         assert opener.open(f"http://{HOST}:{http_port}/healthz").read() == b"ok\n"
         text = opener.open(f"http://{HOST}:{http_port}/metrics").read().decode()
@@ -22,6 +26,8 @@ def test_metrics_and_health(connect):
     }
     assert samples["tunefarm_devices", MARKUP, "busy"] == samples["tunefarm_leases_total",] == 1
     assert samples["tunefarm_candidates_total",] == 12
+    labels = [set(name) for name in samples if name[0] == "tunefarm_device_set_aside"]
+    assert labels == [{"tunefarm_device_set_aside", "sick", sick, f"it fails its control: {MARKUP}"}]
 
 
 def test_the_page_is_live_and_shows_markup_as_text(browser, connect):

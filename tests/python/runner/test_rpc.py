@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import resource
 import signal
 import threading
 import time
@@ -181,6 +182,20 @@ def test_a_device_that_stood_still_does_not_time_a_good_candidate_out(jobs):
 )
 def test_retries_are_bounded_and_spare_the_last_device(losses, left, expected):
     assert may_retry(PendingRequest(None, {}, lost_on=["device"] * losses), 2, left) is expected
+
+
+def test_a_sick_device_is_set_aside_and_tried_again_and_the_last_one_ends_the_run(jobs):
+    with LocalFarm(1) as farm, runner_on(farm, wait_timeout=1.5) as runner:
+        server, unlimited = psutil.Process(farm.devices[0].pid), resource.getrlimit(resource.RLIMIT_FSIZE)
+        server.rlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
+        with pytest.raises(SetupError, match=r"fails its control.*ulimit -f.*No candidate was blamed"):
+            measure(runner, [jobs[GOOD]])
+        (device,) = farm.status().devices
+        assert device.state == "set_aside" and "File too large" in device.reason
+        server.rlimit(resource.RLIMIT_FSIZE, unlimited)
+        until(lambda: states(farm.port) == ["free"])
+        with runner_on(farm) as later:
+            assert measure(later, [jobs[GOOD]])[0].ok
 
 
 def test_over_tls(jobs, tmp_path):
