@@ -29,6 +29,7 @@ from .search.results import Progress as Progress
 from .search.results import TuneResult as TuneResult
 from .search.strategies import Strategy as Strategy
 from .search.tuning import tune as tune
+from .session.session import Session as Session
 from .studies.compare import compare as compare
 from .studies.scale import scale as scale
 from .studies.suite import suite as suite

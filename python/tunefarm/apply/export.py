@@ -15,6 +15,7 @@ from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.apply.shipping import verdict_on
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Argument
+from tunefarm.kernels.candidates import logged
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.pool import Scratch
 from tunefarm.protocol import description
@@ -129,8 +130,10 @@ def load_best(
 def _loaded(best: Best, workload_file: WorkloadLike | None) -> Callable[..., Any]:
     info = best.workload
     if info.kind == "python":
-        kernel: Any = Rebuilder(info, workload_file).task.spec.source.load().kernel
-        made: Callable[..., Any] = kernel.make(**best.trial.config)
+        order = logged(task := Rebuilder(info, workload_file).task, best.trial).order
+        kernel: Any = task.spec.source.load().kernel
+        make = kernel.maker_of(order.code, order.config) if order.code else kernel.make
+        made: Callable[..., Any] = make(**best.trial.config)
         return made
     _require_runnable_here(best, ())
     data, exported = _built(best, "kernel.so", Rebuilder(info, workload_file), None)
@@ -178,7 +181,9 @@ def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | No
             )
         data = Path(build.filename).read_bytes()
         verdict = verdict_on(best, build, rebuilder)
-    recipe = dict(build.recipe)
+    recipe = build.recipe | {
+        key: best.trial.recipe[key] for key in ("name", "code") if key in best.trial.recipe
+    }
     if interface := recipe.pop("interface", None):
         features = interface.cpu_features
         parameters = [

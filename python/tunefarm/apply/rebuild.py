@@ -11,8 +11,10 @@ import msgspec
 
 from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import Blobs
+from tunefarm.kernels.candidates import logged
+from tunefarm.kernels.snapshot import task_from_snapshot
 from tunefarm.kernels.spec import BUILT_INS, COMPILER_PRELOAD, WORKER_ENVIRONMENT, WorkloadLike
-from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, MeasureInput, Task, load_task
+from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, Task, load_task
 from tunefarm.kernels.tir.kernel import UNTUNED
 from tunefarm.kernels.tir.logged import GeneratedOrder
 from tunefarm.kernels.toolchain import Toolchain
@@ -57,7 +59,7 @@ class Rebuilder:
     """Makes orders and jobs for one workload's trials. `source` stands in for the file that the log names."""
 
     def __init__(self, info: WorkloadInfo, source: WorkloadLike | None = None) -> None:
-        if info.module is None and info.source is None and source is None:
+        if info.module is None and info.source is None and info.snapshot is None and source is None:
             raise InputError(
                 f"The log holds neither the program of {label(info)!r} nor the name of its file, so it "
                 "cannot be built again. If tunefarm wrote the log, name the file with --workload-file."
@@ -73,17 +75,25 @@ class Rebuilder:
             return TraceOrder(self.info, trace, as_timed)
         if self.info.module is not None and "generated" in trial.recipe:
             return GeneratedOrder(self.info, trial.config, trial.recipe)
-        return MeasureInput(self.task, trial.config).order
+        return logged(self.task, trial).order
 
     def job(self, trial: Trial, build: BuildResult) -> Job:
         if "interface" not in build.recipe:
-            return MeasureInput(self.task, trial.config).job(build)
+            return logged(self.task, trial).job(build)
         job: Job = build.recipe["interface"].job(*self._problem, build.filename, build.time_cost)
         return job
 
     @cached_property
     def task(self) -> Task:
-        """The workload, loaded as it was when the log was written. This runs its file."""
+        """The workload, loaded as it was when the log was written. This runs its file, or the log's copy."""
+        try:
+            return self._from_file()
+        except InputError:
+            if self._source is not None or self.info.snapshot is None:
+                raise
+        return task_from_snapshot(self.info)
+
+    def _from_file(self) -> Task:
         info, source = self.info, self._source or self.info.source
         if source is None:
             raise InputError(
@@ -106,7 +116,7 @@ class Rebuilder:
     @cached_property
     def _problem(self) -> tuple[Problem, Blobs]:
         """The workload's own inputs and reference if they can be had; else the unscheduled function's."""
-        if self._source or self.info.source:
+        if self._source or self.info.source or self.info.snapshot:
             try:
                 return self.task.problem, self.task.blobs
             except InputError as error:

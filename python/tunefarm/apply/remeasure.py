@@ -32,6 +32,7 @@ class Remeasured(msgspec.Struct, frozen=True, kw_only=True):
     checked: bool
     error_no: int
     error_msg: str
+    name: str = ""
 
 
 class Comparison(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,8 +69,8 @@ def remeasure(
     rebuilder = Rebuilder(info, workload_file)
     timing = msgspec.structs.replace(runner.timing, cutoff=NEVER_CUT_OFF)
     with Pipeline("remeasure", None, builder, runner) as pipeline:
-        session = Session(pipeline, info)
-        futures = [session.submit(Logged(rebuilder, best.trial), timing=timing) for best in records]
+        session = Session.on(pipeline, info)
+        futures = [session.measuring.submit(Logged(rebuilder, best.trial), timing=timing) for best in records]
         trials = [future.result() for future in futures]
         session.confirm([place.trial for place in session.board.ranking(MAX_PAIRED)])
     trials = [session.trials.get(trial.id, trial) for trial in trials]
@@ -102,4 +103,5 @@ def _compared(best: Best, result: MeasureResult, place: Place | None, winner: bo
         checked=result.checked,
         error_no=int(result.error_no),
         error_msg=result.error_msg,
+        name=best.trial.name,
     )

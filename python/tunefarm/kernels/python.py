@@ -11,13 +11,15 @@ import cloudpickle
 import numpy as np
 
 from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels.input_recipe import names_in
+from tunefarm.kernels.input_recipe import code_hash, names_in
 from tunefarm.kernels.python_source import maker_of
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
+
+_CELL = re.compile(r"/ipykernel_\d+/|^<ipython-input-")
 
 
 def code_identity(function: Callable[..., Any], spec: Spec) -> str:
@@ -33,6 +35,8 @@ def code_identity(function: Callable[..., Any], spec: Spec) -> str:
         for value in captured
         if isinstance(value, int | float | str | tuple | list | dict | np.ndarray)
     ]
+    if _CELL.search(getattr(getattr(function, "__code__", None), "co_filename", "")):
+        return repr(code_hash(function))  # A cell's file name changes whenever the notebook restarts.
     try:
         return inspect.getsource(function) + re.sub(" at 0x[0-9a-f]+", "", repr(plain)) + _settings(function)
     except (OSError, TypeError):

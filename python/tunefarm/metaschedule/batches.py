@@ -63,10 +63,12 @@ class BatchMeasurer:
     def measure(self, batch: Batch, tasks: int, report: Report) -> None:
         """Reports a failure at once, and an adaptive time once the batch's finalists have met."""
         info = batch.info
-        task = self._tasks[info.key] = self._tasks.get(info.key) or _Task(Session(self.pipeline, info))
+        task = self._tasks[info.key] = self._tasks.get(info.key) or _Task(Session.on(self.pipeline, info))
         for trace, build in batch.failed_builds:
             config, recipe = config_and_recipe(trace)
-            task.session.submit(_Built(info, config, msgspec.structs.replace(build, recipe=recipe))).result()
+            task.session.measuring.submit(
+                _Built(info, config, msgspec.structs.replace(build, recipe=recipe))
+            ).result()
         if not batch.candidates:
             return
         task.problem = task.problem or self._references.problem(batch, tasks)
@@ -76,7 +78,7 @@ class BatchMeasurer:
             config, recipe = config_and_recipe(each.trace, each.artifact)
             build = BuildResult(filename=str(each.artifact), time_cost=each.note.build_seconds, recipe=recipe)
             candidate = _Built(info, config, build, task.problem, each.note)
-            built.setdefault(future := task.session.submit(candidate), candidate)
+            built.setdefault(future := task.session.measuring.submit(candidate), candidate)
             positions[future].append(each.position)
         timed: dict[int, Trial] = {}
         failures = []
@@ -124,7 +126,7 @@ def _confirm(task: _Task, batch: dict[str, Trial]) -> None:
     tied = bool(champion and champion.id in met and met[champion.id].tied)
     task.reported |= scale.on_one_scale(first, fresh, winner.trial.id, earlier, champion_tied=tied)
     task.champion = winner.trial
-    session.race_against(winner.trial, task.reported[winner.trial.id])
+    session.measuring.race_against(winner.trial, task.reported[winner.trial.id])
 
 
 def _error_text(result: MeasureResult) -> str:

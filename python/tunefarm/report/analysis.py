@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tunefarm.records.code import has_code
 from tunefarm.records.leaderboard import is_rankable
 from tunefarm.records.lines import Trial
 from tunefarm.records.naming import value_text
@@ -46,6 +47,7 @@ def time_spent(trials: Sequence[Trial]) -> dict[str, float]:
 
 def knob_effects(trials: Sequence[Trial]) -> list[KnobEffect]:
     """Every knob that varies among the timed trials, the strongest first. A list is a knob per item."""
+    trials = [trial for trial in trials if not has_code(trial.config)]
     timed = [(_scalars(trial.config), seconds) for trial in trials if (seconds := seconds_of(trial))]
     effects = []
     for name in dict.fromkeys(name for config, _ in timed for name in config):

@@ -9,6 +9,7 @@ import msgspec
 
 from tunefarm._version import __version__
 from tunefarm.records import naming
+from tunefarm.records.code import has_code, knobs_of
 from tunefarm.records.lines import Confirmation, Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target, time_text
@@ -224,7 +225,11 @@ def _failures(trials: list[Trial]) -> Markup:
     for group in group_failures(trials):
         result = group.example.result
         example = "\n".join(
-            [config_text(group.example.config), result.error_msg[:2000], result.output[-2000:]]
+            [
+                config_text(group.example.config, group.example.name),
+                result.error_msg[:2000],
+                result.output[-2000:],
+            ]
         )
         cause = element("details", element("summary", failure_text(group)), element("pre", example.strip()))
         rows.append([cause, _number(f"{group.count:,}"), _bar(group.count / len(trials), "failed")])
@@ -256,7 +261,9 @@ def _top(top: Sequence[Best]) -> Markup:
     for rank, best in enumerate(top, 1):
         config = best.trial.config
         changed = {name: value for name, value in config.items() if rank == 1 or first.get(name) != value}
-        changed |= {name: "(unset)" for name in first if name not in config}
+        changed |= {
+            name: "(unset)" for name in knobs_of(first) if name not in config and not has_code(config)
+        }
         status = "tied" if best.tied and rank > 1 else "confirmed" if best.confirmed else ""
         rows.append(
             [
@@ -264,7 +271,7 @@ def _top(top: Sequence[Best]) -> Markup:
                 _number(time_text(best.seconds)),
                 _number(interval_text(_spread(best))) if _spread(best) else "",
                 element("span", status, class_="badge") if status else "",
-                element("code", config_text(changed) or "(the same knobs)"),
+                element("code", config_text(changed, best.trial.name) or "(the same knobs)"),
             ]
         )
     header = ["Rank", "Time", "Interval", "Status", "Knobs (after the first, those that differ from it)"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tunefarm.records.code import knobs_of
 from tunefarm.records.convert import Written
 from tunefarm.records.naming import label, target_text, time_text, value_text
 from tunefarm.records.queries import Best, FailureGroup, Summary
@@ -27,8 +28,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def config_text(config: Config) -> str:
-    return " ".join(f"{name}={value_text(value)}" for name, value in config.items())
+def config_text(config: Config, name: str = "") -> str:
+    """A candidate's name, where it has one, stands for the hash of its code."""
+    shown = knobs_of(config) if name else config
+    return " ".join([*name.split(), *(f"{knob}={value_text(value)}" for knob, value in shown.items())])
 
 
 def interval_text(interval: tuple[float, float] | None) -> str:
@@ -72,6 +75,7 @@ def best_json(best: Best) -> dict[str, Any]:
         "target": target_text(best.workload.target),
         "id": best.trial.id,
         "line": best.line,
+        "name": best.trial.name,
         "config": best.trial.config,
         "seconds": best.seconds,
         "interval": best.interval,
@@ -92,7 +96,7 @@ def winners_text(winners: Sequence[Best]) -> str:
         lines.append(
             f"  {time_text(best.seconds)}  ({', '.join(filter(None, [*notes, f'line {best.line}']))})"
         )
-        lines.append(f"    {config_text(best.trial.config) or '(no knobs)'}")
+        lines.append(f"    {config_text(best.trial.config, best.trial.name) or '(no knobs)'}")
         lines += [f"    caveat: {caveat}" for caveat in best.trial.result.caveats]
     return "\n".join(lines).lstrip("\n")
 
@@ -112,7 +116,12 @@ def failure_json(group: FailureGroup) -> dict[str, Any]:
         "cause": group.cause,
         "count": group.count,
         "seconds_spent": group.seconds_spent,
-        "example": {"config": group.example.config, "message": result.error_msg, "output": result.output},
+        "example": {
+            "name": group.example.name,
+            "config": group.example.config,
+            "message": result.error_msg,
+            "output": result.output,
+        },
     }
 
 
@@ -122,7 +131,7 @@ def failures_text(groups: Sequence[FailureGroup]) -> str:
         result = group.example.result
         spent = f", {time_text(group.seconds_spent)} spent" if group.seconds_spent else ""
         lines = [f"{group.count:,} x {failure_text(group)} (error {group.error_no}{spent})"]
-        lines.append(f"  first: {config_text(group.example.config) or '(no knobs)'}")
+        lines.append(f"  first: {config_text(group.example.config, group.example.name) or '(no knobs)'}")
         lines += [f"  {line}" for line in result.error_msg.splitlines()[:5]]
         lines += [f"  | {line}" for line in result.output.splitlines()[-5:]]
         paragraphs.append("\n".join(lines))

@@ -38,7 +38,7 @@ def tuning_text(result: TuneResult) -> str:
         lines.append(
             f"Best: {time_text(best.seconds)} ({interval_text(best.interval)}){rate}; {', '.join(trust)}"
         )
-        lines.append(f"  {config_text(best.config) or '(no knobs)'}")
+        lines.append(f"  {config_text(best.config, best.name) or '(no knobs)'}")
         lines += [f"  caveat: {caveat}" for caveat in best.caveats]
         lines += [f"  tied with: {config_text(config)}" for config in best.tied]
     if result.speedup and result.baseline_seconds:

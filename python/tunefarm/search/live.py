@@ -52,14 +52,14 @@ class LiveMeasurer:
         return time.monotonic()
 
     def recalled(self) -> Iterator[Outcome]:
-        return (Outcome(each.config, each.result) for each in self._session.recalled())
+        return (Outcome(each.config, each.result) for each in self._session.measuring.recalled())
 
     def thinking(self) -> AbstractContextManager[object]:
         return self._pipeline.thinking()
 
     def submit(self, config: Config) -> None:
         self._futures.append(
-            self._session.submit(
+            self._session.measuring.submit(
                 MeasureInput(self._task, config),
                 worthwhile_seconds=self._worthwhile_seconds(),
                 predicted=self._model.score_when_chosen(config),

@@ -66,10 +66,10 @@ class SearchPlanner:
         return [self._tuner(task, progress) for task in tasks]
 
     def _tuner(self, task: Task, progress: Callable[[Progress], None]) -> Tuner:
-        session = Session(self.pipeline, task)
+        session = Session.on(self.pipeline, task)
         if self._retry_failed:
             progress(Progress(task.info.name, "retrying failures"))
-            session.retry_failed()
+            session.measuring.retry_failed()
         model = CostModel(task, build_pool=self.pipeline.build_pool)
         if self._earlier and (earlier := self._earlier.results_for(task.info)):
             model.warm_start(earlier)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tunefarm.records.code import has_code
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.session.journal import LogLike, as_log
@@ -25,7 +26,7 @@ class EarlierLogs:
             for line in log.lines():
                 if isinstance(line, WorkloadInfo):
                     self._workloads[line.key] = line
-                elif isinstance(line, Trial):
+                elif isinstance(line, Trial) and not has_code(line.config):
                     self._results[line.workload].append((line.config, line.result))
 
     def results_for(self, wanted: WorkloadInfo) -> list[Results]:

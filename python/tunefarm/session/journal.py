@@ -13,6 +13,7 @@ import msgspec
 from tunefarm._version import __version__
 from tunefarm.records.lines import Line, Run, Trial, WorkloadInfo
 from tunefarm.records.log import Log
+from tunefarm.session.codes import Codes
 from tunefarm.session.packed import PackedLines
 from tunefarm.support.machine import cpu_info, package_version
 
@@ -29,7 +30,7 @@ def slimmed(trial: Trial) -> Trial:
         trial,
         recipe={
             key: trial.recipe[key]
-            for key in trial.recipe.keys() & {"program", "generated", "function", "includes"}
+            for key in trial.recipe.keys() & {"program", "generated", "function", "includes", "name"}
         },
     )
 
@@ -47,6 +48,7 @@ class Journal:
         }
         environment = {**software, "host": platform.node(), "cpu": cpu_info().get("model name", "")}
         self.run = Run(id=uuid.uuid4().hex[:12], command=command, settings=settings, environment=environment)
+        self.codes = Codes()
         self._lock = threading.Lock()
         self._announced: set[str] = set()
         self._unseen: dict[str, PackedLines] = defaultdict(PackedLines)
@@ -60,12 +62,16 @@ class Journal:
         """The workload's trials, confirmations, revisions and faults from others, since the last call."""
         with self._lock:
             for line in self.log.stream_new_lines() if self.log else ():
+                if isinstance(line, Trial):
+                    self.codes.add(line)
                 if not isinstance(line, Run | WorkloadInfo):
                     self._unseen[line.workload].append(slimmed(line) if isinstance(line, Trial) else line)
             return self._unseen.pop(workload, ())
 
     def write(self, info: WorkloadInfo, line: Line) -> None:
         """The run's line goes before its first record, so that a run with nothing to do adds nothing."""
+        if isinstance(line, Trial):
+            self.codes.add(line)
         if self.log is None:
             return
         with self._lock:
@@ -77,5 +83,6 @@ class Journal:
             self.log.write(line)
 
     def close(self) -> None:
+        self.codes.close()
         if self.log is not None:
             self.log.close()

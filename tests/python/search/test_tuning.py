@@ -22,7 +22,7 @@ from tunefarm.records.lines import Confirmation
 from tunefarm.records.status import Cause
 from tunefarm.search.live import LiveMeasurer
 from tunefarm.search.strategies import grid_search
-from tunefarm.session.session import Session
+from tunefarm.session.confirming import Confirming
 
 
 @pytest.fixture(scope="module")
@@ -184,7 +184,7 @@ def test_a_small_speed_up_does_not_rest_on_one_sample(tmp_path, warm_servers, mo
         strategy.ask(1)
         return strategy
 
-    monkeypatch.setattr(Session, "untuned_seconds", lambda self: 3e-9)
+    monkeypatch.setattr(Confirming, "untuned_seconds", lambda self: 3e-9)
     with Even() as runner:
         assert tune(counting_workload(tmp_path, 2), strategy=all_but_the_first, runner=runner).speedup == 1
 

@@ -9,7 +9,6 @@ import pytest
 
 from rig import Rig, write
 from tunefarm import CKernel, LocalBuilder, LocalRunner, Log, MeasureInput, Space, Workload, load_task, tune
-from tunefarm.session.pipeline import Pipeline
 from tunefarm.session.session import Session
 
 SPIN = 'for (int i = 0; i < %s; i++) __asm__ volatile("" ::: "memory");'
@@ -41,9 +40,8 @@ os.execvp("cc", ["cc", *sys.argv[1:]])
     compiler.chmod(0o755)
     monkeypatch.setenv("CC", str(compiler))
     task = load_task(workload_of(tmp_path, SPIN % "N" + "*x = 1;", [0, 100, 200]))
-    with LocalBuilder(120, 2, cache_dir=tmp_path) as builder, Pipeline("test", builder=builder) as pipeline:
-        session = Session(pipeline, task)
-        slow, *others = (session.submit(MeasureInput(task, config)) for config in task.space)
+    with LocalBuilder(120, 2, cache_dir=tmp_path) as builder, Session(task, builder=builder) as session:
+        slow, *others = (session.submit(config) for config in task.space)
         assert all(future.result().result.ok for future in others)
         assert not slow.done()
         gate.touch()
@@ -62,11 +60,8 @@ def test_a_pause_does_not_count_against_a_build():
 
 def test_many_threads_submitting_one_candidate_get_one_trial(tmp_path):
     task = load_task(workload_of(tmp_path, "*x = N;", [1, 2]))
-    with Pipeline("test", tmp_path / "log.jsonl") as pipeline, ThreadPoolExecutor(6) as threads:
-        session = Session(pipeline, task)
-        trials = list(
-            threads.map(lambda n: session.submit(MeasureInput(task, {"N": n})).result(), [1, 2] * 3)
-        )
+    with Session(task, tmp_path / "log.jsonl") as session, ThreadPoolExecutor(6) as threads:
+        trials = list(threads.map(lambda n: session.measure({"N": n}), [1, 2] * 3))
     assert [trial.result.ok for trial in trials] == [True, False] * 3
     assert len(list(Log(tmp_path / "log.jsonl").trials())) == 2
 
@@ -75,9 +70,8 @@ def test_a_finalist_that_fails_in_confirmation_gives_way_to_the_next_best(tmp_pa
     spoilt = tmp_path / "spoilt"
     body = f'static int bad = -1; if (bad < 0) bad = N == 1 && !access("{spoilt}", F_OK); *x = 1 + bad;'
     task = load_task(workload_of(tmp_path, body + SPIN % "N", [9000, 1], "#include <unistd.h>"))
-    with Pipeline("test", tmp_path / "log.jsonl") as pipeline:
-        session = Session(pipeline, task)
-        assert all(session.submit(MeasureInput(task, each)).result().result.ok for each in task.space)
+    with Session(task, tmp_path / "log.jsonl") as session:
+        assert all(session.measure(each).result.ok for each in task.space)
         spoilt.touch()
         winner = session.confirm()
     assert (winner.config, winner.confirmed) == ({"N": 9000}, True)

@@ -37,7 +37,7 @@ def repro(
 
     record = find_record(Log(path), which, workload, target)
     trial = record.trial
-    warn(f"Line {record.line}, {label(record.info)}: {config_text(trial.config) or '(no knobs)'}")
+    warn(f"Line {record.line}, {label(record.info)}: {config_text(trial.config, trial.name) or '(no knobs)'}")
     result = reproduce(
         record, workload_file=workload_file, build_timeout=build_timeout, run_timeout=run_timeout
     )

@@ -1,0 +1,153 @@
+"""Choosing one workload's finalists, and having them meet the untuned kernel in fresh paired rounds."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from tunefarm.kernels.task import MeasureInput
+from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS, is_rankable
+from tunefarm.records.lines import Confirmation, Finalist, Trial
+from tunefarm.session.measuring import Measuring
+from tunefarm.timing.routine import Standing
+
+_CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
+_SOUGHT_WITHOUT_CAVEATS = 16  # How far down the ranking a kernel without caveats is looked for.
+
+
+class Confirming:
+    """Any thread may use it. Confirmations take turns, while candidates go on arriving."""
+
+    def __init__(self, measuring: Measuring) -> None:
+        task = measuring.task
+        self._measuring, self._pipeline, self._ledger = measuring, measuring.pipeline, measuring.ledger
+        self._board, self._trials = self._ledger.board, self._ledger.trials
+        self._untuned = None if task is None or task.baseline is None else MeasureInput(task, task.baseline)
+        self._untuned_seconds: float | None = None
+        self._turn = threading.Lock()
+
+    def untuned_seconds(self) -> float | None:
+        """From the confirmation that stands; else a rough time, outside the log, as it may be very slow."""
+        if (standing := self._board.confirmation) and standing.baseline_seconds:
+            return standing.baseline_seconds
+        if self._untuned_seconds is None and self._untuned:
+            once = msgspec.structs.replace(
+                self._pipeline.runner.timing, number=1, repeat=1, min_repeat_ms=10.0
+            )
+            jobs = list(self._measuring.jobs([self._untuned]).values())
+            with self._pipeline.timing() as runner:
+                self._untuned_seconds = sum(result.seconds or 0 for _, result in runner.measure(jobs, once))
+        return self._untuned_seconds or None
+
+    def confirm(self, finalists: Sequence[Trial] | None) -> None:
+        """One that fails in the rounds gives way to the next best."""
+        self._measuring.wait()
+        with self._turn:
+            self._ledger.recall()
+            if self._trials and not self._leader() and self._untuned and self.untuned_seconds():
+                self._measuring.submit(self._untuned).result()
+            while self._leader() and (finalists is not None or not self._is_settled()):
+                with self._ledger.lock:
+                    chosen_at = time.time()
+                    field = [each for each in finalists or () if each.id in self._board]
+                    field = field or self._board.finalists
+                clean = self._without_caveats(field, widen=finalists is None)
+                if self._meet(clean or field, bool(clean), chosen_at):
+                    break
+
+    def _leader(self) -> tuple[Trial, float] | None:
+        with self._ledger.lock:
+            place = self._board.winner
+        return (place.trial, place.seconds) if place else None
+
+    def _is_settled(self) -> bool:
+        """Whether the confirmation stands, and its winner's verdict with it."""
+        if not (self._board.is_confirmed and (leader := self._leader())):
+            return False
+        before = leader[0].result
+        after = self._measuring.examined(leader[0]).result
+        return after.ok and after.caveats == before.caveats and before.seal.partition(":")[2] in after.seal
+
+    def _without_caveats(self, field: list[Trial], widen: bool) -> list[Trial]:
+        """Those of `field` that are not known to have any. With `widen`, slower ones if need be."""
+        clean = [each for each in field if not self._trials[each.id].result.caveats]
+        if clean or not widen:
+            return clean
+        ranked = sorted((each for each in self._trials.values() if is_rankable(each.result)), key=_seconds)
+        if sum(bool(each.result.caveats) for each in ranked) >= _SOUGHT_WITHOUT_CAVEATS:
+            ranked = []
+        clean = [each for each in ranked if not each.result.caveats]
+        if clean and not _is_clean(self._measuring.examined(clean[0])):
+            return self._without_caveats(field, widen)
+        if not clean and self._untuned and self.untuned_seconds():
+            untuned = self._measuring.submit(self._untuned).result()
+            clean = [untuned] if untuned.result.ok and _is_clean(self._measuring.examined(untuned)) else []
+        return [each for each in clean[:FINALISTS] if _seconds(each) <= _seconds(clean[0]) * FINALIST_RATIO]
+
+    def _meet(self, field: list[Trial], only_clean: bool, chosen_at: float) -> bool:
+        """Logs the confirmation of `field`, or else its failures. False if they must meet again."""
+        measuring, untuned, leader = self._measuring, self._untuned, self._leader()
+        untuned_id = measuring.id_of(untuned) if untuned else ""
+        untuned_seconds = self.untuned_seconds()
+        known = self._trials.get(untuned_id)
+        entrants = list(map(measuring.candidate, field))
+        if leader and untuned_seconds and untuned_seconds < leader[1] * _CLOSE_UNTUNED_RATIO:
+            fit = known is None or (_is_clean(known) if only_clean else known.result.ok)
+            entrants.append(untuned if fit else None)
+        jobs = measuring.jobs(entrants)
+        with self._pipeline.timing() as runner:
+            met = runner.confirm_with_failures(list(jobs.values()))
+        ids = list(jobs)
+        failed = {ids[index]: result for index, result in met.failures.items() if ids[index] in self._trials}
+        for identity, result in failed.items():
+            for twin in self._ledger.twins(identity):
+                measuring.revise(twin, result)
+        standings = {ids[each.index]: each for each in met.standings}
+        if failed or not standings:
+            return not failed
+        if untuned and known is None and next(iter(standings)) == untuned_id:
+            result = measuring.submit(untuned).result().result  # A winner needs a record of its own.
+            if not result.ok:
+                return result.farm_fault
+        best = self._trials.get(next(iter(standings)))
+        if best and measuring.examined(best).result.caveats and only_clean:
+            return False
+        baseline = standings[untuned_id].seconds if untuned_id in standings else untuned_seconds
+        self._write(standings, baseline, chosen_at)
+        return True
+
+    def _write(self, standings: dict[str, Standing], baseline: float | None, chosen_at: float) -> None:
+        with self._ledger.lock:
+            # A finalist that came meanwhile has not been met, which an earlier timestamp records.
+            missed = any(
+                each.result.timestamp > chosen_at and each.id not in standings
+                for each in self._board.finalists
+            )
+            self._ledger.write(
+                Confirmation(
+                    workload=self._ledger.info.key,
+                    finalists=[_finalist(*each) for each in standings.items() if each[0] in self._trials],
+                    baseline_seconds=baseline,
+                    run=self._ledger.run,
+                    timestamp=chosen_at if missed else time.time(),
+                )
+            )
+
+
+def _is_clean(trial: Trial) -> bool:
+    return trial.result.ok and not trial.result.caveats
+
+
+def _seconds(trial: Trial) -> float:
+    return trial.result.seconds or 0.0
+
+
+def _finalist(identity: str, standing: Standing) -> Finalist:
+    return Finalist(
+        trial=identity,
+        seconds=standing.seconds,
+        interval=standing.interval,
+        costs=standing.costs,
+        tied=standing.tied,
+    )
