@@ -161,8 +161,11 @@ def test_it_serves_https_in_front_of_a_farm(tmp_path):
     trust = ssl.create_default_context(cafile=folder / "ca.pem")
     with LocalFarm(1) as farm:
         where = ["--tracker", f"127.0.0.1:{farm.port}", "--key", farm.key, "--log", tmp_path / "log.jsonl"]
-        with Service(RIVALS / "squares.py", "--tls", folder, *where) as service, closing(service.connect(trust)) as connection:
-                status, trial = service.ask(SQUARES, {"source": variant("fast", 0)}, connection)
+        with (
+            Service(RIVALS / "squares.py", "--tls", folder, *where) as service,
+            closing(service.connect(trust)) as connection,
+        ):
+            status, trial = service.ask(SQUARES, {"source": variant("fast", 0)}, connection)
     assert (status, trial["checked"]) == (200, True)
     assert next(Log(tmp_path / "log.jsonl").trials()).result.device.startswith("127.0.0.1:")
 
