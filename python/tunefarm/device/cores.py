@@ -16,8 +16,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from tunefarm.support.errors import InputError, SetupError
+from tunefarm.support.errors import InputError
 from tunefarm.support.machine import CPU_ROOT
+from tunefarm.support.surroundings import MachineFault
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MAX_CPU_NUMBER = 8191
@@ -176,7 +177,7 @@ def _open_lock(core: int) -> int:
         path.parent.mkdir(parents=True, exist_ok=True)
         return os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
     except OSError as error:
-        raise SetupError(
+        raise MachineFault(
             f"Cannot open the lock {path}: {error.strerror}. Set TUNEFARM_LOCK_DIR to a writable folder."
         ) from None
 

@@ -14,7 +14,7 @@ import weakref
 from pathlib import Path
 
 from tunefarm.support.closing import Closable
-from tunefarm.support.errors import SetupError
+from tunefarm.support.surroundings import MachineFault
 
 # Strict, so that a user's own /tmp/tunefarm-results is never swept.
 _NAME = re.compile(r"tunefarm-[0-9a-f]{12}\.tmp")
@@ -102,7 +102,7 @@ class Scratch(Closable):
         try:
             path, lock = _create(parent)
         except OSError as error:
-            raise SetupError(
+            raise MachineFault(
                 f"Cannot make a temporary folder in {parent}: {error.strerror}. Set TMPDIR to another place."
             ) from None
         self.path = Path(path)

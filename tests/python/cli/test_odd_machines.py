@@ -31,11 +31,12 @@ def test_outsize_toml_is_refused(tmp_path, text):
         read_toml(write(tmp_path / "t.toml", text))
 
 
-def test_a_user_with_no_home_has_a_cache(monkeypatch):
+def test_a_user_with_no_home_is_told_what_to_set(monkeypatch):
     for name in ("HOME", "XDG_CACHE_HOME", "TUNEFARM_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
-    assert machine.cache_folder().is_absolute()
+    with pytest.raises(SetupError, match="Set TUNEFARM_CACHE_DIR"):
+        machine.cache_folder()
 
 
 def test_the_doctor_reports_an_xgboost_that_cannot_be_imported(tmp_path, monkeypatch):

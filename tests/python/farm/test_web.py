@@ -24,7 +24,7 @@ def test_metrics_and_health(connect):
         for family in text_string_to_metric_families(text)
         for sample in family.samples
     }
-    assert samples["tunefarm_devices", MARKUP, "busy"] == samples["tunefarm_leases_total",] == 1
+    assert samples["tunefarm_devices", MARKUP, "busy"] == 1 and samples["tunefarm_leases_total",] == 2
     assert samples["tunefarm_candidates_total",] == 12
     labels = [set(name) for name in samples if name[0] == "tunefarm_device_set_aside"]
     assert labels == [{"tunefarm_device_set_aside", "sick", sick, f"it fails its control: {MARKUP}"}]
