@@ -24,7 +24,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 MAX_CPU_NUMBER = 8191
 _RETRY_SECONDS = 0.002
 # Runs under a quota cannot see each other from their containers, so each picks its cores by chance.
-_QUOTA_OFFSET = random.SystemRandom().randrange(1 << 30)
+_QUOTA_SEED = random.SystemRandom().randrange(1 << 30)
 
 
 def parse_cores(text: str) -> list[int]:
@@ -63,8 +63,8 @@ def usable_cores() -> list[int]:
     if quota >= len(allowed):
         return allowed
     physical = physical_cores(allowed)
-    first = _QUOTA_OFFSET % len(physical)
-    spread = sorted(physical[first:] + physical[:first], key=_speed, reverse=True)
+    random.Random(_QUOTA_SEED).shuffle(physical)
+    spread = sorted(physical, key=_speed, reverse=True)
     spread += [core for core in allowed if core not in spread]
     return sorted(spread[: max(int(quota), 1)])
 

@@ -1,6 +1,8 @@
 """Loading a workload, and naming one of its candidates."""
 
+import contextlib
 import weakref
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -40,8 +42,11 @@ def load_task(
     parsed = None if target is None else buildable_target(target)
     name = source.name or "The workload"
     with Worker(preload=source.preload, env=WORKER_ENVIRONMENT) as worker:
+        load = partial(worker.call, prepare, source, sizes or {}, parsed, threads, cold, device)
         try:
-            return worker.call(prepare, source, sizes or {}, parsed, threads, cold, device, timeout=timeout)
+            with contextlib.suppress(WorkerDied):  # Only a second death points at the workload.
+                return load(timeout=timeout)
+            return load(timeout=timeout)
         except TaskTimeout:
             raise InputError(
                 f"{name} was still loading after {timeout:g} s. Look for an endless loop or a slow reference."

@@ -25,7 +25,11 @@ def load() -> None:
 
 def load_module(path: str | os.PathLike[str]) -> Any:
     """A shared library, whose functions are found by `library[name]`."""
-    return ffi().load_module(os.fspath(path))
+    if os.fspath(path).isprintable():
+        return ffi().load_module(os.fspath(path))
+    # TVM takes only UTF-8 paths. The folder stays open, so that its number names no other library later.
+    folder = os.open(Path(path).parent, os.O_PATH) if Path(path).exists() else -1
+    return ffi().load_module(f"/proc/self/fd/{folder}/{Path(path).name}")
 
 
 def load_model(path: str | os.PathLike[str]) -> Callable[..., Any]:

@@ -128,7 +128,7 @@ def test_timing_prefers_performance_cores(six_cores_with_smt, tmp_path, monkeypa
 def test_runs_under_a_quota_spread_over_the_cores(six_cores_with_smt, monkeypatch):
     monkeypatch.setattr(cores, "quota_cores", lambda: 2.0)
     used = set()
-    for offset in range(6):
-        monkeypatch.setattr(cores, "_QUOTA_OFFSET", offset)
+    for seed in range(20):
+        monkeypatch.setattr(cores, "_QUOTA_SEED", seed)
         used.update(cores.usable_cores())
     assert used == set(range(6))
