@@ -1,6 +1,7 @@
 """Comparing what a kernel wrote with what it should have written."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,8 +115,8 @@ class Answer:
             return np.asarray(good), math.sqrt(np.einsum("i,i", shares, shares) / shares.size)
 
 
-def check_output(index: int, got: Array, answer: Answer) -> None:
-    """Raises CandidateFailure with the first element that is out of tolerance."""
+def check_output(index: int, got: Array, answer: Answer, inputs: Iterable[tuple[int, Array]] = ()) -> None:
+    """Raises CandidateFailure with the first element that is out of tolerance, and `inputs` at its index."""
     argument, expected = answer.argument, answer.expected
     subject = "The returned value" if argument.role == "returned" else f"Argument {index}"
     good, share = answer.compare(got)
@@ -139,10 +140,13 @@ def check_output(index: int, got: Array, answer: Answer) -> None:
         remark = "never written, or read before being written; a kernel that updates it needs inplace="
     elif got[where] != got[where]:
         cause, remark = Cause.NOT_A_NUMBER, "not a number"
+    held = [f"argument {number} held {each[where]!s}" for number, each in inputs if each.shape == got.shape]
     raise wrong_answer(
         cause,
         f"{subject} is wrong at {list(where)}: got {got[where]!s}, expected {expected[where]!s} ({remark}). "
-        f"{good.size - np.count_nonzero(good)} of {good.size} elements differ.",
+        f"{good.size - np.count_nonzero(good)} of {good.size} elements differ."
+        + f" At that index, {' and '.join(held[:4])}."
+        * bool(held),
     )
 
 

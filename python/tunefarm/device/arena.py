@@ -7,7 +7,7 @@ The pristine contents stay in the supervisor's private memory, out of any candid
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -85,11 +85,14 @@ class Buffer:
                     f"whose shape is {list(self.argument.shape)}.",
                 )
 
-    def check_contents(self) -> None:
+    def check_contents(self, others: Iterable["Buffer"] = ()) -> None:
         if self.argument.role == "input" and self.initial is not None:
             check.check_input(self.index, self.array, check.as_array(self.initial, self.argument))
         elif self._answer is not None:
-            check.check_output(self.index, self.array, self._answer)
+            inputs = (
+                (each.index, check.as_array(each.initial, each.argument)) for each in others if each.initial
+            )
+            check.check_output(self.index, self.array, self._answer, inputs)
 
 
 class Arena:
@@ -131,4 +134,4 @@ class Arena:
         for buffer in self.buffers.values():
             buffer.check_guards()
         for buffer in sorted(self.buffers.values(), key=lambda each: each.argument.role != "input"):
-            buffer.check_contents()
+            buffer.check_contents(self.buffers.values())

@@ -65,6 +65,20 @@ class CKernel(Kernel):
         self._source = CSource(path, flags)
         self._function, self._compiler = function, compiler
 
+    @property
+    def filename(self) -> str:
+        return self._source.path.name
+
+    @property
+    def settings(self) -> object:
+        """All that it is built by, but for its source."""
+        return (self._function, self._source.given_flags, self._compiler)
+
+    def as_code(self, files: dict[str, bytes]) -> Code:
+        """Its source as another workload's candidate, from the snapshot `files`."""
+        texts = self._source.by_relative_path(files)
+        return Code(text=texts.pop(self.filename), is_cxx=self._source.path.suffix != ".c", headers=texts)
+
     def complete_target(self, target: Target) -> Target:
         if target["kind"] not in ("c", "llvm"):
             raise InputError(f"A CKernel needs a CPU target, not {target['kind']!r}.")
@@ -96,6 +110,8 @@ class CKernel(Kernel):
         flags = self._flags(target)
         libraries = [flag for flag in flags if flag.startswith(("-l", "-L", "-Wl,"))]
         options = [flag for flag in flags if flag not in libraries]
+        for folder in [flag[2:] for flag in libraries if flag.startswith("-L")]:
+            libraries += ["-Xlinker", f"-rpath={folder}"]  # Or it would link, and then fail to load.
         unit = self._source.preprocess(compiler, spec.files, [*options, *defines(config)])
         parameters = ", ".join(map(c_type, spec.arguments)) or "void"
         # Under another name in C, so that the user's may be any at all.
@@ -137,7 +153,7 @@ class CKernel(Kernel):
             tool_version(compiler),
             toolchain.identity(target) if callable(toolchain.build_func) else "",
         )
-        key = fingerprint(blob_name(unit), entry, flags, versions, host_cpu)
+        key = fingerprint(blob_name(unit), entry, flags, libraries, versions, host_cpu)
         recipe: dict[str, Any] = {"flags": [*flags, *defines(config)], "function": self._function}
         if includes := self._source.live_includes(unit, spec.files):
             recipe["includes"] = includes

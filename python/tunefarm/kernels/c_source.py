@@ -105,6 +105,11 @@ class CSource:
                 waiting.extend(next(([place] for place in places if place.is_file()), []))
         return files
 
+    def by_relative_path(self, files: dict[str, bytes]) -> dict[str, str]:
+        """A snapshot's texts, by their paths from the source's folder."""
+        folder = self.path.parent
+        return {os.path.relpath(name, folder): data.decode(errors="replace") for name, data in files.items()}
+
     def with_code(self, spec: Spec, code: Code, suffix: str) -> tuple["CSource", Spec]:
         """This source and `spec` with `code` in its place. The workload's headers can still be included."""
         other = copy.copy(self)
@@ -149,11 +154,9 @@ class CSource:
 def local_headers(path: Path) -> dict[str, str]:
     """The files that a source includes from around itself, by their paths from its folder."""
     source = CSource(path.absolute(), ())
-    return {
-        os.path.relpath(name, source.path.parent): data.decode(errors="replace")
-        for name, data in source.snapshot().items()
-        if name != str(source.path)
-    }
+    texts = source.by_relative_path(source.snapshot())
+    del texts[source.path.name]
+    return texts
 
 
 def _as_utf8(data: bytes) -> bytes:

@@ -57,6 +57,8 @@ class MeasureInput:
     """One candidate. A Workload is loaded on first use, at its default sizes; load_task gives others."""
 
     def __init__(self, task: Task | Workload, config: Config | None = None) -> None:
+        self.workload = task if isinstance(task, Workload) else None
+        self.entered_as: MeasureInput | None = None  # Set by a runner that has timed it as another's rival.
         if isinstance(task, Workload):
             if task not in _loaded:
                 _loaded[task] = load_task(task)

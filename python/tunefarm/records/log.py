@@ -131,6 +131,7 @@ class Log(Closable):
         predicted: float | None = None,
     ) -> bool:
         """Records a measurement. False if the candidate already has its record."""
+        measure_input = getattr(measure_input, "entered_as", None) or measure_input
         if not self._appender.has_workload(measure_input.info.key):
             self.write(measure_input.info)
         return self.write(line_for(as_trial(measure_input, result, build, run, predicted)))

@@ -14,6 +14,7 @@ import msgspec
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.candidates import logged
+from tunefarm.kernels.rivals import Rivals
 from tunefarm.kernels.task import Job, MeasureInput, Task
 from tunefarm.protocol.requests import (
     Confirm,
@@ -85,7 +86,7 @@ class Runner(Closable):
         self._incumbents_lock = threading.RLock()
         self._resumed: set[str] = set()
         self._logged_losses: dict[str, dict[str, int]] = {}  # By workload, then trial.
-        self._examiner = Examiner()
+        self._examiner, self._rivals = Examiner(), Rivals()
         self._lowest: dict[str, tuple[bool, float]] = {}  # By workload: whether it has caveats, and its time.
 
     def run(
@@ -107,6 +108,7 @@ class Runner(Closable):
             raise InputError(
                 f"Got {len(inputs)} inputs and {len(build_results)} build results; give one each."
             )
+        inputs = list(map(self._rivals.enter, inputs))
         jobs: dict[int, Job] = {}
         for index, (candidate, build) in enumerate(zip(inputs, build_results, strict=True)):
             if build.error_no:

@@ -59,7 +59,9 @@ def test_six_rivals_fare_alike_from_python_the_command_and_http(service, tmp_pat
         assert [(each["error_no"], each["cause"], each["checked"]) for each in trials] == verdicts
         assert [each["name"] for each in trials] == SIX
         typo, crash, short = (each["message"] for each in trials[2:5])
-        assert typo.startswith("typo.c:2:") and "SIGSEGV" in crash and "4098" in short
+        assert (
+            typo.startswith("typo.c:2:") and "SIGSEGV" in crash and re.search(r"4098.*expected.*held", short)
+        )
     served = service.ask("/v1/workloads/squares/best")[1]
     assert set(statuses) == {200}
     assert {winner.name, printed["best"]["name"], served["name"], served["best"]["name"]} == {"fast.c"}
