@@ -17,6 +17,7 @@ import tempfile
 import typing
 import urllib.request
 from contextlib import ExitStack
+from pathlib import Path
 
 import msgspec
 import typer
@@ -24,6 +25,7 @@ import typer
 import tunefarm
 import tunefarm.metaschedule
 import tunefarm.pool
+from service_kit import Service
 from support import ROOT, TUNEFARM, cli_json
 from tunefarm.cli.app import build_app
 from tunefarm.report.network import network_json
@@ -206,6 +208,7 @@ def json_surface():
         workload, sample = ROOT / "configs/workloads/double.py", SAMPLES / "log-v1.jsonl"
         run("tune", workload, "--trials", 1, "--log", "own.jsonl")
         printed |= {
+            "measure": run("measure", workload, workload.with_suffix(".c")),
             "check": run("check", workload),
             "remeasure": run("remeasure", "own.jsonl"),
             "repro": run("repro", "own.jsonl"),
@@ -238,11 +241,21 @@ def farm_surface():
         address = f"127.0.0.1:{tracker['port']}"
         device = serve("device", "--tracker", address, "--key", "board")
         doctor = cli_json("doctor", "--tracker", address)
+        log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log.jsonl")
+        service = stack.enter_context(Service(ROOT / "configs/workloads/double.py", "--log", log))
+        posted = service.ask("/v1/workloads/double/candidates", {"config": {"TILE": 16}})[1]
+        served = {route: service.ask(f"/v1/workloads{route}")[1] for route in ("", "/double/best")}
+        routes = service.ask("/openapi.json")[1]["paths"]
         pages = {route: get(route) for route in ("/", "/status.json", "/metrics", "/healthz")}
     return {
         "farm tracker --json": _keys(tracker),
         "farm device --json": _keys(device),
         "farm doctor --json": _keys(doctor),
+        "farm serve --json": _keys(service.announced),
+        "farm serve routes": set(routes),
+        "farm serve workloads": _keys(served[""]),
+        "farm serve candidates": _keys(posted),
+        "farm serve best": _keys(served["/double/best"]),
         "farm routes": set(pages),
         "farm /status.json": set(json.loads(pages["/status.json"])),
         "farm /metrics": set(re.findall(r"^# TYPE (tunefarm_\w+)", pages["/metrics"], re.MULTILINE)),

@@ -37,6 +37,7 @@ def test_offer_grant_and_summary(port, connect):
     assert (device.ask(1), device.ask(2, "guess")) == (0, -1)
     device.close()
     until(lambda: not status_of(port).queues)
+    assert connect(port).ask(6)[1]["queue_info"] == {"a:b": {"free": 0, "pending": 0}}
 
 
 def test_the_quirks_of_the_cpp_and_android_servers(port, connect):

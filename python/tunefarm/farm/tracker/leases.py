@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from tunefarm.farm.address import format_address
 from tunefarm.farm.wire import Demand
 
+_FORMER_KEYS = 256
 _MAX_HEALTH_RECORDS = 20_000
 
 
@@ -156,6 +157,7 @@ class Ledger:
     def __init__(self, policy: Policy | None = None) -> None:
         self.policy = policy or Policy()
         self._queues: dict[str, _Queue] = {}
+        self.former_keys: OrderedDict[str, None] = OrderedDict()  # Of devices that have left; the latest.
         self._at: dict[str, list[Device]] = {}  # A proxy has many devices at one address.
         self._health: OrderedDict[str, _Health] = OrderedDict()
 
@@ -175,6 +177,9 @@ class Ledger:
         if not self._at[device.address]:
             del self._at[device.address]
         self._forget_if_unused(device.key)
+        self.former_keys[device.key] = None
+        if len(self.former_keys) > _FORMER_KEYS:
+            self.former_keys.popitem(last=False)
 
     def offer(self, device: Device, matchkey: str, now: float) -> list[Grant]:
         """The device is ready for a client. This is also the only sign that a lease has ended."""

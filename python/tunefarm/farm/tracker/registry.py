@@ -78,7 +78,9 @@ class Registry:
         if brief:
             return {wire.EXTENSION: ours}
         return {
-            "queue_info": {
+            # Stock scripts look up a key after its last device has left.
+            "queue_info": {key: {"free": 0, "pending": 0} for key in self.ledger.former_keys}
+            | {
                 key: {"free": queue["free"], "pending": queue["pending"]}
                 for key, queue in self.ledger.queues().items()
             },
