@@ -230,6 +230,8 @@ class _Emitter:
             return tirx.address_of(self.value(node.args[0]))
         if node.name == "reinterpret" and _stored(node.dtype) == _stored(node.args[0].dtype):
             return self.value(node.args[0])
+        if node.name == "reinterpret" and node.args[0] == Const(0, node.args[0].dtype):
+            return self.value(Const(0, node.dtype, node.lanes))  # TVM would take it for a null pointer.
         args = [self.value(each) for each in node.args]
         if node.name in ("select", "if", "broadcast", "shuffle", "reinterpret", "llvm"):
             return self.operation(node, node.dtype, args)

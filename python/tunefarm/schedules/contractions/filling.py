@@ -1,6 +1,8 @@
 """Evaluates an expression over a box of indices in vectors, transposing in registers where that is needed."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 
 from tunefarm.schedules.contractions.axes import (
     Point,
@@ -25,6 +27,7 @@ from tunefarm.tvm_api.expressions import (
     Expr,
     Read,
     Var,
+    cast,
     is_op,
     nodes,
     reinterpret,
@@ -215,4 +218,7 @@ def _evaluate(
     parts = [
         vectorize(body, substitute(value, {axis: start + lane, within: n}), lane, cpu) for n in range(group)
     ]
-    return reinterpret(shuffle(parts, [n % group * count + n // group for n in range(count * group)]), dtype)
+    # LLVM would interleave by shuffles of 16 bytes at a time, which takes three times the instructions.
+    bits = 8 * size_of(value.dtype)
+    words = [cast(cast(part, f"uint{bits}"), "uint32") << n * bits for n, part in enumerate(parts)]
+    return reinterpret(reduce(operator.or_, words), dtype)

@@ -20,7 +20,7 @@ class Settings:
     depth: int = 100  # The percentage of the reduction that a block holds.
     width: int = 100  # The same for its columns.
     height: int = 100  # The same for its rows.
-    prefetch: int = 1
+    prefetch: int = 1  # Never, where memory is expected to be the limit, or wherever it is possible.
 
     def ranked(self, choices: list[Choice]) -> Choice:
         return choices[min(self.tile, len(choices) - 1)]

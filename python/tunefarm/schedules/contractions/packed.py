@@ -15,230 +15,53 @@ from tunefarm.schedules.contractions.axes import (
     ceiling,
     chunks,
     even_chunks,
-    even_size,
-    first_step,
     flat_index,
-    merge_axes,
-    round_up,
     unflatten,
     volume,
 )
-from tunefarm.schedules.contractions.constants import sole_constant
-from tunefarm.schedules.contractions.filling import padded_lanes, source_step
-from tunefarm.schedules.contractions.methods import SMALLEST_PARALLEL_WORK, Method, Settings
-from tunefarm.schedules.contractions.operands import Operand
-from tunefarm.schedules.contractions.panels import Panels
-from tunefarm.schedules.contractions.products import Product, choose_product
+from tunefarm.schedules.contractions.fetching import next_rows, next_source
+from tunefarm.schedules.contractions.filling import padded_lanes
+from tunefarm.schedules.contractions.methods import Method, Settings
+from tunefarm.schedules.contractions.packed_plan import Blocks, Plan, choose_blocks, estimate, plan_product
 from tunefarm.schedules.contractions.recognition import Contraction
 from tunefarm.schedules.contractions.staging import (
     padded_layout,
-    plain_read,
     stage,
-    staged_offset,
 )
 from tunefarm.schedules.contractions.tiles import (
-    MOST_ROWS,
     Lookahead,
     Reduction,
-    Tile,
-    is_short,
     multiply,
-    tile_shapes,
     write_block,
     write_sums,
 )
 from tunefarm.schedules.cpu import Cpu
-from tunefarm.schedules.indices import linear, simplify, stride
+from tunefarm.schedules.indices import simplify, stride
 from tunefarm.schedules.vector_math import fold_lanes
-from tunefarm.schedules.vectorize import reads
 from tunefarm.tvm_api.expressions import (
     Buffer,
     Const,
     Expr,
     Read,
     Var,
-    size_of,
     substitute,
     variables,
 )
 from tunefarm.tvm_api.statements import Body
 
-MOST_SCATTERED_ROWS = 9  # Each needs an address register.
-MOST_TILES_TO_LOOK_AHEAD = 200
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """`row` joins the axes that only the scalars have, as `rows` says, except `repeats`.
-
-    `problem` is in terms of `row`. With `turn`, the output is contiguous along it.
-    """
-
-    cpu: Cpu
-    problem: Contraction
-    product: Product
-    batch: list[Var]
-    repeats: list[Var]
-    row: Var
-    rows: Point
-    column: Var
-    reduced: list[Var]
-    turn: bool
-    scalars: Read | None
-    constant: Buffer | None
-    tiles: list[Tile]
+# With more tiles to a block, the wait for memory is too small a share of the time to be worth an instruction.
+MOST_TILES_TO_FETCH_CONSTANTS = 200
+MOST_TILES_TO_FETCH_SOURCE = 24
 
 
 def packed_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Iterator[Method]:
     for name, (a, b) in (("packed", problem.operands), ("packed_swapped", problem.operands[::-1])):
-        if plan := _plan(problem, cpu, a, b, constants):
-            yield Method(name, _cost(plan), partial(_emit, plan))
+        if plan := plan_product(problem, cpu, a, b, constants):
+            yield Method(name, estimate(plan), partial(_emit, plan))
 
 
-def _plan(
-    problem: Contraction, cpu: Cpu, a: Operand, b: Operand, constants: Collection[Buffer]
-) -> _Plan | None:
-    columns = [axis for axis in problem.axes if axis not in a.axes and axis in b.axes]
-    if not columns:
-        return None
-    lanes = cpu.lanes(problem.dtype)
-    unit = next((axis for axis in problem.axes if first_step(problem.place, axis) == 1), None)
-    column = max(columns, key=lambda axis: (min(axis.extent, lanes), axis is unit, axis.extent))
-    batch = [axis for axis in problem.axes if axis in b.axes and axis is not column]
-    across = [axis for axis in problem.axes if axis not in b.axes]
-    values = [problem.result, problem.place]
-    product = choose_product(cpu, a, b, problem.reduced)
-
-    row, repeats = Var("row", volume(across)), []
-    rows = unflatten(row, across)
-    if turn := unit in across:
-        merged, _, rows = merge_axes(across, values)
-        (row,) = variables(rows[unit]) if unit is not None else ()
-        repeats = [axis for axis in merged if axis is not row]
-    problem = replace(problem, result=at(problem.result, rows), place=at(problem.place, rows))
-
-    product, reduced, scalars = _scalar_layout(product, problem.reduced)
-    offset = staged_offset(product.operands[0]) if scalars is None else scalars.args[0]
-    most_rows = MOST_ROWS if stride(at(offset, rows), row) is not None else MOST_SCATTERED_ROWS
-    tiles = tile_shapes(cpu, row.extent, ceiling(column.extent, lanes), product.spare_registers, most_rows)
-    others = {
-        each.buffer for each in reads(a.value, problem.result, *(o for o in product.offsets if o is not None))
-    }
-    constant = sole_constant(product.operands[1].value, set(constants) - others)
-    return _Plan(
-        cpu, problem, product, batch, repeats, row, rows, column, reduced, turn, scalars, constant, tiles
-    )
-
-
-def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list[Var], Read | None]:
-    """The order of the reduction, and the scalars if they can be read where they are."""
-    a, b = product.operands
-    scalars = plain_read(a.inlined, a.value.dtype)
-    offset = staged_offset(a) if scalars is None else scalars.args[0]
-    reduced = sorted(axes, key=lambda axis: -abs(stride(offset, axis) or 0))
-    if product.group == 1:
-        return product, reduced, scalars
-    # Groups are neighbours in memory, along the axis that wastes least on padding.
-    usable = [
-        axis for axis in reduced if any(linear(a.index(each)).terms.get(axis) == 1 for each in a.coordinates)
-    ]
-    last = min(
-        usable or reduced,
-        key=lambda axis: (round_up(axis.extent, product.group) / axis.extent, stride(offset, axis) != 1),
-    )
-    if not usable:
-        a = Operand(a.inlined, tuple(dict.fromkeys([*a.axes, last])), {})
-    if scalars is None or stride(offset, last) != 1 or last.extent % product.group:
-        order = sorted(a.coordinates, key=lambda each: last in variables(a.index(each)))
-        a, scalars = replace(a, coordinates=tuple(order)), None
-    return replace(product, operands=(a, b)), [*(n for n in reduced if n is not last), last], scalars
-
-
-def _steps(plan: _Plan) -> int:
-    return volume(plan.reduced[:-1]) * ceiling(plan.reduced[-1].extent, plan.product.group)
-
-
-def _cost(plan: _Plan) -> float:
-    lanes, group = plan.cpu.lanes(plan.problem.dtype), plan.product.group
-    vectors, steps = ceiling(plan.column.extent, lanes), _steps(plan)
-    a, b = plan.product.operands
-    value = b.inlined
-    if plan.constant is not None:
-        packing = 0.0
-    elif abs(source_step(value, plan.column) or 0) in (1, 2):
-        packing = 3.0 + 2 * (group > 1) + 3 * bool(b.windows)
-    else:
-        is_turned = any(source_step(value, axis) in (1, -1) for axis in plan.reduced)
-        packing = 6.0 if is_turned else 2.0 * lanes * group
-    writing = 8 if plan.turn else 2 if first_step(plan.problem.place, plan.column) == 1 else 2 * lanes
-    each = volume(plan.repeats) * (plan.tiles[0].cost * steps + plan.row.extent * (vectors * writing + 4))
-    staging = 0 if plan.scalars is not None else 3 * volume(a.coordinates) / lanes / group
-    return volume(plan.batch) * (each + packing * steps * vectors) + staging
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    tile: Tile
-    panels: Panels
-    height: int  # The rows of a block.
-    shares: int  # Among how many tasks the blocks of rows are shared.
-    is_buffered: bool  # Whether sums go through memory on their way to the output.
-    is_parallel: bool
-
-
-def _blocks(plan: _Plan, settings: Settings) -> _Blocks:
-    cpu, problem, tile = plan.cpu, plan.problem, settings.ranked(plan.tiles)
-    size, rows, first = size_of(problem.dtype), plan.row.extent, plan.reduced[0].extent
-    width = tile.vectors * cpu.lanes(problem.dtype)
-    panel_count, steps = ceiling(plan.column.extent, width), _steps(plan)
-    all_rows = rows * volume(plan.repeats)
-    panel_bytes = steps * width * size
-
-    depth = first
-    if plan.product.group == 1 and panel_bytes * 100 > cpu.l2_bytes * settings.depth * 0.3:
-        wanted = cpu.l2_bytes / 8 * settings.depth / 100
-        depth = min(even_size(first, first * wanted / panel_bytes, 16 if first > 256 else 1), first)
-    panel_bytes = panel_bytes * depth // first
-
-    scalar_bytes = (
-        volume(plan.product.operands[0].coordinates) // volume(plan.batch) * size // plan.product.group
-    )
-    is_near = scalar_bytes <= cpu.l2_bytes // 2
-    block_bytes = (
-        cpu.l1_bytes if is_near and plan.constant else cpu.l2_bytes / (4 if is_near or plan.constant else 2)
-    )
-    count = even_size(panel_count, block_bytes * settings.width / 100 / panel_bytes)
-
-    threads = cpu.threads if problem.products >= SMALLEST_PARALLEL_WORK else 1
-    batch, shares = volume(plan.batch), 1
-    if threads > 1 and batch % threads and batch < 4 * threads:
-        # Tasks that share rows repeat the packing, and tasks that share columns each read all the scalars.
-        def time(option: tuple[int, int]) -> float:
-            panels, parts = option
-            rounds = ceiling(batch * ceiling(panel_count, panels) * parts, threads)
-            return rounds * (
-                panels * (all_rows / parts + (2 if plan.constant else 8)) + 0.02 * all_rows / parts
-            )
-
-        options = [(n, parts) for n in range(count, 0, -1) for parts in range(1, min(threads, all_rows) + 1)]
-        count, shares = min(options, key=time)
-
-    is_buffered = plan.turn or depth < first or not is_short(problem.result)
-    height = rows
-    if is_buffered:
-        budget = cpu.l2_bytes if depth < first else cpu.l2_bytes / 16
-        most = max(budget * settings.height / 100 / (count * width * size), 4 * tile.rows)
-        height = ceiling(rows, ceiling(rows, int(most)))
-        height = next((n for n in range(height, height * 2 // 3, -1) if rows % n == 0), height)
-    if shares > 1 and volume(plan.repeats) % shares:
-        height = ceiling(rows, round_up(ceiling(rows, height), shares))
-    value = plan.product.operands[1].inlined
-    panels = Panels(value, plan.column, plan.reduced, problem.dtype, plan.product.group, width, count, depth)
-    return _Blocks(tile, panels, height, shares, is_buffered, threads > 1)
-
-
-def _emit(plan: _Plan, body: Body, settings: Settings) -> None:
-    cpu, blocks = plan.cpu, _blocks(plan, settings)
+def _emit(plan: Plan, body: Body, settings: Settings) -> None:
+    cpu, blocks = plan.cpu, choose_blocks(plan, settings)
     panels = blocks.panels
     scalars = plan.scalars
     if scalars is None:
@@ -256,11 +79,11 @@ def _emit(plan: _Plan, body: Body, settings: Settings) -> None:
         packed = constant or body.scratch(panels.dtype, panels.block_size, name="panels")
         number = at(flat_index(plan.batch), point) * panels.column_blocks + block
         start = number * (panels.depth_blocks * panels.block_size) if constant else Const(0)
-        task = _Task(body, plan, blocks, scalars, packed, start, point, block, settings.prefetch > 0)
+        task = _Task(body, plan, blocks, scalars, packed, start, point, block, settings.prefetch)
         task.run(share, row_sums)
 
 
-def _row_sums(body: Body, plan: _Plan, scalars: Read) -> Read:
+def _row_sums(body: Body, plan: Plan, scalars: Read) -> Read:
     """For each row, the sum of its scalars."""
     axes = [axis for axis in (*plan.batch, *plan.repeats, plan.row) if axis in variables(scalars)]
     sums = body.scratch(plan.problem.dtype, volume(axes), name="row_sums")
@@ -283,14 +106,14 @@ class _Task:
     """The work on one block of columns, whose panels start at `packed[start]`."""
 
     body: Body
-    plan: _Plan
-    blocks: _Blocks
+    plan: Plan
+    blocks: Blocks
     scalars: Read
     packed: Buffer
     start: Expr
     point: Point
     block: Expr
-    prefetches: bool
+    prefetch: int
 
     def run(self, share: Expr, row_sums: Read | None) -> None:
         body, plan, panels, height = self.body, self.plan, self.blocks.panels, self.blocks.height
@@ -305,6 +128,7 @@ class _Task:
 
         outer = [*plan.repeats, Var("rows", ceiling(plan.row.extent, height))]
         turns = ceiling(volume(outer), self.blocks.shares)
+        tiles = ceiling(height, self.blocks.tile.rows)
         with body.loop(turns) as turn:
             point = {**self.point, **unflatten(block_start(share, turns, volume(outer)) + turn, outer)}
             point = {axis: simplify(index) for axis, index in point.items()}
@@ -315,7 +139,9 @@ class _Task:
                 for number, top, count in even_chunks(body, height, self.blocks.tile.rows):
                     points = [{**point, plan.row: first_row + top + n} for n in range(count)]
                     for panel, columns in panels.walk(body, self.block):
-                        ahead = self.lookahead(turn, turns, number, panel, depth_block)
+                        ahead = self.lookaheads(
+                            turn * tiles + number, turns * tiles, points[0], panel, depth_block
+                        )
                         totals = self.multiply(points, panel, columns, depth_block, ahead)
                         if sums is None:
                             self.write(problem, points, panel, columns, totals)
@@ -343,7 +169,7 @@ class _Task:
         if x is not None:
             sums = self.body.scratch(problem.dtype, panels.count * panels.width, name="column_sums")
             for panel, columns in panels.walk(self.body, self.block):
-                (totals,) = self.multiply([None], panel, columns, Const(0), None)
+                (totals,) = self.multiply([None], panel, columns, Const(0))
                 for n, each in enumerate(totals):
                     self.body.store(sums, panel * panels.width + n * self.lanes, each)
             total += at(x, plan.rows) * Read(sums, plan.column - self.left(Const(0)))
@@ -351,20 +177,26 @@ class _Task:
             total += y * (row_sums if x is None else row_sums + at(x, plan.rows) * volume(plan.reduced))
         return replace(problem, result=substitute(problem.result, {problem.total: total}))
 
-    def lookahead(
-        self, turn: Expr, turns: int, tile: Expr, panel: Expr, depth_block: Expr
-    ) -> Lookahead | None:
-        """Constants come from far away, so the tiles of one block share the fetching of the next."""
-        panels = self.blocks.panels
-        tiles = ceiling(self.blocks.height, self.blocks.tile.rows)
-        if panels.depth_blocks == 1:
-            tile, tiles = turn * tiles + tile, turns * tiles
-        is_last = self.packed.size == panels.block_size
-        if self.plan.constant is None or not self.prefetches or is_last or tiles > MOST_TILES_TO_LOOK_AHEAD:
-            return None
-        each = panels.panel_size // panels.width * ceiling(panels.width, tiles)
-        start = self.start + (depth_block + 1) * panels.block_size + (tile * panels.count + panel) * each
-        return Lookahead(self.packed, start, tiles)
+    def lookaheads(
+        self, tile: Expr, tiles: int, row: Point, panel: Expr, depth_block: Expr
+    ) -> list[Lookahead]:
+        """Large operands come from far away, so the tiles of one block share the fetching of the next."""
+        plan, panels, found = self.plan, self.blocks.panels, []
+        if panels.depth_blocks > 1:
+            tiles = ceiling(self.blocks.height, self.blocks.tile.rows)
+            tile = simplify(tile % tiles)
+        share, is_eager = (tile * panels.count + panel, tiles * panels.count), self.prefetch > 1
+        if not self.prefetch:
+            return []
+        if plan.constant is not None:
+            if self.packed.size > panels.block_size and tiles <= MOST_TILES_TO_FETCH_CONSTANTS:
+                start = self.start + (depth_block + 1) * panels.block_size
+                found.append(Lookahead.share(self.packed, start, panels.steps, panels.block_size, *share))
+        elif is_eager or tiles <= MOST_TILES_TO_FETCH_SOURCE:
+            found += next_source(plan.cpu, panels, self.point, self.block, depth_block, *share)
+        if is_eager or panels.column_blocks == 1:
+            found += next_rows(plan, self.blocks, self.scalars, row, panel)
+        return found
 
     def multiply(
         self,
@@ -372,7 +204,7 @@ class _Task:
         panel: Expr,
         columns: int,
         depth_block: Expr,
-        ahead: Lookahead | None,
+        ahead: Sequence[Lookahead] = (),
     ) -> list[list[Read]]:
         plan, panels, offset = self.plan, self.blocks.panels, self.scalars.args[0]
         extents = panels.extents

@@ -1,5 +1,6 @@
 """Packs an operand into panels, each as wide as a register tile and contiguous along the reduction."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +39,12 @@ class Panels:
         return [*extents[:-1], ceiling(extents[-1], self.group)]
 
     @property
+    def steps(self) -> int:
+        return math.prod(self.extents)
+
+    @property
     def panel_size(self) -> int:
-        return int(np.prod(self.extents)) * self.width
+        return self.steps * self.width
 
     @property
     def block_size(self) -> int:

@@ -9,6 +9,7 @@ from tunefarm.schedules.contractions.methods import Method, Settings
 from tunefarm.schedules.contractions.packed import packed_methods
 from tunefarm.schedules.contractions.phases import phase_methods
 from tunefarm.schedules.contractions.recognition import Contraction, Fused, find_contractions
+from tunefarm.schedules.contractions.streams import stream_methods
 from tunefarm.schedules.contractions.winograd import winograd_methods
 from tunefarm.schedules.cpu import Cpu
 from tunefarm.schedules.parts import Config, Part
@@ -24,7 +25,7 @@ KNOBS = {
     "depth": [25, 50, 100, 200],
     "width": [25, 50, 100, 200, 400],
     "height": [50, 100, 200],
-    "prefetch": [0, 1],
+    "prefetch": [0, 1, 2],
 }
 
 
@@ -106,6 +107,7 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
         yield from packed_methods(each, cpu, packable)
         yield from direct_methods(each, cpu)
         yield from dot_methods(each, cpu)
+        yield from stream_methods(each, cpu)
         yield from winograd_methods(each, cpu, packable)
 
     found = [*methods(problem), *phase_methods(problem, cpu, methods)]

@@ -73,11 +73,18 @@ class Reduction:
 
 @dataclass(frozen=True)
 class Lookahead:
-    """While a tile walks its panel, it asks for `1 / share` as much from `start`."""
+    """At step n of its reduction, a tile asks for `count` elements from `start + n * step`."""
 
     buffer: Buffer
     start: Expr
-    share: int
+    step: int
+    count: int
+
+    @classmethod
+    def share(cls, buffer: Buffer, start: Expr, steps: int, size: int, tile: Expr, tiles: int) -> "Lookahead":
+        """One tile's part of `size` consecutive elements."""
+        each = ceiling(size, steps * tiles)
+        return cls(buffer, start + tile * (steps * each), each, each)
 
 
 def multiply(
@@ -87,28 +94,25 @@ def multiply(
     scalars: Sequence[Read | None],
     panel: Sequence[Read],
     loops: Sequence[Reduction],
-    lookahead: Lookahead | None = None,
+    lookaheads: Sequence[Lookahead] = (),
 ) -> list[list[Read]]:
     """The sums for each row and vector, from the reads at the first step. A row of None is all ones."""
     lanes, group = panel[0].lanes, product.group
     totals = [[body.register(Const(0, dtype, lanes)) for _ in panel] for _ in scalars]
     starts = [None if each is None else body.let(each.args[0]) for each in scalars]
 
-    def steps(loops: Sequence[Reduction], scalar: Expr, vector: Expr, ahead: Expr) -> None:
+    wanted = [(each, body.let(each.start)) for each in lookaheads]
+
+    def steps(loops: Sequence[Reduction], scalar: Expr, vector: Expr, done: Expr) -> None:
         if loops:
             first = loops[0]
-            share = ceiling(first.panel_step, lookahead.share) if lookahead else 0
             with body.loop(first.count, "k") as k:
-                if lookahead and len(loops) == 1:
-                    for line in range(0, share, LINE_BYTES // size_of(lookahead.buffer.dtype)):
-                        body.prefetch(lookahead.buffer, ahead + k * share + line, 2)
-                steps(
-                    loops[1:],
-                    scalar + k * first.scalar_step,
-                    vector + k * first.panel_step,
-                    ahead + k * share,
-                )
+                moved = scalar + k * first.scalar_step, vector + k * first.panel_step
+                steps(loops[1:], *moved, done * first.count + k)
             return
+        for ahead, origin in wanted:
+            for line in range(0, ahead.count, LINE_BYTES // size_of(ahead.buffer.dtype)):
+                body.prefetch(ahead.buffer, origin + done * ahead.step + line, 2)
         vectors = [body.let(Read(each.buffer, each.args[0] + vector, lanes)) for each in panel]
         for row, start, sums in zip(scalars, starts, totals, strict=True):
             if row is None or start is None:
@@ -119,7 +123,7 @@ def multiply(
             for total, each in zip(sums, vectors, strict=True):
                 body.assign(total, product.step(total, value, each))
 
-    steps(loops, Const(0), Const(0), body.let(lookahead.start) if lookahead else Const(0))
+    steps(loops, Const(0), Const(0), Const(0))
     return totals
 
 

@@ -204,8 +204,10 @@ def _multiply(
         for number, top, count in even_chunks(body, rows, tile.rows):
             scalars = [Read(inputs, index * inputs.shape[1] + (top + r) * pitch) for r in range(count)]
             vectors = [Read(weights.buffer, start + n, lanes) for n in range(0, width, lanes)]
-            ahead = start + channels * width + number * (channels * ceiling(width, tiles))
-            lookahead = Lookahead(weights.buffer, ahead, tiles) if prefetches else None
+            size = channels * width
+            lookahead = [
+                Lookahead.share(weights.buffer, start + size, channels, size, number, tiles)
+            ] * prefetches
             for r, row in enumerate(multiply(body, product, sums.dtype, scalars, vectors, loops, lookahead)):
                 for n, total in enumerate(row):
                     body.store(sums, index * sums.shape[1] + top * width + (r * width + n * lanes), total)

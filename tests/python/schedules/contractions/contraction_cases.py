@@ -72,14 +72,16 @@ INTEGERS = [(a, b, "int32") for a in ("int8", "uint8") for b in ("int8", "uint8"
 INTEGERS += [("int16", "int16", "int32"), ("int8", "int8", "int16"), ("int32", "uint8", "int64")]
 
 
-def einsum(rng, types=FLOATS):
+def einsum(rng, types=FLOATS, is_row_major=False):
     left, right, out = pick(
         rng, ["ik kj ij"] * 4 + ["bik bkj bij", "bik kj bij", "ik k i", "ikl klj ij"]
     ).split()
     left, right = ("".join(rng.permutation(list(each))) for each in (left, right))
+    left, right, out = ("ik", "kj", "ij") if is_row_major else (left, right, out)
     out = "".join(rng.permutation(list(out))) if rng.random() < 0.3 else out
     sizes = {name: pick(rng, SIZES[:5] if name in "bl" else SIZES[1:]) for name in "bijkl"}
     sizes[pick(rng, "ij")] = pick(rng, SIZES)
+    sizes |= {"i": pick(rng, SIZES[:6]), "j": pick(rng, SIZES[6:])} if is_row_major else {}
     *given, dtype = pick(rng, types)
     pairs = [draw(rng, [sizes[n] for n in names], t) for names, t in zip((left, right), given, strict=True)]
     operands = [(tensor.astype(dtype) if rng.random() < 0.3 else tensor, wide(a)) for tensor, a in pairs]
@@ -166,6 +168,10 @@ def convolution(rng, types=FLOATS, **fixed):
 
 def integer_einsum(rng):
     return einsum(rng, INTEGERS)
+
+
+def integer_rows(rng):
+    return einsum(rng, INTEGERS[:5], is_row_major=True)
 
 
 def integer_convolution(rng):

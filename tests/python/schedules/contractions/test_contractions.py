@@ -27,6 +27,7 @@ PLAIN_METHODS = ["packed", "packed_swapped", "direct", "dots"]
 KINDS = [
     *((kind, method) for kind in ("einsum", "convolution", "integer_einsum") for method in PLAIN_METHODS),
     ("integer_convolution", "packed"),
+    ("integer_rows", "stream"),
     ("small_window", "winograd4"),
     ("small_window", "winograd6"),
     ("transposed_convolution", "phases_winograd6"),
@@ -56,6 +57,7 @@ def test_agrees_with_numpy(kind, method, turn):
         ("convolution", "direct", "cortex-a72"),
         ("small_window", "winograd6", "cortex-a72"),
         ("integer_einsum", "packed", "cortex-a72"),
+        ("integer_rows", "stream", "neoverse-n1"),
         ("integer_einsum", "dots", "neoverse-n1"),
         ("integer_einsum", "packed", "neoverse-n1"),
         ("integer_convolution", "packed", "neoverse-n1"),
