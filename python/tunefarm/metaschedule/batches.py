@@ -24,7 +24,7 @@ from tunefarm.session.session import Session
 
 _FAILURES_WORTH_A_WARNING = 4
 
-Report = Callable[[int, list[float] | None, str | None], None]  # A position, then its times or its error.
+Report = Callable[[int, list[float] | MeasureResult], None]  # A position, then its times or its failure.
 _logger = logging.getLogger("tunefarm")
 
 
@@ -63,10 +63,12 @@ class BatchMeasurer:
     def measure(self, batch: Batch, tasks: int, report: Report) -> None:
         """Reports a failure at once, and an adaptive time once the batch's finalists have met."""
         info = batch.info
-        task = self._tasks[info.key] = self._tasks.get(info.key) or _Task(Session(self.pipeline, info))
+        task = self._tasks[info.key] = self._tasks.get(info.key) or _Task(Session.on(self.pipeline, info))
         for trace, build in batch.failed_builds:
             config, recipe = config_and_recipe(trace)
-            task.session.submit(_Built(info, config, msgspec.structs.replace(build, recipe=recipe))).result()
+            task.session.measuring.submit(
+                _Built(info, config, msgspec.structs.replace(build, recipe=recipe))
+            ).result()
         if not batch.candidates:
             return
         task.problem = task.problem or self._references.problem(batch, tasks)
@@ -76,7 +78,7 @@ class BatchMeasurer:
             config, recipe = config_and_recipe(each.trace, each.artifact)
             build = BuildResult(filename=str(each.artifact), time_cost=each.note.build_seconds, recipe=recipe)
             candidate = _Built(info, config, build, task.problem, each.note)
-            built.setdefault(future := task.session.submit(candidate), candidate)
+            built.setdefault(future := task.session.measuring.submit(candidate), candidate)
             positions[future].append(each.position)
         timed: dict[int, Trial] = {}
         failures = []
@@ -85,11 +87,11 @@ class BatchMeasurer:
             for position in shared:
                 if result.seconds is None or not result.ok:
                     failures.append(result)
-                    report(position, None, _error_text(result))
+                    report(position, result)
                 elif self.pipeline.runner.timing.adaptive:
                     timed[position] = trial
                 else:
-                    report(position, list(result.costs), None)
+                    report(position, list(result.costs))
         if timed:
             _confirm(task, {trial.id: trial for trial in timed.values()})
         for future, candidate in built.items():
@@ -97,9 +99,7 @@ class BatchMeasurer:
                 candidate.kept = candidate.job(candidate.order)
         for position, trial in timed.items():
             result = task.session.trials[trial.id].result  # It may have failed in the paired rounds.
-            report(
-                position, *(([task.reported[trial.id]], None) if result.ok else (None, _error_text(result)))
-            )
+            report(position, [task.reported[trial.id]] if result.ok else result)
         # TVM would only put these in a file, and go on.
         if len(failures) == len(batch.candidates) >= _FAILURES_WORTH_A_WARNING:
             example = failures[0].error_msg
@@ -124,9 +124,4 @@ def _confirm(task: _Task, batch: dict[str, Trial]) -> None:
     tied = bool(champion and champion.id in met and met[champion.id].tied)
     task.reported |= scale.on_one_scale(first, fresh, winner.trial.id, earlier, champion_tied=tied)
     task.champion = winner.trial
-    session.race_against(winner.trial, task.reported[winner.trial.id])
-
-
-def _error_text(result: MeasureResult) -> str:
-    message = result.error_msg.replace("--run-timeout (the runner's timeout)", "timeout_sec")
-    return f"{result.error_no.name}: {message}\n{result.output}".strip()
+    session.measuring.race_against(winner.trial, task.reported[winner.trial.id])

@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import functools
+import resource
 import signal
 import threading
 import time
@@ -15,12 +16,13 @@ from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, sto
 from tunefarm import InputError, MeasureErrorNo, MeasureResult, RPCRunner, SetupError, TunefarmError
 from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.farm.certs import make_certificates
-from tunefarm.protocol.requests import Measured
+from tunefarm.runner.blame import Failure, attempts_to_blame
 from tunefarm.runner.rpc import client as rpc_client
 from tunefarm.runner.rpc import dispatch as rpc_dispatch
 from tunefarm.runner.rpc.doctor import round_trips
-from tunefarm.runner.rpc.pending import PendingRequest, is_doubtful, may_retry
+from tunefarm.runner.rpc.pending import PendingRequest, may_retry
 from tunefarm.support import machine
+from tunefarm.timing.settings import Timing
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,7 @@ def test_each_fault_is_the_candidates_and_the_devices_stay(farm, jobs):
 )
 def test_only_a_signal_from_outside_earns_a_second_try(number, doubted):
     result = MeasureResult(error_msg="The kernel printed SIGKILL.", cause="signal", signal=number)
-    assert is_doubtful(PendingRequest(None, {}), Measured(result=result), stalled=False) is doubted
+    assert (attempts_to_blame(Failure(None, None, result), Timing()) > 1) is doubted
 
 
 def test_a_runner_describes_a_device_of_its_farm(farm):
@@ -180,6 +182,20 @@ def test_a_device_that_stood_still_does_not_time_a_good_candidate_out(jobs):
 )
 def test_retries_are_bounded_and_spare_the_last_device(losses, left, expected):
     assert may_retry(PendingRequest(None, {}, lost_on=["device"] * losses), 2, left) is expected
+
+
+def test_a_sick_device_is_set_aside_and_tried_again_and_the_last_one_ends_the_run(jobs):
+    with LocalFarm(1) as farm, runner_on(farm, wait_timeout=1.5) as runner:
+        server, unlimited = psutil.Process(farm.devices[0].pid), resource.getrlimit(resource.RLIMIT_FSIZE)
+        server.rlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
+        with pytest.raises(SetupError, match=r"fails its control.*ulimit -f.*No candidate was blamed"):
+            measure(runner, [jobs[GOOD]])
+        (device,) = farm.status().devices
+        assert device.state == "set_aside" and "File too large" in device.reason
+        server.rlimit(resource.RLIMIT_FSIZE, unlimited)
+        until(lambda: states(farm.port) == ["free"])
+        with runner_on(farm) as later:
+            assert measure(later, [jobs[GOOD]])[0].ok
 
 
 def test_over_tls(jobs, tmp_path):
