@@ -25,7 +25,6 @@ import typer
 import tunefarm
 import tunefarm.metaschedule
 import tunefarm.pool
-from service_kit import Service
 from support import ROOT, TUNEFARM, cli_json
 from tunefarm.cli.app import build_app
 from tunefarm.report.network import network_json
@@ -227,31 +226,39 @@ def farm_surface():
     with ExitStack() as stack:
 
         def serve(*arguments):
-            command = [*TUNEFARM, *arguments, "--host", "127.0.0.1", "--port", "0", "--silent", "--json"]
+            command = [*TUNEFARM, *arguments, "--host", "127.0.0.1", "--port", "0", "--json"]
             server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             stack.callback(server.terminate)
             return json.loads(server.stdout.readline())
 
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def ask(route, body=None):
+            headers = {"Authorization": f"Bearer {service['token']}"}
+            with direct.open(
+                urllib.request.Request(service["url"] + route, body, headers), timeout=120
+            ) as reply:
+                return json.load(reply)
+
         def get(route):
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with direct.open(f"http://127.0.0.1:{tracker['http_port']}{route}", timeout=30) as reply:
                 return reply.read().decode()
 
-        tracker = serve("tracker", "--http-port", "0")
+        tracker = serve("tracker", "--silent", "--http-port", "0")
         address = f"127.0.0.1:{tracker['port']}"
-        device = serve("device", "--tracker", address, "--key", "board")
+        device = serve("device", "--silent", "--tracker", address, "--key", "board")
         doctor = cli_json("doctor", "--tracker", address)
         log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log.jsonl")
-        service = stack.enter_context(Service(ROOT / "configs/workloads/double.py", "--log", log))
-        posted = service.ask("/v1/workloads/double/candidates", {"config": {"TILE": 16}})[1]
-        served = {route: service.ask(f"/v1/workloads{route}")[1] for route in ("", "/double/best")}
-        routes = service.ask("/openapi.json")[1]["paths"]
+        service = serve("serve", ROOT / "configs/workloads/double.py", "--log", log)
+        posted = ask("/v1/workloads/double/candidates", b'{"config": {"TILE": 16}}')
+        served = {route: ask(f"/v1/workloads{route}") for route in ("", "/double/best")}
+        routes = ask("/openapi.json")["paths"]
         pages = {route: get(route) for route in ("/", "/status.json", "/metrics", "/healthz")}
     return {
         "farm tracker --json": _keys(tracker),
         "farm device --json": _keys(device),
         "farm doctor --json": _keys(doctor),
-        "farm serve --json": _keys(service.announced),
+        "farm serve --json": _keys(service),
         "farm serve routes": set(routes),
         "farm serve workloads": _keys(served[""]),
         "farm serve candidates": _keys(posted),

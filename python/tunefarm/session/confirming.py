@@ -1,5 +1,6 @@
 """Choosing one workload's finalists, and having them meet the untuned kernel in fresh paired rounds."""
 
+import statistics
 import threading
 import time
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from tunefarm.session.measuring import Measuring
 from tunefarm.timing.routine import Standing
 
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
+_QUICK_SECONDS = 0.01
 _SOUGHT_WITHOUT_CAVEATS = 16  # How far down the ranking a kernel without caveats is looked for.
 
 
@@ -32,12 +34,9 @@ class Confirming:
         if (standing := self._board.confirmation) and standing.baseline_seconds:
             return standing.baseline_seconds
         if self._untuned_seconds is None and self._untuned:
-            once = msgspec.structs.replace(
-                self._pipeline.runner.timing, number=1, repeat=1, min_repeat_ms=10.0
-            )
-            jobs = list(self._measuring.jobs([self._untuned]).values())
-            with self._pipeline.timing() as runner:
-                self._untuned_seconds = sum(result.seconds or 0 for _, result in runner.measure(jobs, once))
+            seconds = self._rough_seconds(repeat=1)
+            # One sample of a quick kernel is mostly the machine's noise, and more of them cost little.
+            self._untuned_seconds = self._rough_seconds(repeat=9) if 0 < seconds < _QUICK_SECONDS else seconds
         return self._untuned_seconds or None
 
     def confirm(self, finalists: Sequence[Trial] | None) -> None:
@@ -55,6 +54,16 @@ class Confirming:
                 clean = self._without_caveats(field, widen=finalists is None)
                 if self._meet(clean or field, bool(clean), chosen_at):
                     break
+
+    def _rough_seconds(self, repeat: int) -> float:
+        """Of the untuned kernel; zero if it fails."""
+        timing = msgspec.structs.replace(
+            self._pipeline.runner.timing, number=1, repeat=repeat, min_repeat_ms=0.5
+        )
+        jobs = list(self._measuring.jobs([self._untuned]).values())
+        with self._pipeline.timing() as runner:
+            results = [result for _, result in runner.measure(jobs, timing)]
+        return sum(statistics.median(each.costs) if each.costs else each.seconds or 0 for each in results)
 
     def _leader(self) -> tuple[Trial, float] | None:
         with self._ledger.lock:
