@@ -54,11 +54,11 @@ def test_an_artifact_that_does_not_load_is_a_result(exchange):
 
 def test_stored_requests_of_each_version_are_served(exchange):
     def answer(name):
-        return msgspec.msgpack.decode(exchange((SAMPLES / f"{name}.msgpack").read_bytes()), type=Reply)
+        return msgspec.msgpack.decode(exchange((SAMPLES / name).read_bytes()), type=Reply)
 
-    assert answer("request-measure-v1").result.ok
-    assert [result.ok for result in answer("request-meet-v2").results.values()] == [True, True]
-    assert answer("request-read-v2").value == [["<i8", (6).to_bytes(8, "little")]]
+    assert answer("request-measure-v1.msgpack").result.ok
+    assert [result.ok for result in answer("request-meet-v2.msgpack").results.values()] == [True, True]
+    assert answer("request-read-v2.msgpack").value == [["<i8", (6).to_bytes(8, "little")]]
 
 
 def test_a_request_travels_as_the_earliest_version_that_has_it(exchange):
