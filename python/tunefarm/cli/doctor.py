@@ -147,7 +147,7 @@ def _cores() -> str:
 
 
 def _kernel() -> str:
-    # A cache of its own, or a second visit would prove nothing of the compiler.
+    # A cache of its own, or a second run would not test the compiler.
     with (
         ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT),
         Scratch() as scratch,

@@ -71,7 +71,7 @@ class LeaseRequest(msgspec.Struct):
 
 
 class Report(msgspec.Struct):
-    """A client's word on a device that it held."""
+    """A client's report on a device that it held."""
 
     address: Annotated[str, msgspec.Meta(max_length=300)]
     failure: str | None = None

@@ -1,4 +1,4 @@
-"""The owner's hold on one forked process: its messages, output, deadline, memory limit and end.
+"""The owner's side of one forked process: its messages, output, deadline, memory limit and end.
 
 Nothing here blocks on the process, so a deadline holds even if it is stopped in mid-message.
 """
@@ -120,7 +120,7 @@ class Child:
                 self._gone = not news
 
     def prepare(self) -> None:
-        """Spares the next call what happened while idle: a stop signal, or a background process's output."""
+        """Undoes a stop signal and drops any output from while the process was idle."""
         self.take_output()
         if self._paused_at is None and self.alive and (pid := self.pid) is not None:
             processes.send_signal([pid], signal.SIGCONT)

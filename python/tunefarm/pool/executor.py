@@ -16,7 +16,7 @@ from tunefarm.pool.child import STARTUP_SECONDS
 from tunefarm.pool.failures import TaskTimeout
 from tunefarm.pool.output import Stream
 from tunefarm.pool.processes import DEATH_WAIT_SECONDS
-from tunefarm.pool.worker import Worker
+from tunefarm.pool.worker import Outcome, Worker
 from tunefarm.records.status import StatusKind
 
 T = TypeVar("T")
@@ -39,11 +39,7 @@ class TaskFuture(Future[T]):
 
 class _Task(NamedTuple):
     future: TaskFuture[Any]
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    timeout: float | None
-    memory_limit: int | None
+    attempt: Callable[[Worker], Outcome]
 
 
 class _Workers:
@@ -92,7 +88,7 @@ class _Workers:
 
     def _perform(self, worker: Worker, task: _Task) -> None:
         future = task.future
-        outcome = worker.attempt(*task[1:]) if future.set_running_or_notify_cancel() else None
+        outcome = task.attempt(worker) if future.set_running_or_notify_cancel() else None
         with self._lock:
             self._unfinished -= 1
         if outcome is None:
@@ -200,7 +196,8 @@ class PopenPoolExecutor(Executor):
         if memory_limit_bytes is not _THE_POOLS:
             memory_limit = checks.count("memory_limit_bytes", memory_limit_bytes)
         future: TaskFuture[T] = TaskFuture()
-        self._workers.add(_Task(future, fn, tuple(args), dict(kwargs or {}), timeout, memory_limit))
+        call = (fn, tuple(args), dict(kwargs or {}), timeout, memory_limit)
+        self._workers.add(_Task(future, lambda worker: worker.attempt(*call)))
         return future
 
     def map_with_error_catching(self, fn: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[MapResult]:

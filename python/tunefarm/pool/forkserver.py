@@ -31,7 +31,7 @@ _Key = tuple[tuple[str, ...], frozenset[tuple[str, str]]]
 
 
 class _Process:
-    """One life of a server."""
+    """One launch of a fork server."""
 
     def __init__(self, preload: tuple[str, ...], env: dict[str, str]) -> None:
         self.environ = {**os.environ, **env}

@@ -1,4 +1,4 @@
-"""Finding, weighing and ending trees of Linux processes."""
+"""Finding, measuring and ending trees of Linux processes."""
 
 import contextlib
 import ctypes
@@ -176,7 +176,7 @@ def _field(text: bytes, label: bytes) -> int | None:
 
 
 class ProcessTree:
-    """A process and its descendants, cheap to weigh repeatedly: any other process is read only once."""
+    """A process and its descendants, whose memory is cheap to poll: any other process is read only once."""
 
     def __init__(self, pid: int) -> None:
         self._members = {pid}

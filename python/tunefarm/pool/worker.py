@@ -126,7 +126,7 @@ class Worker(ProcessOwner):
                 self._send(child, request)
                 child.receive(self._startup_timeout, memory_limit, doing="Starting and unpickling the task")
             except WorkerDied as death:
-                # The task has not begun, so a death while idle is not its fault. A second one is.
+                # The task has not begun, so the first death may have happened while the worker was idle.
                 if retried or death.out_of_memory:
                     raise
                 retried = True

@@ -76,9 +76,9 @@ class Source:
         try:
             with self._open() as file:
                 if not file.peek(2).startswith(GZIP_MAGIC):
-                    yield from self._tidy(file.read)
+                    yield from self._normalised(file.read)
                     return
-                for chunk in self._tidy(gzip.GzipFile(fileobj=file).read1):
+                for chunk in self._normalised(gzip.GzipFile(fileobj=file).read1):
                     lines += chunk.count(b"\n")
                     yield chunk
         except EOFError:
@@ -108,7 +108,7 @@ class Source:
         copy.flush()
         return copy
 
-    def _tidy(self, read: Callable[[int], bytes]) -> Iterator[bytes]:
+    def _normalised(self, read: Callable[[int], bytes]) -> Iterator[bytes]:
         chunk = read(CHUNK_BYTES)
         for magic, container in _OTHER_CONTAINERS.items():
             if chunk.startswith(magic):

@@ -17,18 +17,16 @@ def held_out_scores(
 ) -> list[float | None]:
     """Each trial's score from a model that was trained without it; None if there are too few."""
     order = random.Random(seed).sample(range(len(trials)), len(trials))
-    scores: list[float | None] = [None] * len(trials)
+    scores: dict[int, float] = {}
     for fold in range(FOLDS):
         held = order[fold::FOLDS]
         training = [trials[index] for position, index in enumerate(order) if position % FOLDS != fold]
         model = make_model()
         model.update([trial.config for trial in training], [trial.result for trial in training])
         if model.trained:
-            for index, score in zip(
-                held, model.predict([trials[index].config for index in held]), strict=True
-            ):
-                scores[index] = float(score)
-    return scores
+            predicted = model.predict([trials[index].config for index in held])
+            scores.update(zip(held, map(float, predicted), strict=True))
+    return [scores.get(index) for index in range(len(trials))]
 
 
 def pairwise_accuracy(scores: Sequence[float], seconds: Sequence[float]) -> float | None:

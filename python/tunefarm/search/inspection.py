@@ -52,28 +52,19 @@ class Inspector:
     def inspect(self, configs: Sequence[Config]) -> list[Inspection | None]:
         """None for a configuration that gives no program."""
         keys = [config_key(config) for config in configs]
-        new = list(
-            {key: config for key, config in zip(keys, configs, strict=True) if key not in self._seen}.items()
-        )
-        shares = [
-            share for start in range(self._build_pool.size) if (share := new[start :: self._build_pool.size])
-        ]
-        preload = self._spec.source.preload
-        futures = [
-            self._build_pool.submit(
-                preload,
-                _inspect,
-                (self._spec, [config for _, config in share]),
-                _SECONDS_EACH * (len(share) + 4),
-            )
-            for share in shares
-        ]
+        new = {key: config for key, config in zip(keys, configs, strict=True) if key not in self._seen}
+        pool, preload = self._build_pool, self._spec.source.preload
+        shares = [list(new)[start :: pool.size] for start in range(min(pool.size, len(new)))]
+        futures = []
+        for share in shares:
+            arguments = (self._spec, [new[key] for key in share])
+            futures.append(pool.submit(preload, _inspect, arguments, _SECONDS_EACH * (len(share) + 4)))
         for share, future in zip(shares, futures, strict=True):
             try:
                 found = future.result()
             except (TaskTimeout, WorkerDied):  # The search passes over these, at the cost of a few.
                 found = [None] * len(share)
-            self._seen.update(zip((key for key, _ in share), found, strict=True))
+            self._seen.update(zip(share, found, strict=True))
         for key in keys:
             self._seen.move_to_end(key)
         inspections = [self._seen[key] for key in keys]

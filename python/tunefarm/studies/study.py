@@ -111,7 +111,7 @@ class Study(contextlib.ExitStack):
     ) -> dict[int, MeasureResult]:
         """Results by index, or only that of one that failed. Python code is checked until it has passed.
 
-        If `anchored`, the first stays loaded for the next meeting, and vouches for the others' answers.
+        If `anchored`, the first stays loaded for the next meeting, and only its answer is checked.
         """
         jobs = []
         for index, candidate in enumerate(candidates):

@@ -52,9 +52,9 @@ class MeteredProcess:
         """Calls a function of guest.readings on the code, or else the code's method."""
         if not self._loaded:
             with self._failures(Stage.LOAD):
-                patience = max(self._timeout, LOAD_SECONDS)
-                self._worker.load_source(_BOOTSTRAP, "guest", timeout=patience)
-                self._worker.call("guest.readings.load", self._order, store="code", timeout=patience)
+                load_timeout = max(self._timeout, LOAD_SECONDS)
+                self._worker.load_source(_BOOTSTRAP, "guest", timeout=load_timeout)
+                self._worker.call("guest.readings.load", self._order, store="code", timeout=load_timeout)
             self._loaded = True
         with self._failures(Stage.RUN):
             value = self._worker.call(

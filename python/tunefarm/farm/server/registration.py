@@ -1,4 +1,4 @@
-"""A device's connection to its tracker, ours or stock. It is remade for ever."""
+"""A device's connection to its tracker, ours or stock. It reconnects whenever it is lost."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ class Registration:
     async def maintain(self) -> None:
         """Returns once the device has drained and the tracker, if it can be reached, has been told."""
         device, address = self._device, format_address(*self._tracker)
-        pause, complaint = _FIRST_REDIAL_SECONDS, ""
+        pause, last_reason = _FIRST_REDIAL_SECONDS, ""
         while not device.draining:
             try:
                 async with asyncio.timeout(wire.HANDSHAKE_SECONDS):
@@ -42,15 +42,17 @@ class Registration:
                 try:
                     extended = await self._introduce()
                     events.event("tracker_joined", tracker=address, device=device.address)
-                    pause, complaint = _FIRST_REDIAL_SECONDS, ""
+                    pause, last_reason = _FIRST_REDIAL_SECONDS, ""
                     await self._keep_up(extended)
                 finally:
                     self._writer.transport.abort()
             except (OSError, EOFError, LookupError, TypeError, ValueError, msgspec.MsgspecError) as error:
-                if (reason := explain(error, tls=self._tls is not None)) != complaint:
+                if (reason := explain(error, tls=self._tls is not None)) != last_reason:
                     events.warning("tracker_unreachable", tracker=address, reason=reason, retrying=True)
-                    complaint = reason
-                await asyncio.sleep(pause * random.uniform(0.5, 1))  # So that a farm does not redial as one.
+                    last_reason = reason
+                await asyncio.sleep(
+                    pause * random.uniform(0.5, 1)
+                )  # So that a farm does not reconnect all at once.
                 pause = min(2 * pause, _LONGEST_REDIAL_SECONDS)
 
     async def _introduce(self) -> bool:

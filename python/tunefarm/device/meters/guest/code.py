@@ -52,7 +52,7 @@ def as_list(value: Any) -> list[Any]:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # PyTorch's, or CuPy's.
         return True
-    # PyTorch's CPU allocator has no class of its own, and signs a RuntimeError.
+    # PyTorch's CPU allocator has no class of its own, and names itself in a RuntimeError.
     return type(error) is RuntimeError and "torch" in sys.modules and "DefaultCPUAllocator: " in str(error)
 
 

@@ -50,7 +50,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _record(self, name: str, seconds: float, inputs: list[Any], outputs: list[Any]) -> None:
         weights = {id(each): each for each in inputs if isinstance(each, torch.nn.Parameter)}
         # A view, or the result of an in-place operator, takes no memory of its own.
-        borrowed = {each.untyped_storage().data_ptr() for each in inputs}
+        input_storages = {each.untyped_storage().data_ptr() for each in inputs}
         storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in outputs}
         row = {
             "name": name,
@@ -58,7 +58,9 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             "forward_seconds": seconds,
             "backward_seconds": 0.0,
             "weight_bytes": sum(each.nbytes for key, each in weights.items() if key not in self._weights),
-            "activation_bytes": sum(size for address, size in storages.items() if address not in borrowed),
+            "activation_bytes": sum(
+                size for address, size in storages.items() if address not in input_storages
+            ),
         }
         self._weights.update(weights)
         self.rows.append(row)
@@ -67,10 +69,10 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             node = waiting.pop()
             if node is not None and node not in self._nodes:
                 self._nodes.add(node)
-                self._charge(node, row)
+                self._time_backward(node, row)
                 waiting += [earlier for earlier, _ in node.next_functions]
 
-    def _charge(self, node: Any, row: dict[str, Any]) -> None:
+    def _time_backward(self, node: Any, row: dict[str, Any]) -> None:
         def before(*_: Any) -> None:
             row["backward_seconds"] -= _now()
 

@@ -60,18 +60,18 @@ def _memory_status() -> dict[str, int]:
     return {words[0].rstrip(":"): int(words[1]) << 10 for words in fields}
 
 
-def _give_back() -> None:
+def _release_free_memory() -> None:
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", nothing)(0)
 
 
 def peak_memory_bytes(code: Code) -> int:
     """The most that the set-up and a warm call hold at once, beyond the loaded file and mapped libraries."""
-    _give_back()
+    _release_free_memory()
     empty = _memory_status()
     code.set_up()
     code.time_calls(1)
-    _give_back()
+    _release_free_memory()
     torch: Any = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
