@@ -1,10 +1,10 @@
 """Turns low-level statements into a PrimFunc that needs no scheduling."""
 
+import itertools
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from tunefarm.kernels.tir.compiler import tvm
 from tunefarm.tvm_api.expressions import (
     INDEX,
     Buffer,
@@ -18,6 +18,7 @@ from tunefarm.tvm_api.expressions import (
     nodes,
     size_of,
 )
+from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.reading import BINARY_NODES
 from tunefarm.tvm_api.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
 
@@ -117,6 +118,7 @@ class _Emitter:
     def __init__(self) -> None:
         self.buffers: dict[Buffer, Any] = {}
         self.registers: set[Buffer] = set()
+        self.sizes: set[int] = set()
         self.done: dict[Expr, Any] = {}
 
     def block(self, statements: Sequence[Statement], first: Sequence[Any] = ()) -> Any:
@@ -163,7 +165,10 @@ class _Emitter:
         buffer, dtype = node.buffer, _stored(node.buffer.dtype)
         if not node.lanes:
             # TVM puts up to 1 KiB on the stack, and takes the rest from a pool that keeps its pages.
-            self.buffers[buffer] = tirx.decl_buffer((_index(buffer.size),), dtype, buffer.name, layout=None)
+            # It lets a loop overwrite an input of the same size, which is wrong where steps overlap.
+            size = next(n for n in itertools.count(buffer.size) if n * size_of(dtype) not in self.sizes)
+            self.sizes.add(size * size_of(dtype))
+            self.buffers[buffer] = tirx.decl_buffer((_index(size),), dtype, buffer.name, layout=None)
             return tirx.AllocBuffer(self.buffers[buffer])
         # TVM would let an allocation share an array's memory, and LLVM could not keep that in a register.
         made = tirx.decl_buffer((1,), _type(dtype, node.lanes), buffer.name, layout=None)
@@ -181,6 +186,9 @@ class _Emitter:
         value, place = self.value(node.value), self.place(node.buffer, node.offset, lanes)
         if node.buffer.dtype == "bool":
             value = _as_number(value, "int8", lanes)
+        elif node.buffer.dtype == INDEX and lanes > 1:
+            # TVM may narrow a vector of indices to int32, and then stores it without widening it again.
+            value = _call("reinterpret", _type(INDEX, lanes), tirx.Cast(_type("uint64", lanes), value))
         if node.mask is None:
             return tirx.BufferStore(buffer, value, [place])
         if lanes == 1:
