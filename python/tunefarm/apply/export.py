@@ -9,8 +9,10 @@ from typing import Any
 
 import msgspec
 
+from tunefarm.apply.by_shape import KernelsByShape, are_sizes_of_one
 from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
+from tunefarm.apply.shipping import verdict_on
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.spec import WorkloadLike
@@ -58,6 +60,7 @@ class Export(msgspec.Struct, frozen=True, kw_only=True):
     interval: tuple[float, float] | None
     confirmed: bool
     checked: bool
+    caveats: tuple[str, ...] = ()
     repacks_weights: bool  # In every call, which `seconds` does not include.
     recipe: dict[str, Any]  # The trace and its steps as Python, or the compiler's flags.
     tvm: str
@@ -112,8 +115,18 @@ def load_best(
     *,
     workload_file: WorkloadLike | None = None,
 ) -> Callable[..., Any]:
-    """The winner, loaded into this process. It takes all its arguments, and writes outputs in place."""
-    best = _winner(as_log(log), workload, target)
+    """The winner, loaded into this process. It takes all its arguments, and writes outputs in place.
+
+    If the log holds the workload at several sizes, each call picks the winner for its arguments' shapes.
+    """
+    log = as_log(log)
+    winners = log.winners(workload, target)
+    if are_sizes_of_one(winners):
+        return KernelsByShape(winners, lambda best: _loaded(best, workload_file))
+    return _loaded(_winner(log, workload, target), workload_file)
+
+
+def _loaded(best: Best, workload_file: WorkloadLike | None) -> Callable[..., Any]:
     info = best.workload
     if info.kind == "python":
         kernel: Any = Rebuilder(info, workload_file).task.spec.source.load().kernel
@@ -164,6 +177,7 @@ def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | No
                 f"No linker for {targets.machine_of(info.target)} was found. Name one with --cross-compiler."
             )
         data = Path(build.filename).read_bytes()
+        verdict = verdict_on(best, build, rebuilder)
     recipe = dict(build.recipe)
     if interface := recipe.pop("interface", None):
         features = interface.cpu_features
@@ -198,7 +212,8 @@ def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | No
         seconds=best.seconds,
         interval=best.interval,
         confirmed=best.confirmed,
-        checked=best.trial.result.checked,
+        checked=verdict.checked,
+        caveats=verdict.caveats,
         repacks_weights=bool(interface and interface.layouts),
         recipe=recipe,
         tvm=machine.package_version("apache-tvm"),

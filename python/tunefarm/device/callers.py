@@ -2,19 +2,17 @@
 
 import gc
 import itertools
-import linecache
 import os
-import sys
 import time
-import types
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import cloudpickle
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
+from tunefarm.device.meters.guest.code import run_file, wait_for_gpu
 from tunefarm.device.timer import CallPreparation, native_timer
 from tunefarm.protocol.requests import Program
 from tunefarm.tvm_api import runtime
@@ -28,6 +26,12 @@ class Caller(Protocol):
 
     def time_calls(self, calls: int) -> float:
         """Total seconds inside `calls` calls."""
+
+
+@runtime_checkable
+class MovableCaller(Caller, Protocol):
+    def bind(self) -> None:
+        """Takes the arena's buffers where they now are."""
 
 
 def _arguments(arena: Arena, tensors: dict[int, Any]) -> list[Any]:
@@ -46,13 +50,18 @@ class NativeCaller:
         timer = native_timer()
         assert timer is not None
         self._time_calls = timer["time_calls"]
-        self._preparation = CallPreparation(arena, cold)
-        tensors = {index: _view(buffer, buffer.address, device) for index, buffer in arena.buffers.items()}
-        self._call = [function, *_arguments(arena, tensors)]
+        self._function, self._arena, self._cold, self._device = function, arena, cold, device
+        self.bind()
+
+    def bind(self) -> None:
+        arena = self._arena
+        self._preparation = CallPreparation(arena, self._cold)
+        tensors = {index: _view(each, each.address, self._device) for index, each in arena.buffers.items()}
+        self._call = [self._function, *_arguments(arena, tensors)]
         self.flush = self._preparation.flush
 
     def first_call(self) -> float:
-        return self.time_calls(1)
+        return float(self._time_calls(0, 0, 1, *self._call))  # The supervisor has filled the arena.
 
     def time_calls(self, calls: int) -> float:
         return float(self._time_calls(*self._preparation.table, calls, *self._call))
@@ -78,7 +87,12 @@ class EvaluatorCaller:
         self._library, self._entry, self._arena, self._device = library, entry, arena, device
         # The guard bands travel too, so that stray writes on the device show up in the arena.
         self._host = {index: runtime.as_tensor(buffer.guarded) for index, buffer in arena.buffers.items()}
-        self._mirrors = {index: runtime.allocate(host.shape[0], device) for index, host in self._host.items()}
+        try:
+            self._mirrors = {
+                index: runtime.allocate(host.shape[0], device) for index, host in self._host.items()
+            }
+        except RuntimeError as error:  # TVM has no class for a device that is full.
+            raise MemoryError(f"The device cannot hold the arguments: {error}") from None
         views = {
             index: _view(buffer, self._mirrors[index].data_ptr() + GUARD_BYTES, device)
             for index, buffer in arena.buffers.items()
@@ -122,7 +136,12 @@ class PythonCaller:
     def __init__(self, path: Path, program: Program, arena: Arena, cold: bool) -> None:
         threadpool_limits(arena.problem.threads)  # NumPy's BLAS was loaded before the count was known.
         self._function = _maker(path, program)(**program.knobs)
-        self._preparation = CallPreparation(arena, cold)
+        self._arena, self._cold = arena, cold
+        self.bind()
+
+    def bind(self) -> None:
+        arena = self._arena
+        self._preparation = CallPreparation(arena, self._cold)
         self._arguments = _arguments(arena, {index: buffer.array for index, buffer in arena.buffers.items()})
         self._returned = arena.with_role("returned")
         self.flush = self._preparation.flush
@@ -130,7 +149,7 @@ class PythonCaller:
     def first_call(self) -> float:
         began = time.perf_counter()
         returned = self._function(*self._arguments)
-        _wait_for_gpu()
+        wait_for_gpu()
         seconds = time.perf_counter() - began
         if self._returned:
             self._keep(list(returned) if isinstance(returned, list | tuple) else [returned])
@@ -146,7 +165,7 @@ class PythonCaller:
             began = time.perf_counter()
             for _ in itertools.repeat(None, batch):
                 function(*arguments)
-            _wait_for_gpu()
+            wait_for_gpu()
             total += time.perf_counter() - began
             gc.enable()
         return total
@@ -167,17 +186,7 @@ class PythonCaller:
 def _maker(path: Path, program: Program) -> Any:
     if program.format == "pickle":
         return cloudpickle.loads(path.read_bytes())
-    module = sys.modules["tunefarm_workload"] = types.ModuleType("tunefarm_workload")
-    name = module.__file__ = program.origin if os.path.isfile(program.origin) else str(path)
-    sys.path.insert(0, str(Path(name).parent))
     text = path.read_text(encoding="utf-8")  # Whatever encoding its first line may still declare.
-    # Tools such as Triton read a function's source back, and must find the snapshot's.
-    linecache.cache[name] = (len(text), None, text.splitlines(True), name)
-    exec(compile(text, name, "exec"), module.__dict__)
-    return module.workload.kernel.make
-
-
-def _wait_for_gpu() -> None:
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    return run_file(
+        text, program.origin if os.path.isfile(program.origin) else str(path)
+    ).workload.kernel.make

@@ -2,29 +2,36 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
+from tunefarm.device.deep_check import DeepCheck
 from tunefarm.protocol.requests import (
     REQUEST_VERSION,
+    Check,
     Confirm,
     Confirmed,
     Describe,
     Description,
     Envelope,
     Measured,
+    Meet,
+    Met,
     Missing,
     Problem,
     Program,
+    Read,
     Refused,
     Reply,
     Request,
     Work,
     blobs_of,
 )
-from tunefarm.support.errors import SetupError
+from tunefarm.support.errors import InputError, SetupError
 from tunefarm.timing.routine import Routine
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.subject import Subject
@@ -40,6 +47,7 @@ class RequestHandler(ABC):
         self.blobs: OrderedDict[str, bytes] = OrderedDict()
         self.routine = Routine(self._subject, move_arguments=self._drop_arena if moves_arguments else None)
         self._arena: Arena | None = None
+        self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
 
     def handle(self, message: bytes) -> bytes:
         """An encoded Envelope in, an encoded Reply out."""
@@ -48,14 +56,14 @@ class RequestHandler(ABC):
             if not 1 <= envelope.version <= REQUEST_VERSION:
                 raise SetupError(
                     f"The host sends requests of version {envelope.version}, and {self.name} reads "
-                    f"version {REQUEST_VERSION}. Install the same release of tunefarm on both."
+                    f"versions up to {REQUEST_VERSION}. Install the same release of tunefarm on both."
                 )
             self.blobs.update(envelope.blobs)
             reply = self._answer(msgspec.msgpack.decode(envelope.request, type=Request))
         except msgspec.DecodeError as error:
             reply = Refused(message=f"The device cannot read the request: {error}.")
-        except SetupError as error:
-            reply = Refused(message=str(error))
+        except (SetupError, InputError) as error:
+            reply = Refused(message=str(error), mistake=isinstance(error, InputError))
         return msgspec.msgpack.encode(reply)
 
     @abstractmethod
@@ -64,8 +72,21 @@ class RequestHandler(ABC):
     @abstractmethod
     def backend(self, problem: Problem, program: Program) -> Backend: ...
 
+    @abstractmethod
+    def read(self, request: Read) -> Reply: ...
+
     def perform(self, request: Work) -> Reply:
+        if isinstance(request, Read):
+            return self.read(request)
+        if isinstance(request, Meet):
+            self._drop_arena()  # Where the arguments lie is part of what differs between meetings.
+            met = list(zip(request.problems, request.programs, strict=True))
+            return Met(results=self.routine.meet(met, request.timing, request.seconds, request.keep_first))
         problem = request.problem
+        if isinstance(request, Check):
+            with self._allocating():
+                check = DeepCheck(request, self.blobs, self.backend(problem, request.program))
+            return check.run()
         if isinstance(request, Confirm):
             keys = [(problem, program) for program in request.programs]
             standings, failures = self.routine.confirm(keys, request.timing)
@@ -80,20 +101,28 @@ class RequestHandler(ABC):
         needed = blobs_of(request)
         if missing := needed.difference(self.blobs):
             return Missing(blobs=tuple(missing))
-        self._forget_blobs_beyond(needed)
+        if isinstance(request, Check):
+            self._input_sets = request.set_blobs
+        self._forget_blobs_beyond(needed | self._input_sets)
         return self.perform(request)
 
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
         problem, program = key
-        if self._arena is None or self._arena.problem != problem:
-            try:
+        if self._arena is None or self._arena.problem.arguments != problem.arguments:
+            with self._allocating():
                 self._arena = Arena.allocate(problem, self.blobs)
-            except (OSError, OverflowError) as error:
-                raise SetupError(
-                    f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
-                ) from None
         arena = self._arena.for_program(program, self.blobs)
+        arena.problem = problem  # A rival with the same arguments may differ in its threads.
         return self.backend(problem, program).subject(arena, program, timing, self.blobs)
+
+    @contextmanager
+    def _allocating(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, OverflowError) as error:
+            raise SetupError(
+                f"{self.name} cannot hold the kernel's arguments ({error}). Use smaller sizes."
+            ) from None
 
     def _drop_arena(self) -> None:
         self._arena = None

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
@@ -135,7 +136,10 @@ class CKernel(Kernel):
             toolchain.identity(target) if callable(toolchain.build_func) else "",
         )
         key = fingerprint(blob_name(unit), entry, flags, versions, host_cpu)
-        return Plan(key, make, {"flags": [*flags, *defines(config)], "function": self._function})
+        recipe: dict[str, Any] = {"flags": [*flags, *defines(config)], "function": self._function}
+        if includes := self._source.live_includes(unit, spec.files):
+            recipe["includes"] = includes
+        return Plan(key, make, recipe)
 
     def _flags(self, target: Target) -> list[str]:
         option = "-march" if targets.machine_of(target) == "x86_64" else "-mcpu"

@@ -9,11 +9,11 @@ import numpy as np
 
 from tunefarm.checking.arguments import Blobs, blob_name
 from tunefarm.checking.check import Array
-from tunefarm.checking.problem import Checking, describe_arguments
-from tunefarm.kernels.tir import analysis, building
+from tunefarm.checking.derived import DerivedInputs, Uses
+from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
+from tunefarm.kernels.tir import building
 from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import INPUT_SEED
 from tunefarm.models.loaded import arrays_of
 from tunefarm.models.parts import Choice, Network, Part
 from tunefarm.pool import Scratch
@@ -105,7 +105,7 @@ def _problem(
     module: Any, tensors: list[tuple[str, tuple[int, ...]]], target: targets.Target
 ) -> tuple[Problem, Blobs]:
     reference, calls = _reference(module), relax_graph.call_counts(module)
-    inputs = analysis.sound_inputs(np.random.default_rng(INPUT_SEED), tensors, [], reference)
+    inputs = DerivedInputs(tensors, Uses(), reference)(np.random.default_rng(INPUT_SEED))
     terms = sum(calls[name] * reduction_length(each) for name, each in by_name(module).items())
     # Every layer may magnify the rounding errors of those before it.
     checking = Checking(reference=reference, reduction_length=terms * calls.total(), may_return=True)

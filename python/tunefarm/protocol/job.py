@@ -2,10 +2,27 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tunefarm.checking.arguments import Blobs, blob_name
+from tunefarm.checking.check import Array
 from tunefarm.protocol.requests import Problem, Program, Repacking
+from tunefarm.records.lines import fingerprint
+
+
+class Repacker(Protocol):
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def repack(self, array: Array) -> Array: ...
+
+
+def program_seal(blob: str, knobs: dict[str, Any]) -> str:
+    """The second half of a seal."""
+    return fingerprint(blob, knobs)
 
 
 @dataclass(frozen=True)
@@ -16,6 +33,14 @@ class Job:
     program: Program
     blobs: Blobs = field(repr=False)
     build_seconds: float = 0.0
+    devices_lost: int = 0  # How many went down under it in earlier runs.
+    layouts: tuple[Repacker, ...] = ()  # How the program's repackings were made, for other inputs.
+
+    @property
+    def seal(self) -> str:
+        """Names these very bytes, judged on this basis."""
+        basis = self.problem.basis or fingerprint(self.problem.arguments)
+        return f"{basis}:{program_seal(self.program.blob, self.program.knobs)}"
 
     @classmethod
     def of(

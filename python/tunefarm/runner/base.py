@@ -3,10 +3,10 @@
 import numbers
 import sys
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Self, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,14 +20,21 @@ from tunefarm.protocol.requests import (
     Incumbent,
     Measure,
     Measured,
+    Meet,
+    Met,
+    Meter,
+    Read,
+    Reading,
     Reply,
     Work,
 )
-from tunefarm.records.failures import artifact_gone
-from tunefarm.records.leaderboard import replaces_incumbent
+from tunefarm.records.failures import CandidateFailure, artifact_gone
+from tunefarm.records.leaderboard import is_rankable, replaces_incumbent
 from tunefarm.records.log import logged_incumbent
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth
+from tunefarm.runner.examiner import Examiner, Verdict
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, require_positive
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
@@ -37,7 +44,7 @@ MAX_DEVICES = 64  # Used at once, unless n_parallel says otherwise.
 _LOOK_SECONDS = 0.05  # How soon a device that has joined, or a job that has come, is noticed.
 
 
-class Runner(ABC):
+class Runner(Closable):
     """Times built candidates. Giving `number`, `repeat` or `min_repeat_ms` switches adaptive timing off."""
 
     n_parallel = 1  # How many requests _deliver takes at once, each on a thread of its own.
@@ -74,6 +81,8 @@ class Runner(ABC):
         self._incumbents: dict[str, tuple[Job, float]] = {}
         self._incumbents_lock = threading.Lock()
         self._resumed: set[str] = set()
+        self._examiner = Examiner()
+        self._lowest: dict[str, tuple[bool, float]] = {}  # By workload: whether it has caveats, and its time.
 
     def run(
         self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult], verbose: int = 0
@@ -153,7 +162,42 @@ class Runner(ABC):
         programs = tuple(job.program for job in jobs)
         request = Confirm(problem=jobs[0].problem, programs=programs, timing=self.timing)
         reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
-        return reply if isinstance(reply, Confirmed) else Confirmed(standings=())
+        if not isinstance(reply, Confirmed):
+            return Confirmed(standings=())
+        standings, failures = list(reply.standings), dict(reply.failures)
+        while standings and (failure := self.deep_check(jobs[standings[0].index]).failure):
+            if failure.farm_fault:
+                return Confirmed(standings=(), failures=failures)
+            failures[standings.pop(0).index] = failure
+        basis = jobs[0].problem.basis
+        failures = {index: msgspec.structs.replace(each, basis=basis) for index, each in failures.items()}
+        return Confirmed(standings=tuple(standings), failures=failures)
+
+    def deep_check(self, job: Job) -> Verdict:
+        """Puts `job` through the whole deep check, unless it has been already."""
+        return self._examiner.check(job, self.timing, self._deliver, whole=True)
+
+    def meet(self, jobs: Sequence[Job], timing: Timing, seconds: float, keep_first: bool = False) -> Met:
+        """Times jobs of any workloads in paired rounds on one device, for at least `seconds`."""
+        problems, programs = tuple(job.problem for job in jobs), tuple(job.program for job in jobs)
+        request = Meet(
+            problems=problems, programs=programs, timing=timing, seconds=seconds, keep_first=keep_first
+        )
+        reply = self._deliver(request, {name: data for job in jobs for name, data in job.blobs.items()})
+        if isinstance(reply, Measured):  # The device was lost, and cannot say under which job.
+            return Met(results={len(jobs) - 1: reply.result})
+        assert isinstance(reply, Met)
+        return reply
+
+    def read(self, job: Job, meter: Meter, timing: Timing) -> Any:
+        """One meter's reading of a job. Raises CandidateFailure if there is none."""
+        reply = self._deliver(
+            Read(problem=job.problem, program=job.program, timing=timing, meter=meter), job.blobs
+        )
+        if isinstance(reply, Measured):
+            raise CandidateFailure.of(reply.result)
+        assert isinstance(reply, Reading)
+        return reply.value
 
     def set_incumbent(self, job: Job, seconds: float) -> None:
         """Makes `job` the rival of its workload's next candidates, and `seconds` the scale of their times."""
@@ -167,12 +211,13 @@ class Runner(ABC):
     def drop_incumbent(self, key: str) -> None:
         with self._incumbents_lock:
             self._incumbents.pop(key, None)
+            self._lowest.pop(key, None)
 
     def overlaps_builds(self, threads: int) -> bool:
         """Whether this machine can build while the runner times a kernel of so many threads."""
         return True
 
-    def start(self) -> None:  # noqa: B027
+    def start(self) -> None:
         """Begins slow start-up work in the background. Calling it is optional."""
 
     @abstractmethod
@@ -195,7 +240,7 @@ class Runner(ABC):
             candidate = MeasureInput(task, trial.config)
             with LocalBuilder(n_parallel=1) as builder:
                 (build,) = builder.build([candidate])
-                if not build.error_no:
+                if not build.error_no and not self.deep_check(candidate.job(build)).failure:
                     self.set_incumbent(candidate.job(build), trial.result.seconds)
 
     def _measure(self, job: Job, timing: Timing) -> MeasureResult:
@@ -205,17 +250,35 @@ class Runner(ABC):
         request = Measure(problem=job.problem, program=job.program, timing=timing, incumbent=incumbent)
         reply = self._deliver(request, blobs)
         assert isinstance(reply, Measured)
-        result = reply.result
-        if result.seconds is not None and result.depth in (Depth.FULL, Depth.RACED):
-            with self._incumbents_lock:
-                held = self._incumbents.get(job.problem.key)
-                if replaces_incumbent(result, held[1] if held else None):
-                    self._incumbents[job.problem.key] = (job, result.seconds)
+        result = msgspec.structs.replace(reply.result, basis=job.problem.basis)
+        if result.checked and not job.problem.checked:  # A device of release 0.1 knows nothing of doubts.
+            result = msgspec.structs.replace(result, checked=False)
+        if self._would_lead(job, result):
+            result = self._examiner.check(job, timing, self._deliver, whole=False).applied_to(result)
+        self._promote(job, result)
         all_cost = result.all_cost + job.build_seconds
         return msgspec.structs.replace(result, build_seconds=job.build_seconds, all_cost=all_cost)
 
-    def __enter__(self) -> Self:
-        return self
+    def _would_lead(self, job: Job, result: MeasureResult) -> bool:
+        """Whether it would be the incumbent, or the choice of a caller who takes the lowest time."""
+        if result.seconds is None or not is_rankable(result):
+            return False
+        with self._incumbents_lock:
+            lowest, held = self._lowest.get(job.problem.key), self._incumbents.get(job.problem.key)
+        return lowest is None or result.seconds < lowest[1] or _promotes(result, held)
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _promote(self, job: Job, result: MeasureResult) -> None:
+        """A kernel with caveats displaces none without, or the best of those would be timed only roughly."""
+        if result.seconds is None or not is_rankable(result):
+            return
+        key, own = job.problem.key, (bool(result.caveats), result.seconds)
+        with self._incumbents_lock:
+            lowest = self._lowest.get(key, own)
+            if own[1] < lowest[1] or key not in self._lowest:
+                lowest = self._lowest[key] = min(lowest, own)
+            if own[0] <= lowest[0] and _promotes(result, self._incumbents.get(key)):
+                self._incumbents[key] = (job, result.seconds)
+
+
+def _promotes(result: MeasureResult, held: tuple[Job, float] | None) -> bool:
+    return result.depth in (Depth.FULL, Depth.RACED) and replaces_incumbent(result, held[1] if held else None)

@@ -2,10 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import dataclasses
+import itertools
 import threading
 import time
+from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +22,10 @@ from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.task import Job, MeasureInput, Task
 from tunefarm.kernels.tir.generated import GeneratedOrder
 from tunefarm.records import codec, log
-from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS, Leaderboard, is_rankable
 from tunefarm.records.lines import (
     Confirmation,
+    FarmFault,
     Finalist,
     Line,
     Revision,
@@ -32,7 +36,9 @@ from tunefarm.records.lines import (
 )
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.status import Cause
+from tunefarm.session import verdicts
 from tunefarm.session.journal import slimmed
+from tunefarm.session.packed import Trials
 from tunefarm.session.pipeline import Attempt, Pipeline
 from tunefarm.timing.routine import Standing
 from tunefarm.timing.settings import Timing
@@ -40,6 +46,8 @@ from tunefarm.timing.settings import Timing
 T = TypeVar("T")
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
 _REMEMBERED_PROGRAMS = 4096
+_SOUGHT_WITHOUT_CAVEATS = 16  # How far down the ranking a kernel without caveats is looked for.
+_RETRIED_AT_ONCE = 64
 
 
 class Candidate(log.Candidate, Protocol):
@@ -57,9 +65,10 @@ class Winner:
     config: Config
     seconds: float
     interval: tuple[float, float]
-    checked: bool  # Its answer matched a reference.
+    checked: bool  # It passed the deep check against a reference.
     confirmed: bool  # Its time comes from fresh paired rounds.
     tied: list[Config]  # Finalists that could not be told apart from it.
+    caveats: tuple[str, ...] = ()  # Limits that the deep check found, or why it is not called checked.
 
 
 class Session:
@@ -74,12 +83,13 @@ class Session:
         self.task = workload if isinstance(workload, Task) else None
         self.info = workload.info if isinstance(workload, Task) else workload
         self.board = Leaderboard()
-        self.trials: dict[str, Trial] = {}  # By id, earlier runs' included.
+        self.trials = Trials()  # By id, earlier runs' included.
         self._lock = threading.RLock()
         self._pending: dict[str, Future[Trial]] = {}
         self._builds: dict[str, tuple[Candidate, BuildResult]] = {}  # Of those on the leaderboard.
         self._by_program: OrderedDict[str, MeasureResult] = OrderedDict()
-        self._recalled: list[str] = []
+        self._recalled = array("q")  # Positions in `trials`.
+        self._devices_lost: dict[str, int] = {}  # By trial id: how many went down under that candidate.
         self._untuned_seconds: float | None = None
         self._resumed = False
         pipeline.threads = max(pipeline.threads, self.task.problem.threads if self.task else 1)
@@ -98,29 +108,33 @@ class Session:
         self._resume()
         identity = trial_id(self.info.key, codec.as_stored(candidate.config))
         with self._lock:
-            if identity in self.trials:
+            if identity in self.trials and not self._is_outdated(self.trials[identity]):
                 return _finished(self.trials[identity])
             if identity in self._pending:
                 return self._pending[identity]
             future = self._pending[identity] = Future()
         future.add_done_callback(lambda _: self._pending.pop(identity))
-        prepare, finish = partial(self._prepare, candidate), partial(self._record, candidate, predicted)
-        try:
-            building = self._build(candidate, worthwhile_seconds)
-            self.pipeline.submit(
-                Attempt(building, prepare, finish, timing or self.pipeline.runner.timing, future)
-            )
-        except BaseException:
-            future.cancel()
-            raise
-        return future
+        timing = timing or self.pipeline.runner.timing
+        return self._start(candidate, timing, future, worthwhile_seconds, predicted)
 
-    def recalled(self) -> list[Trial]:
+    def recalled(self) -> Iterator[Trial]:
         """Trials that came from elsewhere since the last call: an earlier run, or another writer."""
         with self._lock:
             self._recall()
-            recalled, self._recalled = self._recalled, []
-            return [self.trials[identity] for identity in recalled]
+            recalled, self._recalled = self._recalled, array("q")
+        trials = (self.trials[self.trials.at(position).id] for position in recalled)
+        return (each for each in trials if not (self.task and verdicts.is_void(each, self.task.problem)))
+
+    def retry_failed(self) -> None:
+        """Measures the failed trials again, and forgets which candidates took devices down."""
+        self._devices_lost.clear()
+        self._by_program = OrderedDict(each for each in self._by_program.items() if each[1].ok)
+        self._resume()
+        failed = (self._candidate(each) for each in self.trials.values() if not each.result.ok)
+        while batch := list(itertools.islice(filter(None, failed), _RETRIED_AT_ONCE)):
+            futures = [self._start(each, self.pipeline.runner.timing, Future()) for each in batch]
+            for future in futures:
+                future.result()
 
     def untuned_seconds(self) -> float | None:
         """From the confirmation that stands; else a rough time, outside the log, as it may be very slow."""
@@ -142,9 +156,10 @@ class Session:
             self._recall()
         if self.trials and not self.board.winner and self._untuned and self.untuned_seconds():
             self.submit(self._untuned).result()
-        while self.board.winner and (finalists is not None or not self.board.is_confirmed):
+        while self.board.winner and (finalists is not None or not self._is_settled()):
             field = [each for each in finalists or () if each.id in self.board] or self.board.finalists
-            if self._meet([self._candidate(each) for each in field]):
+            clean = self._without_caveats(field, widen=finalists is None)
+            if self._meet([self._candidate(each) for each in clean or field], only_clean=bool(clean)):
                 break
         return self.winner
 
@@ -156,9 +171,17 @@ class Session:
             return None
         first, tied = places[0], [each.trial.config for each in places[1:] if each.tied]
         interval = first.interval or (first.seconds, first.seconds)
-        checked = first.trial.result.checked
+        result, problem = first.trial.result, self.task.problem if self.task else None
+        sealed = result.seal.startswith(f"{problem.basis}:") if problem else bool(result.seal)
+        caveats = (*result.caveats, *(problem.doubts if problem else ()))
         return Winner(
-            first.trial.config, first.seconds, interval, checked, first.confirmed, tied * first.confirmed
+            first.trial.config,
+            first.seconds,
+            interval,
+            result.checked and sealed,
+            first.confirmed,
+            tied * first.confirmed,
+            caveats,
         )
 
     def wait(self) -> None:
@@ -180,6 +203,23 @@ class Session:
 
     # One candidate
 
+    def _start(
+        self,
+        candidate: Candidate,
+        timing: Timing,
+        future: "Future[Trial]",
+        worthwhile_seconds: float | None = None,
+        predicted: float | None = None,
+    ) -> "Future[Trial]":
+        prepare, finish = partial(self._prepare, candidate), partial(self._record, candidate, predicted)
+        try:
+            building = self._build(candidate, worthwhile_seconds)
+            self.pipeline.submit(Attempt(building, prepare, finish, timing, future))
+        except BaseException:
+            future.cancel()
+            raise
+        return future
+
     def _build(self, candidate: Candidate, worthwhile_seconds: float | None = None) -> "Future[BuildResult]":
         if isinstance(order := candidate.order, BuildResult):
             return _finished(order)
@@ -192,9 +232,11 @@ class Session:
         """Each program is timed once; the candidates that share it share its result."""
         if build.error_no:
             return MeasureResult.of_failed_build(build)
-        if twin := self._by_program.get(self._program(candidate, build)):
+        job, twin = candidate.job(build), self._by_program.get(self._program(candidate, build))
+        if twin and twin.basis == job.problem.basis:
             return msgspec.structs.replace(twin, all_cost=build.time_cost, build_seconds=build.time_cost)
-        return candidate.job(build)
+        lost = self._devices_lost.get(trial_id(self.info.key, codec.as_stored(candidate.config)), 0)
+        return dataclasses.replace(job, devices_lost=lost)
 
     def _record(
         self, candidate: Candidate, predicted: float | None, build: BuildResult, result: MeasureResult
@@ -212,7 +254,10 @@ class Session:
                 small = {key: value for key, value in build.recipe.items() if key != "function"}
                 build = msgspec.structs.replace(build, recipe=small)
             trial = log.as_trial(candidate, result, build, self._run, predicted)
-            self._write(log.line_for(trial))
+            line: Line = log.line_for(trial)
+            if isinstance(line, Trial) and trial.id in self.trials and not self.trials[trial.id].result.ok:
+                line = log.revision_for(line)
+            self._write(line)
             self._builds[trial.id] = (candidate, build)
             self._builds = {each: kept for each, kept in self._builds.items() if each in self.board}
         return trial
@@ -235,13 +280,18 @@ class Session:
     def _recall(self) -> None:
         for line in self.pipeline.journal.unseen(self.info.key) if self.task else ():
             if isinstance(line, Trial) and line.id not in self.trials:
-                self._recalled.append(line.id)
+                self._recalled.append(self.trials.next_position)
             self._tell(line)
 
     def _tell(self, line: Line) -> None:
         self.board.tell(line)
         if isinstance(line, Revision) and line.trial in self.trials:
-            line = msgspec.structs.replace(self.trials[line.trial], result=line.result)
+            earlier = self.trials[line.trial]
+            line = slimmed(line.applied_to(earlier))
+            if not earlier.result.ok:  # The leaderboard keeps no failures.
+                self.board.tell(line)
+        elif isinstance(line, FarmFault):
+            log.note_devices_lost(line, self._devices_lost)
         if isinstance(line, Trial):
             self.trials[line.id] = line
             if program := line.recipe.get("program"):
@@ -249,14 +299,63 @@ class Session:
                 if len(self._by_program) > _REMEMBERED_PROGRAMS:
                     self._by_program.popitem(last=False)
         else:
-            for identity in self.board.missing.intersection(self.trials):
+            for identity in filter(self.trials.__contains__, self.board.missing):
                 self.board.restore(self.trials[identity])
 
     def _resume(self) -> None:
         """The log's incumbent sets the scale again, so that old and new records can be compared."""
         resumed, self._resumed = self._resumed, True
-        if not resumed and (incumbent := self.board.incumbent) and incumbent.result.seconds:
-            self.race_against(incumbent, incumbent.result.seconds)
+        while not resumed and (incumbent := self.board.incumbent) and incumbent.result.seconds:
+            if self._examined(incumbent).result.ok:
+                self.race_against(incumbent, incumbent.result.seconds)
+                resumed = self._resumed = True
+
+    # The deep check
+
+    def _is_outdated(self, trial: Trial) -> bool:
+        return self.task is not None and verdicts.is_outdated(trial, self.task.problem)
+
+    def _is_settled(self) -> bool:
+        """Whether the confirmation stands, and its winner's verdict with it."""
+        if not (self.board.is_confirmed and (winner := self.board.winner)):
+            return False
+        before = winner.trial.result
+        after = self._examined(winner.trial).result
+        return after.ok and after.caveats == before.caveats and before.seal.partition(":")[2] in after.seal
+
+    def _examined(self, trial: Trial) -> Trial:
+        """`trial` after the whole deep check, whose verdict is logged. Unchanged if that cannot run."""
+        job = next(iter(self._jobs([self._candidate(trial)]).values()), None)
+        if job is None or trial.result.seal == job.seal:
+            return trial
+        with self.pipeline.timing() as runner:
+            verdict = runner.deep_check(job)
+        if verdict.failure and not verdict.failure.farm_fault:
+            for twin in self._twins(trial.id):
+                self.revise(twin, verdict.failure)
+        elif verdict.seal:
+            result = msgspec.structs.replace(
+                verdict.applied_to(trial.result), checked=job.problem.checked, basis=job.problem.basis
+            )
+            with self._lock:
+                self._write(Revision(workload=self.info.key, trial=trial.id, result=result, run=self._run))
+        return self.trials[trial.id]
+
+    def _without_caveats(self, field: list[Trial], widen: bool) -> list[Trial]:
+        """Those of `field` that are not known to have any. With `widen`, slower ones if need be."""
+        clean = [each for each in field if not self.trials[each.id].result.caveats]
+        if clean or not widen:
+            return clean
+        ranked = sorted((each for each in self.trials.values() if is_rankable(each.result)), key=_seconds)
+        if sum(bool(each.result.caveats) for each in ranked) >= _SOUGHT_WITHOUT_CAVEATS:
+            ranked = []
+        clean = [each for each in ranked if not each.result.caveats]
+        if clean and not _is_clean(self._examined(clean[0])):
+            return self._without_caveats(field, widen)
+        if not clean and self._untuned and self.untuned_seconds():
+            untuned = self.submit(self._untuned).result()
+            clean = [untuned] if untuned.result.ok and _is_clean(self._examined(untuned)) else []
+        return [each for each in clean[:FINALISTS] if _seconds(each) <= _seconds(clean[0]) * FINALIST_RATIO]
 
     # Confirmation
 
@@ -287,14 +386,15 @@ class Session:
                 self.revise(identity, MeasureResult.of_failed_build(build))
         return jobs
 
-    def _meet(self, field: list[Candidate | None]) -> bool:
+    def _meet(self, field: list[Candidate | None], only_clean: bool) -> bool:
         """Logs the confirmation of `field`, or else its failures. False if they must meet again."""
         untuned, leader = self._untuned, self.board.winner
         untuned_id = trial_id(self.info.key, untuned.config) if untuned else ""
         untuned_seconds = self.untuned_seconds()
         known = self.trials.get(untuned_id)
         if leader and untuned_seconds and untuned_seconds < leader.seconds * _CLOSE_UNTUNED_RATIO:
-            field = [*field, untuned if known is None or known.result.ok else None]
+            fit = known is None or (_is_clean(known) if only_clean else known.result.ok)
+            field = [*field, untuned if fit else None]
         jobs = self._jobs(field)
         with self.pipeline.timing() as runner:
             met = runner.confirm_with_failures(list(jobs.values()))
@@ -310,6 +410,9 @@ class Session:
             result = self.submit(untuned).result().result  # A winner needs a record of its own.
             if not result.ok:
                 return result.farm_fault
+        best = self.trials.get(next(iter(standings)))
+        if best and self._examined(best).result.caveats and only_clean:
+            return False
         finalists = [
             _finalist(identity, each) for identity, each in standings.items() if identity in self.trials
         ]
@@ -328,6 +431,14 @@ class Session:
         return [
             each.id for each in self.trials.values() if program and each.recipe.get("program") == program
         ] or [identity]
+
+
+def _is_clean(trial: Trial) -> bool:
+    return trial.result.ok and not trial.result.caveats
+
+
+def _seconds(trial: Trial) -> float:
+    return trial.result.seconds or 0.0
 
 
 def _finalist(identity: str, standing: Standing) -> Finalist:

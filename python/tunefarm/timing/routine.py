@@ -45,6 +45,7 @@ class _Sampler:
         self.cold = timing.cold
         self.calls = 1
         self.first_seconds = 0.0
+        self.settled = True
         self.recent: list[float] = []
         self.sampled_at = float("-inf")
 
@@ -77,6 +78,17 @@ class _Sampler:
             if self.cold and self.calls == MAX_COLD_CALLS:
                 return seconds
 
+    def warm_up(self, least_seconds: float = rules.WARM_UP_SECONDS) -> None:
+        """Runs it for `least_seconds`, and on until its time stops falling. Cold timing has no warm-up."""
+        samples: list[float] = []
+        spent = self.calls * self.recent[-1] if not self.cold else least_seconds
+        while spent < least_seconds or (
+            not rules.has_settled(samples) and spent < rules.LONGEST_WARM_UP_SECONDS
+        ):
+            samples.append(self.sample())
+            spent += max(self.calls * samples[-1], rules.SAMPLE_SECONDS)
+        self.settled = rules.has_settled(samples)
+
     def sample(self) -> float:
         # A rival has just had the core; only a long call makes the cost of taking it back negligible.
         seconds = max(self.subject.sample(self.calls, warm_up=self.calls > 1), 1e-12)
@@ -94,10 +106,14 @@ class _Field(dict[int, _Sampler]):
         super().__init__()
         self.failures: Failures = {}
 
-    def enter(self, index: int, sampler: _Sampler) -> None:
+    def enter(self, index: int, sampler: _Sampler, rivals: int = 1) -> None:
         try:
             sampler.start()
             sampler.calibrate()
+            if not (
+                sampler.predictable and self
+            ):  # Generated code has no state, so one warms the core for all.
+                sampler.warm_up(max(rules.CONFIRM_WARM_UP_SECONDS / rivals, rules.WARM_UP_SECONDS))
             self[index] = sampler
         except CandidateFailure as failure:
             self.failures[index] = failure.result()
@@ -167,12 +183,62 @@ class Routine(Generic[Key]):
         with ExitStack() as stack:
             field = _Field()
             for index, key in enumerate(keys):
-                field.enter(index, stack.enter_context(closing(_Sampler(self._open, key, timing))))
+                field.enter(index, stack.enter_context(closing(_Sampler(self._open, key, timing))), len(keys))
             while True:
                 entered = len(field)
                 standings = self._standings(field, timing.timeout)
                 if len(field) == entered:  # Otherwise one died, and others may have been judged against it.
                     return standings, field.failures
+
+    def meet(
+        self, keys: Sequence[Key], timing: Timing, seconds: float, keep_first: bool = False
+    ) -> dict[int, MeasureResult]:
+        """Times every key in the same shuffled rounds. Their `seconds` keep the paired ratio to the first.
+
+        A failure ends the meeting, and is then the only result.
+        """
+        opened = [each for each in self._kept if keep_first and each.identity == (keys[0], timing)]
+        self._kept = [each for each in self._kept if each not in opened]
+        self.close()
+        field, began = _Field(), self._clock()
+        field.update(enumerate(opened))
+        try:
+            for index in range(len(opened), len(keys)):
+                opened.append(_Sampler(self._open, keys[index], timing))
+                field.enter(index, opened[index])
+                if field.failures:
+                    break
+            results = field.failures or self._paired(field, seconds, self._clock() - began, timing.timeout)
+            if keep_first and 0 in field:
+                self._kept.append(opened.pop(0))
+            return results
+        finally:
+            for sampler in opened:
+                sampler.close()
+
+    def _paired(
+        self, field: _Field, seconds: float, start_seconds: float, limit_seconds: float
+    ) -> dict[int, MeasureResult]:
+        times: dict[int, list[float]] = {index: [] for index in field}
+        began, spent = self._clock(), 0.0
+        alone = len(field) == 1
+        while not times[0] or not (
+            spent > limit_seconds
+            or (alone and rules.solo_is_over(times[0], spent))
+            or rules.meeting_is_over(len(times[0]), spent, seconds, start_seconds)
+        ):
+            self._each(field, times, lambda index: times[index].append(field[index].sample()))
+            if field.failures:
+                return field.failures
+            spent = self._clock() - began
+        first, results = median_estimate(times[0]), {}
+        for index, own in times.items():
+            estimate = paired_ratio(own, times[0]).scaled(first.value) if index else first
+            result = _timed(Depth.FULL if alone else Depth.RACED, own, estimate, noisy=rules.is_noisy(own))
+            results[index] = msgspec.structs.replace(
+                result, checked=field[index].subject.checked, calls=field[index].calls
+            )
+        return results
 
     def close(self) -> None:
         while self._kept:
@@ -190,6 +256,8 @@ class Routine(Generic[Key]):
             if not sampler.recent:
                 sampler.start()
                 sampler.calibrate()
+                if not sampler.predictable:
+                    sampler.warm_up()
             if self._clock() - sampler.sampled_at > INCUMBENT_FRESH_SECONDS:
                 sampler.recent = [sampler.sample() for _ in range(3 if sampler.calls > 1 else 1)]
                 sampler.sampled_at = self._clock()
@@ -214,12 +282,19 @@ class Routine(Generic[Key]):
             return self._solo(candidate)
 
     def _solo(self, candidate: _Sampler) -> MeasureResult:
+        first = candidate.calibrate()
+        candidate.warm_up()
         began = self._clock()
-        samples = [candidate.calibrate()]
+        samples = [first if first >= rules.WARM_UP_SECONDS else candidate.sample()]
         while not rules.solo_is_over(samples, self._clock() - began):
             samples.append(candidate.sample())
         candidate.sampled_at = self._clock()
-        return _timed(Depth.FULL, samples, median_estimate(samples), noisy=rules.is_noisy(samples))
+        return _timed(
+            Depth.FULL,
+            samples,
+            median_estimate(samples),
+            noisy=rules.is_noisy(samples) or not candidate.settled,
+        )
 
     def _fixed(self, candidate: _Sampler, timing: Timing) -> MeasureResult:
         began = self._clock()
@@ -268,6 +343,8 @@ class Routine(Generic[Key]):
             or rules.is_clear_loser(seen, _rival_sample(incumbent))
         ):
             return screened(samples)
+        if not candidate.predictable:
+            candidate.warm_up()
         return self._race(candidate, incumbent, recorded_seconds, timing.timeout)
 
     def _race(
@@ -286,7 +363,9 @@ class Routine(Generic[Key]):
             if not candidate_first:
                 own.append(candidate.sample())
         candidate.sampled_at = incumbent.sampled_at = self._clock()
-        noisy = rules.is_noisy([mine / theirs for mine, theirs in zip(own, rival, strict=True)])
+        noisy = not candidate.settled or rules.is_noisy(
+            [mine / theirs for mine, theirs in zip(own, rival, strict=True)]
+        )
         return _timed(Depth.RACED, own, paired_ratio(own, rival).scaled(recorded_seconds), rival, noisy)
 
     def _standings(self, field: _Field, limit_seconds: float) -> tuple[Standing, ...]:

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
-from tunefarm.checking.check import Array
+import numpy as np
+
+from tunefarm.checking.check import numpy_dtype
 from tunefarm.records.lines import fingerprint
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import as_module, plain, same_program
@@ -15,6 +15,8 @@ from tunefarm.tvm_api.modules import tvm, tvm_ffi
 
 _REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
+_ADDRESSES = ("buffer_data", "address_of", "tvm_access_ptr")
+_PROBES = 8  # A small output may by chance be written with what it held.
 
 
 def nodes(root: Any, kind: type) -> list[Any]:
@@ -29,44 +31,41 @@ def written_arguments(function: Any) -> list[int]:
     return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, written))]
 
 
-def may_index(function: Any) -> bool:
-    """Whether a value read from memory may become an address or a loop's bound."""
-    body, load = function.body, tvm.ir.expr.TensorLoad
-    if nodes(body, tvm.tirx.Bind) or nodes(body, tvm.tirx.While) or nodes(body, tvm.tirx.Evaluate):
-        return True
-    places = [
-        index for kind in (load, tvm.tirx.BufferStore) for each in nodes(body, kind) for index in each.indices
-    ]
-    places += [bound for loop in nodes(body, tvm.tirx.For) for bound in (loop.min, loop.extent)]
-    places += [value for each in nodes(body, tvm.s_tir.SBlockRealize) for value in each.iter_values]
-    return any(nodes(place, load) for place in places)
+def lent_arguments(function: Any) -> list[int]:
+    """Those whose address goes to an external function, which may or may not write to them."""
+    calls = [call for call in nodes(function.body, tvm.ir.Call) if _operator_name(call) in _ADDRESSES]
+    lent = [variable for call in calls for variable in nodes(call, tvm.tirx.Var)]
+    return [index for index, parameter in enumerate(function.params) if any(map(parameter.same_as, lent))]
 
 
-def reduction_length(function: Any) -> int:
-    """How many terms may be summed into one element, over all stages."""
+def _operator_name(call: Any) -> str:
+    return str(getattr(call.op, "name", "")).rpartition(".")[2]
+
+
+def output_arguments(module: Any) -> list[int]:
+    """Those that `main` writes. Where it lends some out, it is run to see which change: use a worker."""
+    function = module["main"]
+    written = written_arguments(function)
+    if not (unsure := [index for index in lent_arguments(function) if index not in written]):
+        return written
+    run, rng = tvm.tirx.build(module, "llvm")["main"], np.random.default_rng(0)
+    for _ in range(_PROBES):
+        # Integers are 0 or 1, since they may be indices.
+        arrays = [(2 * rng.random(shape)).astype(numpy_dtype(dtype)) for dtype, shape in tensors_of(function)]
+        tensors = [tvm.runtime.tensor(np.asarray(array)) for array in arrays]
+        run(*tensors)
+        written += [index for index in unsure if tensors[index].numpy().tobytes() != arrays[index].tobytes()]
+    return sorted(set(written))
+
+
+def reduction_length(function: Any) -> int | None:
+    """How many terms may be summed into one element, over all stages. None if no block declares a sum."""
     lengths: dict[int, int] = defaultdict(lambda: 1)
     for number, block in enumerate(nodes(function.body, tvm.s_tir.SBlock)):
         for axis in block.iter_vars:
             if axis.iter_type == axis.CommReduce and isinstance(axis.dom.extent, tvm.tirx.IntImm):
                 lengths[number] *= int(axis.dom.extent)
-    return max(sum(lengths.values()), 1)
-
-
-def unscheduled_reference(module: Any, outputs: list[int]) -> Callable[..., list[Array]]:
-    """Runs the function as it was written, on this machine's CPU."""
-    compiled = cache(lambda: tvm.tirx.build(module, "llvm")["main"])
-    answers: dict[int, list[Array]] = {}
-
-    def reference(*arrays: Array) -> list[Array]:
-        # A naive loop nest is slow, and choosing the inputs has already run it on these.
-        key = hash(tuple(array.tobytes() for array in arrays))
-        if key not in answers:
-            tensors = [tvm.runtime.tensor(array) for array in arrays]
-            compiled()(*tensors)
-            answers[key] = [tensors[index].numpy() for index in outputs]
-        return answers[key]
-
-    return reference
+    return sum(lengths.values()) or None
 
 
 def tensors_of(function: Any) -> list[tuple[str, tuple[int, ...]]]:
@@ -86,9 +85,12 @@ def tensors_of(function: Any) -> list[tuple[str, tuple[int, ...]]]:
 
 
 def estimate_flops(module: Any) -> float | None:
+    loops = [loop for function in by_name(module).values() for loop in nodes(function.body, tvm.tirx.For)]
+    if not all(isinstance(loop.extent, tvm.tirx.IntImm) for loop in loops):  # TVM's count would be absurd.
+        return None
     try:
         flops = float(tvm.s_tir.analysis.estimate_tir_flops(module))
-    except (RuntimeError, TypeError, ValueError):  # It cannot count loops of variable extent.
+    except (RuntimeError, TypeError, ValueError):
         return None
     return flops if math.isfinite(flops) and flops > 0 else None
 

@@ -57,8 +57,7 @@ class TirKernel(Kernel):
         from tunefarm.kernels.tir import analysis
 
         template = code_identity(self._schedule, spec) if self._schedule else None
-        has_reference = spec.source.load().reference is not None
-        return analysis.analyse(self.scheduler(spec), template, UNTUNED, has_reference, self._match(spec))
+        return analysis.analyse(self.scheduler(spec), template, UNTUNED, self._match(spec))
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building

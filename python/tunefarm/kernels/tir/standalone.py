@@ -1,21 +1,26 @@
 """Building and checking TIR that comes with no workload file. Importing this loads TVM's compiler."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.checking.problem import Checking, describe_arguments
+from tunefarm.checking.derived import DerivedInputs, Uses
+from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
+from tunefarm.kernels.input_recipe import code_hash, with_recipe
+from tunefarm.kernels.spec import COMPILER_PRELOAD
 from tunefarm.kernels.tir import analysis, building
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import INPUT_SEED, Plan
+from tunefarm.kernels.workload import Plan
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.support.errors import InputError
-from tunefarm.tvm_api import compiler, functions, scheduling, targets
+from tunefarm.tvm_api import compiler, domains, functions, scheduling, targets
+from tunefarm.tvm_api.reference import UnscheduledReference
 
 
 def plan(
@@ -32,7 +37,9 @@ def interface_of(module: Any, target: targets.Target) -> Interface:
     function = functions.entry_function(module)
     return Interface(
         signature=functions.signature_of(function),
-        outputs=tuple(functions.written_arguments(function)) or None,
+        outputs=None
+        if functions.lent_arguments(function)
+        else tuple(functions.written_arguments(function)) or None,
         layouts=functions.layouts_of(function),
         likeness=functions.likeness_of(function),
         cpu_features=compiler.cpu_features(target),
@@ -50,13 +57,9 @@ def problem_of(
 
     `function` is the unscheduled one, if that is known. It tells what inputs and tolerances suit.
     """
-    indexing = function is None or functions.may_index(function)
-    length = None if function is None else functions.reduction_length(function)
-    rng = np.random.default_rng(INPUT_SEED)
-    tensors, outputs = list(interface.signature), list(interface.outputs or ())
-    values = analysis.sound_inputs(rng, tensors, outputs, reference, indexing)
-    checking = Checking(outputs=interface.outputs, reference=reference, reduction_length=length)
-    arguments, blobs = describe_arguments(values, checking)
+    maker = partial(_inputs_and_checking, interface, reference, function)
+    draw, checking = maker()
+    arguments, blobs = describe_arguments(list(draw(np.random.default_rng(INPUT_SEED))), checking)
     problem = Problem(
         key=key,
         arguments=arguments,
@@ -65,16 +68,28 @@ def problem_of(
         machine=targets.machine_of(target),
         cpu_features=interface.cpu_features,
     )
-    return problem, blobs
+    return with_recipe(problem, blobs, maker, COMPILER_PRELOAD, code_hash(reference))
+
+
+def _inputs_and_checking(
+    interface: Interface, reference: Callable[..., Any] | None, function: Any
+) -> tuple[DerivedInputs, Checking]:
+    uses = Uses() if function is None else domains.uses_of(function)
+    inputs = DerivedInputs(interface.signature, uses, reference)
+    if function is None:
+        return inputs, Checking(outputs=interface.outputs, reference=reference, structural=inputs.structural)
+    return inputs, analysis.checking_of(function, list(interface.outputs or ()), reference, inputs)
 
 
 def checked_problem(key: str, function: Any, target: targets.Target) -> tuple[Problem, Blobs]:
     """The problem whose answer is what `function` gives unscheduled. It runs a kernel: use a worker."""
     module = compiler.as_module(function)
     interface = msgspec.structs.replace(interface_of(module, target), layouts=())
+    if interface.signature and not interface.outputs:
+        interface = msgspec.structs.replace(interface, outputs=tuple(functions.output_arguments(module)))
     if not (interface.signature and interface.outputs):
         raise InputError("A TIR reference must take only tensors of fixed shape, and write at least one.")
-    reference = functions.unscheduled_reference(module, list(interface.outputs))
+    reference = UnscheduledReference(module, list(interface.outputs))
     return problem_of(key, interface, target, reference, module["main"])
 
 

@@ -9,7 +9,7 @@ from tunefarm.checking.arguments import Blobs
 from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
-from tunefarm.protocol.requests import Confirm, Describe, Description, Reply, Work
+from tunefarm.protocol.requests import Check, Describe, Description, Measure, Reply, Work
 from tunefarm.runner.base import MAX_DEVICES, Runner
 from tunefarm.runner.rpc.dispatch import Dispatcher, Farm
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
@@ -80,7 +80,10 @@ class RPCRunner(Runner):
 
     def _deliver(self, request: Work, blobs: Blobs) -> Reply:
         # Only the caller's own thread may start afresh: one of ours can be late for a close.
-        dispatcher = self._started() if isinstance(request, Confirm) else self._dispatcher
+        ours = isinstance(request, Measure) or (isinstance(request, Check) and request.seconds is not None)
+        dispatcher = self._dispatcher if ours else self._started()
         if dispatcher is None:
             raise TunefarmError("The runner was closed during the measurement.")
-        return dispatcher.submit(request, blobs).result()
+        reply = dispatcher.submit(request, blobs).result()
+        self.n_parallel = dispatcher.width
+        return reply
