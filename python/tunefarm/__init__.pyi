@@ -13,6 +13,7 @@ from .kernels.task import Task as Task
 from .kernels.task import load_task as load_task
 from .kernels.tir.kernel import TirKernel as TirKernel
 from .kernels.workload import Workload as Workload
+from .models.loaded import load_model as load_model
 from .models.tuning import tune_model as tune_model
 from .pool import MapResult as MapResult
 from .pool import PopenPoolExecutor as PopenPoolExecutor

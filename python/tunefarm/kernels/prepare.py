@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from tunefarm.kernels.input_recipe import code_hash, with_recipe
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
 from tunefarm.kernels.workload import Analysis, Workload, call_with_known
+from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
@@ -38,6 +40,8 @@ class Task:
     blobs: Blobs = field(repr=False)
     imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
     former_target: targets.Target | None = None  # The default before features counted, where that differs.
+    # Gives a configuration's job its constants in the form that it takes them.
+    packer: Callable[[Config, Job], Job] | None = field(default=None, repr=False)
 
 
 def prepare(

@@ -20,6 +20,7 @@ class Account:
     tuner: Tuner
     weight: int
     baseline_seconds: float | None  # None if that could not be timed.
+    profiled_seconds: float | None = None  # The baseline's time inside the whole model.
     recent_gain: float = 0.0  # The share of its time that its last round saved.
     retired: Stop | None = None
 
@@ -27,10 +28,12 @@ class Account:
     def cost(self) -> float | None:
         """The seconds that it now adds to the model's latency."""
         known = [each for each in (self.baseline_seconds, self.tuner.tally.best_seconds) if each]
+        if self.profiled_seconds and self.baseline_seconds:
+            return self.weight * self.profiled_seconds * min(known) / self.baseline_seconds
         return self.weight * min(known) if known else None
 
     def promise(self, largest_cost: float) -> float:
-        """The seconds that another round may save. Hope fades with trials, and a gain revives it."""
+        """The seconds that another round may save. That falls with its trials, and rises after a gain."""
         hope = ROUND_TRIALS / (ROUND_TRIALS + self.tuner.tally.trials)
         # One that has no time goes first, and then counts as the costliest, so that it cannot take all.
         cost = self.cost or (largest_cost if self.tuner.tally.trials else math.inf)

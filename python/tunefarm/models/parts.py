@@ -1,16 +1,11 @@
 """A model as the tuner holds it: plain data."""
 
-import pickle
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.kernels.spec import BuildSpec
-from tunefarm.kernels.tir.kernel import TirKernel
 from tunefarm.kernels.workload import Workload
+from tunefarm.models.kernel import ModelKernel
 from tunefarm.protocol.requests import Problem
-from tunefarm.records.results import Config
 from tunefarm.tvm_api.targets import Target
 
 
@@ -18,37 +13,34 @@ from tunefarm.tvm_api.targets import Target
 class Part:
     """One distinct function of a model."""
 
-    names: tuple[str, ...]  # Of the functions that are equal to it.
+    name: str
     weight: int
+    constants: tuple[int, ...]  # The positions of its arguments that never change.
+    flops: float
     function: bytes = field(repr=False)
 
     @property
-    def workload(self) -> Workload:
-        return Workload(self.names[0], TirKernel(partial(_unpickled, self.function)))
+    def symbol(self) -> str:
+        return f"tunefarm_{self.name}"
+
+    def workload(self, *, with_rivals: bool = False) -> Workload:
+        return Workload(self.name, ModelKernel(self.function, self.constants, with_rivals=with_rivals))
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The configuration that is to replace some of a model's functions."""
+class Case:
+    """Inputs, and the outputs that they must give."""
 
-    names: tuple[str, ...]
-    spec: BuildSpec
-    config: Config
+    problem: Problem
+    blobs: Blobs = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Network:
-    """A model after fusion, compiled untuned, with seeded inputs and the outputs that they must give."""
+    """A model after the passes. `reference` names what gave the answers of its cases."""
 
     target: Target
     parts: list[Part]
-    problem: Problem
-    blobs: Blobs = field(repr=False)
-    module: bytes = field(repr=False)
-    library: bytes = field(repr=False)
-
-
-def _unpickled(data: bytes) -> Any:
-    from tunefarm.tvm_api import compiler  # noqa: F401  Loads TVM the quick way, before pickle does.
-
-    return pickle.loads(data)
+    cases: list[Case]
+    reference: str
+    runs_here: bool

@@ -19,9 +19,10 @@ class TaskResult:
     name: str
     weight: int  # How many calls the model makes to it, or to its equals.
     baseline_seconds: float | None
-    tuning: TuneResult | None  # None if it could not be loaded.
+    tuning: TuneResult | None  # None if it was not loaded.
     applied: bool  # Its tuned schedule is in the compiled model.
     reason: str  # Why not, otherwise.
+    profiled_seconds: float | None = None  # One call inside the final model, if that can run on this machine.
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class ModelResult:
     trials: int  # Over all tasks, earlier runs' included.
     statuses: dict[str, int]
     errors: dict[int, int]
-    baseline: Latency  # The untuned model.
-    best: Latency  # With the tuned schedules. Its outputs matched the untuned model's.
+    baseline: Latency  # With every task at its analytic choice.
+    best: Latency  # With the tuned schedules.
     tasks: list[TaskResult]
     stopped: str  # trials, time, plateau, exhausted or failing
     log: str | None
     output: str | None
+    reference: str = ""  # What gave the outputs that the model's matched.
+    onnxruntime: Latency | None = None  # In the same rounds, where it is installed.
 
     @property
     def speedup(self) -> float:

@@ -1,34 +1,72 @@
-"""Runs the steps that load TVM's compiler in a worker."""
+"""Runs the steps that load TVM in workers."""
 
-import os
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from tunefarm.checking.arguments import blob_name
+from tunefarm.checking.check import Array, as_array
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.models.parts import Choice, Network
+from tunefarm.models.parts import Network, Part
+from tunefarm.models.sources import Source
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.protocol.job import Job
+from tunefarm.protocol.requests import Repacking
+from tunefarm.records.results import Config
+from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, TunefarmError
 from tunefarm.tvm_api.targets import Target
 
 COMPILE_TIMEOUT_SECONDS = 1800.0
+_held: list[Any] = []  # In the worker: its ModelCompiler.
 
 
-def load_network(model: str | bytes, sizes: dict[str, Any], target: Target, toolchain: Toolchain) -> Network:
-    """`model` is an ONNX file's path, or a pickled Relax module."""
-    given = os.path.abspath(model) if isinstance(model, str) else model
-    network: Network = _in_worker("load_network", given, sizes, target, toolchain)
-    return network
+class CompilerProcess(Closable):
+    """A ModelCompiler in a worker, which keeps the weights for the whole run."""
 
+    def __init__(self, toolchain: Toolchain, folder: Path) -> None:
+        self._worker = Worker(
+            preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT, initializer=_start, initargs=(toolchain, folder)
+        )
 
-def tuned_library(network: Network, choices: list[Choice], toolchain: Toolchain) -> bytes:
-    library: bytes = _in_worker("tuned_library", network.module, choices, network.target, toolchain)
-    return library
+    def load(self, source: Source, target: Target) -> Network:
+        network: Network = self._call("load", source, target)
+        return network
 
+    def compile(self, part: Part, config: Config | None = None) -> None:
+        self._call("compile", part.name, config)
 
-def _in_worker(step: str, *arguments: Any) -> Any:
-    with Worker(preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT) as worker:
+    def build(self, choices: Mapping[str, Config], path: Path) -> Path:
+        self._call("build", choices, path)
+        return path
+
+    def packed(self, part: Part, config: Config, arrays: Mapping[int, Array]) -> dict[int, Array]:
+        packed: dict[int, Array] = self._call("packed", part.name, config, arrays)
+        return packed
+
+    def with_packed_constants(self, part: Part, config: Config, job: Job) -> Job:
+        """A task's job, with its constants as the model would hold them."""
+        arguments = {position: job.problem.arguments[position] for position in part.constants}
+        arrays = {n: as_array(job.blobs[each.initial], each) for n, each in arguments.items() if each.initial}
+        blobs, repackings, layouts = dict(job.blobs), [], []
+        for position, packed in self.packed(part, config, arrays).items():
+            data = packed.tobytes()
+            blobs[name := blob_name(data)] = data
+            repackings.append(Repacking(index=position, shape=packed.shape, dtype=packed.dtype.name, blob=name))
+            layouts.append(_Packing(position, packed.shape, self, part, config))
+        program = msgspec.structs.replace(job.program, repackings=tuple(repackings))
+        return dataclasses.replace(job, program=program, blobs=blobs, layouts=tuple(layouts))
+
+    def close(self) -> None:
+        self._worker.close()
+
+    def _call(self, step: str, *arguments: Any) -> Any:
         try:
-            return worker.call(_compiler_step, step, *arguments, timeout=COMPILE_TIMEOUT_SECONDS)
+            return self._worker.call(_step, step, *arguments, timeout=COMPILE_TIMEOUT_SECONDS)
         except TaskTimeout:
             raise InputError(
                 f"The model was still compiling after {COMPILE_TIMEOUT_SECONDS:g} s. Tune it in pieces."
@@ -37,7 +75,23 @@ def _in_worker(step: str, *arguments: Any) -> Any:
             raise TunefarmError(f"The model ended the process that was compiling it. {error}") from None
 
 
-def _compiler_step(step: str, *arguments: Any) -> Any:
-    from tunefarm.models import compiling
+@dataclasses.dataclass(frozen=True)
+class _Packing:
+    index: int
+    shape: tuple[int, ...]
+    compiler: CompilerProcess
+    part: Part
+    config: Config
 
-    return getattr(compiling, step)(*arguments)
+    def repack(self, array: Array) -> Array:
+        return self.compiler.packed(self.part, self.config, {self.index: array})[self.index]
+
+
+def _start(toolchain: Toolchain, folder: Path) -> None:
+    from tunefarm.models.compiling import ModelCompiler
+
+    _held[:] = [ModelCompiler(toolchain, folder)]
+
+
+def _step(step: str, *arguments: Any) -> Any:
+    return getattr(_held[0], step)(*arguments)

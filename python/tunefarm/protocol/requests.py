@@ -63,6 +63,11 @@ class Repacking(_Data, frozen=True, kw_only=True):
     index: int
     shape: tuple[int, ...]
     blob: str
+    dtype: str = ""  # If that differs too.
+
+    def applied_to(self, argument: Argument) -> Argument:
+        dtype = self.dtype or argument.dtype
+        return msgspec.structs.replace(argument, shape=self.shape, initial=self.blob, dtype=dtype)
 
 
 class Program(_Data, frozen=True, kw_only=True):
@@ -86,10 +91,7 @@ class Program(_Data, frozen=True, kw_only=True):
         return {self.blob, *(repacking.blob for repacking in self.repackings)}
 
     def repacked(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
-        changed = {
-            each.index: msgspec.structs.replace(arguments[each.index], shape=each.shape, initial=each.blob)
-            for each in self.repackings
-        }
+        changed = {each.index: each.applied_to(arguments[each.index]) for each in self.repackings}
         return tuple(changed.get(index, argument) for index, argument in enumerate(arguments))
 
 

@@ -8,6 +8,7 @@ from tunefarm.records.naming import target_text, time_text
 from tunefarm.report.tables import counted, interval_text, table
 from tunefarm.support.text import printable
 
+_LEAST_ROWS = 12
 _ENDINGS = {
     "time": "The time ran out.",
     "plateau": "It stopped on a plateau.",
@@ -30,28 +31,38 @@ def network_json(result: ModelResult) -> dict[str, Any]:
         "stopped": result.stopped,
         "log": result.log,
         "output": result.output,
+        "reference": result.reference,
+        "onnxruntime": dataclasses.asdict(result.onnxruntime) if result.onnxruntime else None,
     }
 
 
 def network_text(result: ModelResult) -> str:
     counts = ", ".join(f"{count} {name.lower()}" for name, count in result.statuses.items() if count)
     applied = sum(task.applied for task in result.tasks)
-    header = ["calls", "trials", "untuned", "best", "task", "schedule"]
+    header = ["share", "in model", "calls", "trials", "untuned", "best", "task", "schedule"]
+    total = sum(task.weight * (task.profiled_seconds or 0) for task in result.tasks)
+    shown = [task for n, task in enumerate(result.tasks) if n < _LEAST_ROWS or task.tuning]
+    rest = len(result.tasks) - len(shown)
     lines = [
         f"{printable(result.model)}  ({target_text(result.target)})",
         f"{counted(result.trials, 'trial')}: {counts or 'none'}. {_ENDINGS.get(result.stopped, '')}".rstrip(),
         "",
-        table(header, [_row(task) for task in result.tasks], numeric=4),
+        table(header, [_row(task, total) for task in shown], numeric=6),
+        *([f"and {counted(rest, 'smaller task')}"] if rest else []),
         "",
         f"Untuned model: {_latency_text(result.baseline)}",
     ]
     if applied:
         lines.append(f"Tuned model: {_latency_text(result.best)}, {result.speedup:.3g} times as fast")
         lines.append(
-            f"Tuned schedules: {applied} of {counted(len(result.tasks), 'task')}. The outputs match."
+            f"Tuned schedules: {applied} of {counted(len(result.tasks), 'task')}."
         )
-    else:
-        lines.append("NO tuned schedule beat its untuned function, so the model is unchanged.")
+    elif result.trials:
+        lines.append("NO tuned schedule beat its analytic choice, so the model is the untuned one.")
+    if rival := result.onnxruntime:
+        ratio = rival.seconds / result.best.seconds
+        lines.append(f"onnxruntime: {_latency_text(rival)}; this model is {ratio:.3g} times as fast")
+    lines.append(f"The outputs match those of {printable(result.reference)}.")
     if lost := sum(task.tuning.farm_faults for task in result.tasks if task.tuning):
         lines.append(f"The farm lost {counted(lost, 'attempt')}. Run this again to measure them.")
     lines += [f"{label}: {path}" for label, path in (("Library", result.output), ("Log", result.log)) if path]
@@ -69,12 +80,16 @@ def _task_json(task: TaskResult) -> dict[str, Any]:
         "best": dataclasses.asdict(tuning.best) if tuning and tuning.best else None,
         "applied": task.applied,
         "reason": task.reason,
+        "profiled_seconds": task.profiled_seconds,
     }
 
 
-def _row(task: TaskResult) -> list[str]:
+def _row(task: TaskResult, total: float) -> list[str]:
     best = task.tuning.best if task.tuning else None
+    spent = task.weight * (task.profiled_seconds or 0)
     return [
+        f"{spent / total:.1%}" if spent else "",
+        time_text(spent) if spent else "",
         str(task.weight),
         str(task.tuning.trials if task.tuning else 0),
         time_text(task.baseline_seconds) if task.baseline_seconds else "",

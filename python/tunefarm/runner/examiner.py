@@ -149,7 +149,8 @@ def _repacked(inputs: InputSet, job: Job, blobs: dict[str, bytes]) -> InputSet:
     for layout in job.layouts:
         argument = arguments[layout.index]
         assert argument.initial is not None
-        data = layout.repack(as_array(blobs[argument.initial], argument)).tobytes()
+        packed = layout.repack(as_array(blobs[argument.initial], argument))
+        data = packed.tobytes()
         blobs[name := blob_name(data)] = data
-        arguments[layout.index] = msgspec.structs.replace(argument, shape=layout.shape, initial=name)
+        arguments[layout.index] = msgspec.structs.replace(argument, shape=layout.shape, dtype=packed.dtype.name, initial=name)
     return msgspec.structs.replace(inputs, arguments=tuple(arguments))

@@ -39,14 +39,14 @@ class Tuner:
         self.stopped = self._search.run(budget)
         return self.stopped
 
-    def finish(self) -> TuneResult:
+    def finish(self, *, confirm: bool = True) -> TuneResult:
         session, log = self.session, self.session.pipeline.journal.log
         if session.board.winner and not session.board.is_confirmed:
             self._report("confirming")
         lost = (
             self.stopped is Stop.FAILING and self.tally.farm_faults
         )  # The farm would lose these rounds too.
-        best = session.winner if lost else session.confirm()
+        best = session.winner if lost or not confirm else session.confirm()
         final = Tally()  # Confirmation may have revised trials, or added the untuned kernel's.
         for trial in session.trials.values():
             final.add(trial.result)

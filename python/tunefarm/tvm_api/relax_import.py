@@ -1,9 +1,8 @@
-"""From an ONNX file or a Relax module to Relax with fixed shapes. This runs in a worker."""
+"""From ONNX, PyTorch or Relax to Relax with fixed shapes. This runs in a worker."""
 
 import contextlib
 import io
 import numbers
-import pickle
 from collections.abc import Collection
 from typing import Any
 
@@ -14,30 +13,28 @@ from tunefarm.tvm_api.modules import tvm
 from tvm import relax  # After our own import of TVM, which is the quick one.
 
 
-def relax_module(model: str | bytes, sizes: dict[str, Any]) -> Any:
-    if isinstance(model, str):
-        return _from_onnx(model, sizes)
-    module = pickle.loads(model)
+def with_sizes(module: Any, sizes: dict[str, Any]) -> Any:
     functions = {str(name.name_hint): function for name, function in module.functions_items()}
     if not isinstance(main := functions.get("main"), relax.Function):
         raise InputError("The module has no Relax function named main. Tune a PrimFunc with tune().")
     symbols = {str(symbol.name) for symbol in relax.analysis.defined_symbolic_vars(main)}
     used = [str(extent) for each in main.params for extent in _extents(each) or ()]
     # Symbols that no input has are set by the data, and are not the caller's to give.
-    _require_sizes({name for name in symbols if any(name in extent for extent in used)}, sizes)
+    require_sizes({name for name in symbols if any(name in extent for extent in used)}, sizes)
     if sizes:
         bindings = {name: tvm.tirx.IntImm("int64", int(size)) for name, size in sizes.items()}
         module = relax.transform.BindSymbolicVars(bindings, "main")(module)
     return module
 
 
-def input_tensors(module: Any) -> list[tuple[str, tuple[int, ...]]]:
+def input_tensors(module: Any) -> list[tuple[str, str, tuple[int, ...]]]:
+    """The name, type and shape of each."""
     tensors = []
     for parameter in module["main"].params:
         extents = _extents(parameter)
         if extents is None or not all(isinstance(extent, tvm.tirx.IntImm) for extent in extents):
             raise InputError(f"The input {parameter.name!r} is not a tensor of fixed shape. Make it one.")
-        tensors.append((str(parameter.ty.dtype.dtype), tuple(map(int, extents))))
+        tensors.append((str(parameter.name), str(parameter.ty.dtype.dtype), tuple(map(int, extents))))
     return tensors
 
 
@@ -46,12 +43,12 @@ def _extents(parameter: Any) -> list[Any] | None:
     return None if extents is None else list(extents)
 
 
-def _require_sizes(dynamic: Collection[str], sizes: dict[str, Any]) -> None:
+def require_sizes(dynamic: Collection[str], sizes: dict[str, Any]) -> None:
     for name, size in sizes.items():
         if name not in dynamic:
             raise unknown_name("size", name, dynamic)
-        if not (isinstance(size, numbers.Integral) and int(size) > 0):
-            raise InputError(f"Size {name!r} takes a whole number above zero, not {size!r}.")
+        if not (isinstance(size, numbers.Integral) and int(size) >= 0):
+            raise InputError(f"Size {name!r} takes a whole number that is not negative, not {size!r}.")
     if unbound := sorted(set(dynamic).difference(sizes)):
         raise InputError(
             f"The model's inputs have dynamic dimensions: {', '.join(unbound)}. "
@@ -59,34 +56,35 @@ def _require_sizes(dynamic: Collection[str], sizes: dict[str, Any]) -> None:
         )
 
 
-def _from_onnx(path: str, sizes: dict[str, Any]) -> Any:
-    import onnx
-    from tvm.relax.frontend.onnx import from_onnx
+def onnx_operators() -> set[str]:
+    from tvm.relax.frontend.onnx import onnx_frontend
 
-    try:
-        model = onnx.load(path, format="protobuf")
-    except Exception as error:
-        raise InputError(f"Cannot read {path} as an ONNX model: {error}. Check the file.") from None
-    if not model.graph.output:
-        raise InputError(f"{path} holds no ONNX graph with an output. Check the file.")
-    weights = {each.name for each in model.graph.initializer}
-    shapes = {
-        each.name: [
-            dimension.dim_value if dimension.dim_value > 0 else dimension.dim_param or f"{each.name}_{axis}"
-            for axis, dimension in enumerate(each.type.tensor_type.shape.dim)
-        ]
-        for each in model.graph.input
-        if each.name not in weights and each.type.tensor_type.HasField("shape")
-    }
-    _require_sizes({n for shape in shapes.values() for n in shape if isinstance(n, str)}, sizes)
-    fixed = {name: [int(sizes.get(n, n)) for n in shape] for name, shape in shapes.items()}
+    return {*onnx_frontend._get_convert_map(), "If"}
+
+
+def from_onnx(model: Any, shapes: dict[str, list[int]], path: str) -> Any:
+    from tvm.relax.frontend.onnx import onnx_frontend
+
+    # TVM would take the version of whichever domain comes first.
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 1)
+    importer = onnx_frontend.ONNXGraphImporter(shapes, "float32", sanitize=False)
     # When an operator fails to convert, TVM prints its name, and raises an error without it.
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
-            return from_onnx(model, shape_dict=fixed)
+            return importer.from_onnx(model.graph, opset)
         except Exception as error:
-            operator = printed.getvalue().partition(", with inputs")[0].strip()[-200:]
-            cause = ": ".join(filter(None, [operator, str(error).strip()[:500] or type(error).__name__]))
-            raise InputError(
-                f"TVM cannot import {path}. {cause.rstrip('.')}. Export the model without that operator."
-            ) from None
+            raise _refusal(path, printed.getvalue().partition(", with inputs")[0].strip()[-200:], error) from None
+
+
+def from_torch(program: Any, name: str) -> Any:
+    from tvm.relax.frontend.torch import from_exported_program
+
+    try:
+        return from_exported_program(program, unwrap_unit_return_tuple=True)
+    except Exception as error:
+        raise _refusal(name, "", error) from None
+
+
+def _refusal(name: str, operator: str, error: Exception) -> InputError:
+    cause = ": ".join(filter(None, [operator, str(error).strip()[:500] or type(error).__name__]))
+    return InputError(f"TVM cannot import {name}. {cause.rstrip('.')}. Export the model without that operator.")

@@ -5,7 +5,6 @@ import os
 import statistics
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from tunefarm.tvm_api.libraries import ffi, function, load_library
 
 NATIVE = Path(__file__).with_name("native")
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}  # DLPack's numbers.
-_POOLED_ALLOCATOR = 2
 L2_SIZE_ATTRIBUTE = 13  # TVM's kL2CacheSizeBytes.
 
 
@@ -26,16 +24,6 @@ def load() -> None:
 def load_module(path: str | os.PathLike[str]) -> Any:
     """A shared library, whose functions are found by `library[name]`."""
     return ffi().load_module(os.fspath(path))
-
-
-def load_model(path: str | os.PathLike[str]) -> Callable[..., Any]:
-    """A compiled model's main function, which takes and returns tensors on the CPU."""
-    executable = load_module(path)
-    machine = executable["vm_load_executable"]()
-    machine["vm_initialization"](DEVICE_TYPES["cpu"], 0, _POOLED_ALLOCATOR)
-    main = partial(machine["main"])
-    vars(main)["keep_loaded"] = (executable, machine)  # The function does not hold its machine.
-    return main
 
 
 def cpu() -> Any:

@@ -27,10 +27,10 @@ def _option(text: str, metavar: str | None = None) -> Any:
 
 def tune(
     workload: Annotated[
-        str, typer.Argument(help="A workload file, an ONNX model, or a built-in such as matmul.")
+        str, typer.Argument(help="A workload file, a model (.onnx or .pt2), or a built-in such as matmul.")
     ],
-    trials: Annotated[int | None, _option("Stop at this many, counting the log's. Default: 128.")] = None,
-    time: Annotated[float | None, _option("Stop after searching for this long.", "S")] = None,
+    trials: Annotated[int | None, _option("Stop at this many, counting the log's. Default: 128, but none for a model.")] = None,
+    time: Annotated[float | None, _option("Stop searching after this long. For a model, the whole command ends by then.", "S")] = None,
     plateau: Annotated[int | None, _option("Stop after this many trials with no gain.")] = None,
     size: Annotated[
         list[str] | None, _option("Set a size; may be repeated. n=33,70 tunes both.", "NAME=VALUE")
@@ -68,6 +68,7 @@ def tune(
     cross_compiler: Annotated[str | None, _option("The C compiler for another architecture.")] = None,
     dask: Annotated[str | None, _option("Build on this Dask cluster.", "ADDRESS")] = None,
     output: Annotated[Path | None, _option("For a model: write the compiled library here.")] = None,
+    inputs: Annotated[Path | None, _option("For a model: check it on these arrays too.", "FILE.npz")] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -77,9 +78,11 @@ def tune(
     require_positive(**{"--run-timeout": run_timeout, "--build-timeout": build_timeout})
     # XGBoost imports scikit-learn wherever that is installed: seconds, for a part that we never use.
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
-    is_model = workload.lower().endswith(".onnx")
+    is_model = workload.lower().endswith((".onnx", ".pt2"))
     if output and not is_model:
-        raise InputError("--output is for ONNX models. For a kernel, run tunefarm export on the log.")
+        raise InputError("--output is for ONNX models and .pt2 files. For a kernel, run tunefarm export on the log.")
+    if inputs and not is_model:
+        raise InputError("--inputs is for models. A workload file gives its own with inputs=.")
     log = log or Path(f"{Path(workload).stem}.jsonl")
     try:
         with ExitStack() as stack:
@@ -118,7 +121,7 @@ def tune(
                 "progress": stack.enter_context(ProgressDisplay()),
             }
             summary, text, failure = (
-                _model(workload, output, options | {"sizes": parse_sizes(size)})
+                _model(workload, output, options | {"sizes": parse_sizes(size), "example_inputs": inputs})
                 if is_model
                 else _kernel(workload, parse_size_lists(size), options)
             )

@@ -1,0 +1,57 @@
+"""A function of a model as a kernel whose weights are packed once, before it is timed."""
+
+import pickle
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tunefarm.kernels.tir import generated
+from tunefarm.kernels.tir.kernel import TirKernel
+from tunefarm.kernels.tir.space import ScheduleSpace
+from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.kernels.workload import Analysis, Plan, Spec
+from tunefarm.records.results import Config
+
+if TYPE_CHECKING:
+    from tunefarm.schedules.spaces import Match
+
+
+class ModelKernel(TirKernel):
+    """Its baseline is the analytic choice. MetaSchedule's space joins ours only `with_rivals`."""
+
+    def __init__(self, function: bytes, constants: tuple[int, ...], *, with_rivals: bool = False) -> None:
+        super().__init__(partial(_unpickled, function))
+        self._function, self._constants, self._with_rivals = function, constants, with_rivals
+
+    def analyse(self, spec: Spec) -> Analysis:
+        analysis = super().analyse(spec)
+        if not (isinstance(space := analysis.space, ScheduleSpace) and space.generated):
+            return analysis
+        space = space if self._with_rivals else ScheduleSpace([], space.generated, space.first)
+        return replace(analysis, identity=(analysis.identity, self._constants), space=space, baseline=space.first)
+
+    def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
+        from tunefarm.kernels.tir import building
+
+        if not (self._constants and generated.is_generated(config)):
+            return super().plan(spec, config, toolchain)
+        # The program is of no use without its packed weights, so the log keeps only its knobs.
+        return building.plan(generated.generate(self._match(spec), config), spec.target, toolchain, {})
+
+    def _match(self, spec: Spec) -> "Match | None":
+        return space_of(self._function, self._constants, msgspec.json.encode(spec.target))
+
+
+@lru_cache(maxsize=64)
+def space_of(function: bytes, constants: tuple[int, ...], target: bytes) -> "Match | None":
+    from tunefarm.schedules.spaces import match
+
+    return match(_unpickled(function), msgspec.json.decode(target), constants)
+
+
+def _unpickled(data: bytes) -> Any:
+    from tunefarm.tvm_api import compiler  # noqa: F401  Loads TVM the quick way, before pickle does.
+
+    return pickle.loads(data)

@@ -1,0 +1,130 @@
+"""A model's tasks in one pipeline, searched within one budget and reported as one."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from tunefarm.models.allocation import ROUND_TRIALS, TRIVIAL_SHARE, Account, spend, trials_of
+from tunefarm.models.parts import Network, Part
+from tunefarm.models.results import TaskResult
+from tunefarm.models.worker import CompilerProcess
+from tunefarm.records.results import Config
+from tunefarm.search.loop import Budget, Stop
+from tunefarm.search.planner import SearchPlanner
+from tunefarm.search.results import Progress
+from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.timing.rules import RESOLUTION
+from tunefarm.tvm_api.targets import Target
+
+_LOADING_SHARE = 0.3  # Of the time that is left, beyond which no further task is loaded.
+_CONFIRMING_SHARE = 0.2  # Of the search's time, at most.
+_CONFIRMING_SECONDS = 2.5  # What one task's confirmation usually takes.
+
+
+class ModelSearch:
+    """`deadline` is when the command must end. It may be moved forward to leave time for later stages."""
+
+    def __init__(self, name: str, planner: SearchPlanner, trials: int | None, plateau: int | None, deadline: float) -> None:
+        self._name, self._planner, self._trials, self._plateau = name, planner, trials, plateau
+        self.deadline = deadline
+        self._profile: Mapping[str, float] = {}
+        self._parts: list[Part] = []
+        self._accounts: dict[Part, Account] = {}
+        self._reasons: dict[Part, str] = {}  # Why it has no account.
+        self._began, self._trials_at_start = monotonic(), 0
+
+    def admit(
+        self,
+        network: Network,
+        profile: Mapping[str, float],
+        compiler: CompilerProcess,
+        target: Target,
+        *,
+        with_rivals: bool,
+        warm: bool,
+    ) -> None:
+        """Loads the costliest tasks that the budget can reach, and those that the log has results for."""
+        pipeline = self._planner.pipeline
+        costs = {part: part.weight * profile.get(part.name, part.flops) for part in network.parts}
+        self._profile, self._parts = profile, sorted(costs, key=lambda part: -costs[part])
+        log = pipeline.journal.log
+        logged = {each.name for each in log.workloads()} if log and log.path.exists() else set()
+        room = math.inf if self._trials is None or (warm and self._trials) else self._trials / ROUND_TRIALS
+        until = monotonic() + _LOADING_SHARE * (self.deadline - monotonic())
+        tasks = {}
+        for part in self._parts:
+            if part.name not in logged and not warm and costs[part] < TRIVIAL_SHARE * max(costs.values()):
+                self._reasons[part] = "too small to matter"
+            elif part.name not in logged and (len(tasks) >= room or monotonic() > until):
+                self._reasons[part] = "the budget ran out"
+            else:
+                self.report("loading tasks")
+                try:
+                    task = pipeline.load(part.workload(with_rivals=with_rivals), target=target)
+                    tasks[part] = replace(task, packer=partial(compiler.with_packed_constants, part))
+                except InputError as error:  # Such as a function whose shapes depend on the data.
+                    self._reasons[part] = str(error)
+        tuners = self._planner.tuners(list(tasks.values()), lambda each: self.report(each.stage)) if tasks else []
+        for part, tuner in zip(tasks, tuners, strict=True):
+            self.report("loading tasks")
+            self._accounts[part] = Account(tuner, part.weight, tuner.session.untuned_seconds(), profile.get(part.name))
+
+    def search(self) -> str:
+        accounts, pipeline = list(self._accounts.values()), self._planner.pipeline
+        self._began, self._trials_at_start = monotonic(), trials_of(accounts)
+        left = self.deadline - monotonic()
+        left -= min(_CONFIRMING_SECONDS * len(accounts), _CONFIRMING_SHARE * left)
+        if self._trials == 0 or left <= 0:
+            return (Stop.TRIALS if self._trials == 0 else Stop.TIME).value
+        budget = Budget(self._trials, left if math.isfinite(left) else None, self._plateau)
+        return spend(accounts, budget, max(pipeline.builder.n_parallel, pipeline.runner.n_parallel)).value
+
+    def finish(self) -> tuple[list[TaskResult], dict[str, Config]]:
+        """The tasks, costliest first, and the configurations that beat their analytic ones."""
+        tasks, choices = [], {}
+        for part in self._parts:
+            task = TaskResult(part.name, part.weight, None, None, False, self._reasons.get(part, ""))
+            if account := self._accounts.get(part):
+                result = account.tuner.finish(confirm=monotonic() < self.deadline)
+                untuned, best, reason = result.baseline_seconds or account.baseline_seconds, result.best, ""
+                is_other = best and best.config != account.tuner.task.baseline
+                if best and is_other and (untuned is None or best.seconds < untuned * (1 - RESOLUTION)):
+                    choices[part.name] = best.config
+                elif best:
+                    reason = "no faster than untuned"
+                elif result.trials or result.farm_faults:
+                    reason = result.diagnosis or "no candidate succeeded"
+                else:
+                    reason = "the budget ran out"
+                task = TaskResult(part.name, part.weight, untuned, result, not reason, reason)
+            tasks.append(task)
+        tried = [each.tuning for each in tasks if each.tuning and (each.tuning.trials or each.tuning.farm_faults)]
+        if tried and not any(result.best for result in tried):
+            causes = [result.diagnosis for result in tried] + [kind.message for kind in tried[0].failures]
+            raise TunefarmError(f"No candidate of any task succeeded. {next(filter(None, causes), '')}")
+        return tasks, choices
+
+    @property
+    def statuses(self) -> dict[str, int]:
+        total: Counter[str] = Counter()
+        for account in self._accounts.values():
+            total.update(account.tuner.tally.statuses)
+        return dict(total)
+
+    def report(self, stage: str) -> None:
+        if not self._accounts:
+            self._planner.progress(Progress(self._name, stage))
+            return
+        trials, elapsed = trials_of(list(self._accounts.values())), monotonic() - self._began
+        estimates = [self.deadline - monotonic()] if math.isfinite(self.deadline) else []
+        if self._trials and trials > self._trials_at_start:
+            estimates.append((self._trials - trials) * elapsed / (trials - self._trials_at_start))
+        left = max(min(estimates), 0) if estimates else None
+        latency = sum(
+            (self._accounts[each].cost or 0) if each in self._accounts else each.weight * self._profile.get(each.name, 0)
+            for each in self._parts
+        )
+        self._planner.progress(Progress(self._name, stage, trials, self._trials, self.statuses, latency, left))
