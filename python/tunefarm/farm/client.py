@@ -4,7 +4,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from tunefarm.farm.wire import Code, ProtocolError
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import SetupError
 
+T = TypeVar("T")
 _POLL_SECONDS = 0.05
 
 
@@ -58,8 +59,7 @@ class TrackerClient(Closable):
                 return msgspec.convert(self._ask([Code.STATUS])[1], FarmStatus)
             return FarmStatus.of_summary(self._ask([Code.SUMMARY])[1])
 
-        status: FarmStatus = self._connected(ask)
-        return status
+        return self._connected(ask)
 
     def lease(
         self,
@@ -69,13 +69,14 @@ class TrackerClient(Closable):
         priority: int = 1,
         client: str = "",
         cancelled: Callable[[], bool] = lambda: False,
+        avoid: frozenset[str] = frozenset(),
     ) -> Lease | None:
-        """A device, or None if none came in time or `cancelled()` turned true."""
+        """A device, or None if none came in time or `cancelled()` turned true. Only ours heeds `avoid`."""
 
         def ask() -> Lease | None:
             message: list[object] = [Code.REQUEST, key, client, priority]
             if self._extended:
-                message = [Code.LEASE, wire.LeaseRequest(key, priority, client, max(wait_seconds, 0))]
+                message = [Code.LEASE, wire.LeaseRequest(key, priority, client, max(wait_seconds, 0), avoid)]
             try:
                 # Ours expires the request itself, which cannot cross with a grant as hanging up can.
                 reply = self._ask(message, wait_seconds + (1.0 if self._extended else 0.1), cancelled)
@@ -84,12 +85,13 @@ class TrackerClient(Closable):
                 return None
             return msgspec.convert(reply[1], Lease) if reply[0] == wire.SUCCESS else None
 
-        lease: Lease | None = self._connected(ask)
-        return lease
+        return self._connected(ask)
 
-    def report(self, address: str, *, failure: str | None = None, measured: int = 0) -> None:
+    def report(
+        self, address: str, *, failure: str | None = None, measured: int = 0, failed_control: bool = False
+    ) -> None:
         """Tells the tracker how a device did. A stock tracker has no use for it."""
-        report = wire.Report(address, failure and failure[:1000], measured)
+        report = wire.Report(address, failure and failure[:1000], measured, failed_control)
         self._connected(lambda: self._extended and self._ask([Code.REPORT, report]))
 
     def close(self) -> None:
@@ -97,7 +99,7 @@ class TrackerClient(Closable):
             self._socket.close()
             self._socket = None
 
-    def _connected(self, action: Callable[[], Any]) -> Any:
+    def _connected(self, action: Callable[[], T]) -> T:
         try:
             if self._socket is not None:
                 try:

@@ -86,7 +86,9 @@ class ModelCompiler:
             for name, part in self._parts.items():
                 config = choices.get(part.name)
                 objects[part] = self.compile(part.name, config)
-                replacements[name] = relax_graph.Replacement(part.symbol, partial(self.pack, part.name, config))
+                replacements[name] = relax_graph.Replacement(
+                    part.symbol, partial(self.pack, part.name, config)
+                )
             module = relax_graph.with_replacements(self._module, replacements)
             every = relax_graph.compile_objects(module, self._target, Path(folder))
             every += [each for own in objects.values() for each in own]
@@ -122,7 +124,9 @@ class ModelCompiler:
             return function
         if config is None or generated.is_generated(config):
             return generated.generate(space, config or {})["main"]
-        return scheduling.Scheduler(compiler.as_module(function), self._target, None).apply(config).mod["main"]
+        return (
+            scheduling.Scheduler(compiler.as_module(function), self._target, None).apply(config).mod["main"]
+        )
 
     def _cases(
         self, model: Imported, graph: Graph | None, signature: Signature, examples: list[list[Array]]
@@ -182,7 +186,9 @@ def _parts(module: Any) -> dict[str, Part]:
     for name in calls:
         constants = tuple(sorted(set.intersection(*calls[name])))
         groups = by_hash[compiler.program_hash(normalised(functions[name])), constants]
-        if equals := next((each for each in groups if same_function(functions[each[0]], functions[name])), None):
+        if equals := next(
+            (each for each in groups if same_function(functions[each[0]], functions[name])), None
+        ):
             equals.append(name)
         else:
             groups.append([name])
@@ -191,6 +197,8 @@ def _parts(module: Any) -> dict[str, Part]:
         for names in groups:
             function = normalised(functions[names[0]])
             flops = estimate_flops(compiler.as_module(function)) or 0.0
-            part = Part(names[0], sum(len(calls[each]) for each in names), constants, flops, pickle.dumps(function))
+            part = Part(
+                names[0], sum(len(calls[each]) for each in names), constants, flops, pickle.dumps(function)
+            )
             parts.update(dict.fromkeys(names, part))
     return parts

@@ -14,10 +14,16 @@ from tunefarm.models.signature import Input
 from tunefarm.tvm_api.relax_nodes import Graph, Node
 
 # Each element may be off by this share of its own size, plus that of the output's root mean square.
-TOLERANCES = {"float32": 5e-4, "float16": 2e-2, "bfloat16": 8e-2, "quantized": 0.2}
+TOLERANCES = {
+    "float32": 5e-4,
+    "float16": 2e-2,
+    "bfloat16": 8e-2,
+}
+# A value at the edge between two steps falls either way, and each later quantization magnifies that.
+_PER_QUANTIZATION, _MOST_TOLERANCE = 0.15, 1.0
 _LOOKUPS = ("take", "gather_elements", "gather_nd", "index_tensor")
-_KEEPS_VALUES = ("reshape", "permute_dims", "astype", "where", "strided_slice", "concat", "broadcast_to")
-_KEEPS_VALUES += ("item", "split", "stack", "tile", "add", "clip", "minimum", "maximum")  # type: ignore[assignment]
+_KEEPS_VALUES = {"reshape", "permute_dims", "astype", "where", "strided_slice", "concat", "broadcast_to"}
+_KEEPS_VALUES |= {"item", "split", "stack", "tile", "add", "clip", "minimum", "maximum"}
 
 
 def index_bounds(graph: Graph) -> dict[int, int]:
@@ -43,12 +49,11 @@ def index_bounds(graph: Graph) -> dict[int, int]:
 
 
 def tolerance_of(graph: Graph | None, outputs: Sequence[Array]) -> float:
-    """By the coarsest rounding in the model. One rounding that falls the other way spreads to all outputs."""
+    """By the coarsest rounding in the model."""
     nodes = graph.nodes() if graph else []
     kinds = {node.dtype for node in nodes} | {each.dtype.name for each in outputs} | {"float32"}
-    if any(node.op == "quantize" for node in nodes):
-        kinds.add("quantized")
-    return max(TOLERANCES.get(kind, 0) for kind in kinds)
+    quantizing = _PER_QUANTIZATION * sum(node.op == "quantize" for node in nodes) ** 0.5
+    return float(max(min(quantizing, _MOST_TOLERANCE), *(TOLERANCES.get(kind, 0) for kind in kinds)))
 
 
 def drawn_inputs(
@@ -60,7 +65,9 @@ def drawn_inputs(
     """
     rng = np.random.default_rng(INPUT_SEED)
     masks = [
-        n for n, each in enumerate(inputs) if n not in bounds and (not is_inexact(each.dtype) or "mask" in each.name.lower())
+        n
+        for n, each in enumerate(inputs)
+        if n not in bounds and (not is_inexact(each.dtype) or "mask" in each.name.lower())
     ]
     reals = [n for n in range(len(inputs)) if n not in bounds and n not in masks]
     sets = []
@@ -83,7 +90,9 @@ def drawn_inputs(
 
 
 def _mask(tensor: Input, rng: np.random.Generator, *, padded: bool) -> Array:
-    if tensor.dtype in ("uint8", "int8") and "mask" not in tensor.name.lower():  # Pixels, or quantized values.
+    if (
+        tensor.dtype in ("uint8", "int8") and "mask" not in tensor.name.lower()
+    ):  # Pixels, or quantized values.
         return rng.integers(0, 256, tensor.shape).astype(tensor.dtype)
     if not padded or not tensor.shape or tensor.shape[-1] < 2:
         return np.ones(tensor.shape, numpy_dtype(tensor.dtype))
@@ -105,9 +114,11 @@ def described(
     arguments = [Argument(role="input", dtype=n.dtype.name, shape=n.shape, initial=stored(n)) for n in inputs]
     for each in outputs:
         argument = Argument(role="returned", dtype=each.dtype.name, shape=each.shape, expected=stored(each))
-        is_rounded = each.itemsize == 1 and each.dtype != bool and tolerance == TOLERANCES["quantized"]
+        is_rounded = each.itemsize == 1 and each.dtype != bool and tolerance >= _PER_QUANTIZATION
         if is_inexact(each.dtype.name):
-            argument = msgspec.structs.replace(argument, rtol=tolerance, atol=tolerance * _size(widened(each)))
+            argument = msgspec.structs.replace(
+                argument, rtol=tolerance, atol=tolerance * _size(widened(each))
+            )
         elif is_rounded and each.size:
             argument = msgspec.structs.replace(argument, atol=max(tolerance * float(each.std()), 1.0))
         arguments.append(argument)

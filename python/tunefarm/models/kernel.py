@@ -1,5 +1,6 @@
 """A function of a model as a kernel whose weights are packed once, before it is timed."""
 
+import logging
 import pickle
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -17,6 +18,8 @@ from tunefarm.records.results import Config
 if TYPE_CHECKING:
     from tunefarm.schedules.spaces import Match
 
+_logger = logging.getLogger("tunefarm")
+
 
 class ModelKernel(TirKernel):
     """Its baseline is the analytic choice. MetaSchedule's space joins ours only `with_rivals`."""
@@ -30,7 +33,9 @@ class ModelKernel(TirKernel):
         if not (isinstance(space := analysis.space, ScheduleSpace) and space.generated):
             return analysis
         space = space if self._with_rivals else ScheduleSpace([], space.generated, space.first)
-        return replace(analysis, identity=(analysis.identity, self._constants), space=space, baseline=space.first)
+        return replace(
+            analysis, identity=(analysis.identity, self._constants), space=space, baseline=space.first
+        )
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building
@@ -48,7 +53,11 @@ class ModelKernel(TirKernel):
 def space_of(function: bytes, constants: tuple[int, ...], target: bytes) -> "Match | None":
     from tunefarm.schedules.spaces import match
 
-    return match(_unpickled(function), msgspec.json.decode(target), constants)
+    try:
+        return match(_unpickled(function), msgspec.json.decode(target), constants)
+    except Exception as error:  # The function still has MetaSchedule's space, and its plain loops.
+        _logger.warning("The generators failed on a function (%s: %s).", type(error).__name__, error)
+        return None
 
 
 def _unpickled(data: bytes) -> Any:

@@ -43,7 +43,9 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         raise InputError(f"{path} does not name its inputs. Tune it again, or use TVM's VirtualMachine.")
     signature = msgspec.json.decode(note, type=Signature)
     if lacking := signature.lacking_features():
-        raise SetupError(f"{path} needs a CPU with {', '.join(lacking)}. Tune it for this one, with --target.")
+        raise SetupError(
+            f"{path} needs a CPU with {', '.join(lacking)}. Tune it for this one, with --target."
+        )
     use_threads(signature.threads)
     return Model(loaded, signature)
 

@@ -26,11 +26,15 @@ def expanded(node: Any, schema: Any, opset: int, types: list[Any]) -> list[Any]:
         return _integer_convolution(node, types)
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         return []
-    inputs = [helper.make_value_info(name, kind) for name, kind in zip(node.input, types, strict=True) if name]
+    inputs = [
+        helper.make_value_info(name, kind) for name, kind in zip(node.input, types, strict=True) if name
+    ]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "one", list({each.name: each for each in inputs}.values()), outputs)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
-    inlined = onnx.inliner.inline_selected_functions(model, [("", node.op_type)], inline_schema_functions=True)
+    inlined = onnx.inliner.inline_selected_functions(
+        model, [("", node.op_type)], inline_schema_functions=True
+    )
     parts, outer = list(inlined.graph.node), {"", *node.input, *node.output}
     for names in (names for part in parts for names in (part.input, part.output)):
         names[:] = [name if name in outer else f"{node.output[0]}/{name}" for name in names]
@@ -69,7 +73,9 @@ def _integer_convolution(node: Any, types: list[Any]) -> list[Any]:
     operands = [parts.add("Cast", name, to=onnx.TensorProto.INT32) for name in node.input[:2]]
     for n in (n for n in (0, 1) if zeros[n]):
         shape = [-1, *[1] * (len(types[1].tensor_type.shape.dim) - 1)] if n else [1]
-        extents = parts.add("Constant", value=helper.make_tensor("", onnx.TensorProto.INT64, [len(shape)], shape))
+        extents = parts.add(
+            "Constant", value=helper.make_tensor("", onnx.TensorProto.INT64, [len(shape)], shape)
+        )
         zero = parts.add("Reshape", parts.add("Cast", zeros[n], to=onnx.TensorProto.INT32), extents)
         operands[n] = parts.add("Sub", operands[n], zero)
     parts.add("Conv", *operands)

@@ -59,7 +59,10 @@ def _needed(nodes: list[Any], wanted: set[str]) -> list[Any]:
 class _Folder:
     def __init__(self, model: Any, supported: Collection[str]) -> None:
         self._imports, self._supported = list(model.opset_import), supported
-        self._opsets = {each.domain.removeprefix("ai.onnx") if each.domain == "ai.onnx" else each.domain: each.version for each in self._imports}
+        self._opsets = {
+            each.domain.removeprefix("ai.onnx") if each.domain == "ai.onnx" else each.domain: each.version
+            for each in self._imports
+        }
         self.known: dict[str, Any] = {}
         self.types: dict[str, Any] = {}
 
@@ -94,7 +97,11 @@ class _Folder:
 
     def _schema(self, node: Any) -> Any:
         version = self._opsets.get(node.domain, 1)
-        return onnx.defs.get_schema(node.op_type, version, node.domain) if onnx.defs.has(node.op_type, version, node.domain) else None
+        return (
+            onnx.defs.get_schema(node.op_type, version, node.domain)
+            if onnx.defs.has(node.op_type, version, node.domain)
+            else None
+        )
 
     def _expanded(self, node: Any) -> list[Any]:
         types = [self.types.get(name, onnx.TypeProto()) for name in node.input]
@@ -102,7 +109,11 @@ class _Folder:
 
     def _shape(self, name: str) -> list[int] | None:
         kind = self.types[name].tensor_type if name in self.types else None
-        if kind is None or not kind.HasField("shape") or not all(n.HasField("dim_value") for n in kind.shape.dim):
+        if (
+            kind is None
+            or not kind.HasField("shape")
+            or not all(n.HasField("dim_value") for n in kind.shape.dim)
+        ):
             return None
         return [each.dim_value for each in kind.shape.dim]
 
@@ -110,10 +121,18 @@ class _Folder:
         names = list(filter(None, node.input))
         if (schema := self._schema(node)) is None or not all(name in self.types for name in names):
             return
-        small = {n: self.known[n] for n in names if n in self.known and math.prod(self.known[n].dims) <= _MOST_INFERRED_FROM}
+        small = {
+            n: self.known[n]
+            for n in names
+            if n in self.known and math.prod(self.known[n].dims) <= _MOST_INFERRED_FROM
+        }
         try:
             types = {name: self.types[name] for name in names}
-            self.types.update(onnx.shape_inference.infer_node_outputs(schema, node, types, small, opset_imports=self._imports))
+            self.types.update(
+                onnx.shape_inference.infer_node_outputs(
+                    schema, node, types, small, opset_imports=self._imports
+                )
+            )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return  # The importer says what is wrong, or knows better.
 
@@ -137,7 +156,9 @@ class _Folder:
 
     def _tensor(self, name: str, value: Any) -> Any:
         kind = self.types[name].tensor_type.elem_type if name in self.types else 0
-        return numpy_helper.from_array(np.asarray(value, helper.tensor_dtype_to_np_dtype(kind) if kind else None), name)
+        return numpy_helper.from_array(
+            np.asarray(value, helper.tensor_dtype_to_np_dtype(kind) if kind else None), name
+        )
 
     def _is_foldable(self, node: Any, names: list[str]) -> bool:
         if any(word in node.op_type for word in _NEVER_FOLDED) or len(_reads(node)) > len(node.input):

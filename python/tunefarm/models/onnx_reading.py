@@ -26,7 +26,9 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any] | None]
         model = onnx.inliner.inline_local_functions(model)
     weights = {each.name for each in model.graph.initializer}
     shapes = _shapes([each for each in model.graph.input if each.name not in weights], source)
-    module = relax_import.from_onnx(with_static_parts_folded(model, shapes, relax_import.onnx_operators()), shapes, source.path)
+    module = relax_import.from_onnx(
+        with_static_parts_folded(model, shapes, relax_import.onnx_operators()), shapes, source.path
+    )
     is_installed = importlib.util.find_spec("onnxruntime") is not None
     reference = partial(under_onnxruntime, source.path, exact=True) if is_installed else None
     return module, list(shapes), "onnxruntime", reference
@@ -49,7 +51,9 @@ def _shapes(inputs: list[Any], source: Source) -> dict[str, list[int]]:
             shapes[each.name] = list(example.shape)
             continue
         shapes[each.name] = [
-            size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or f"{each.name}_{axis}"
+            size.dim_value
+            if size.HasField("dim_value") and size.dim_value >= 0
+            else size.dim_param or f"{each.name}_{axis}"
             for axis, size in enumerate(kind.shape.dim)
         ]
         pairs = zip(shapes[each.name], () if example is None else example.shape, strict=False)

@@ -21,7 +21,10 @@ def profiles(network: Network, libraries: Sequence[Path], seconds: float) -> lis
     arrays = [as_array(blobs[each.initial], each) for each in problem.arguments if each.initial]
     cores = split_cores(problem.threads)[1]
     environment = WORKER_ENVIRONMENT | {"TVM_NUM_THREADS": str(problem.threads)}
-    with CoreLease(cores, problem.threads) as lease, Worker(env=environment, cores=lease.cores or cores) as worker:
+    with (
+        CoreLease(cores, problem.threads) as lease,
+        Worker(env=environment, cores=lease.cores or cores) as worker,
+    ):
         spent = worker.call(_profiles, libraries, arrays, seconds)
     return [{part.name: each.get(part.symbol, 0.0) / part.weight for part in network.parts} for each in spent]
 

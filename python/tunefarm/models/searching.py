@@ -27,7 +27,9 @@ _CONFIRMING_SECONDS = 2.5  # What one task's confirmation usually takes.
 class ModelSearch:
     """`deadline` is when the command must end. It may be moved forward to leave time for later stages."""
 
-    def __init__(self, name: str, planner: SearchPlanner, trials: int | None, plateau: int | None, deadline: float) -> None:
+    def __init__(
+        self, name: str, planner: SearchPlanner, trials: int | None, plateau: int | None, deadline: float
+    ) -> None:
         self._name, self._planner, self._trials, self._plateau = name, planner, trials, plateau
         self.deadline = deadline
         self._profile: Mapping[str, float] = {}
@@ -67,10 +69,14 @@ class ModelSearch:
                     tasks[part] = replace(task, packer=partial(compiler.with_packed_constants, part))
                 except InputError as error:  # Such as a function whose shapes depend on the data.
                     self._reasons[part] = str(error)
-        tuners = self._planner.tuners(list(tasks.values()), lambda each: self.report(each.stage)) if tasks else []
+        tuners = (
+            self._planner.tuners(list(tasks.values()), lambda each: self.report(each.stage)) if tasks else []
+        )
         for part, tuner in zip(tasks, tuners, strict=True):
             self.report("loading tasks")
-            self._accounts[part] = Account(tuner, part.weight, tuner.session.untuned_seconds(), profile.get(part.name))
+            self._accounts[part] = Account(
+                tuner, part.weight, tuner.session.untuned_seconds(), profile.get(part.name)
+            )
 
     def search(self) -> str:
         accounts, pipeline = list(self._accounts.values()), self._planner.pipeline
@@ -101,7 +107,9 @@ class ModelSearch:
                     reason = "the budget ran out"
                 task = TaskResult(part.name, part.weight, untuned, result, not reason, reason)
             tasks.append(task)
-        tried = [each.tuning for each in tasks if each.tuning and (each.tuning.trials or each.tuning.farm_faults)]
+        tried = [
+            each.tuning for each in tasks if each.tuning and (each.tuning.trials or each.tuning.farm_faults)
+        ]
         if tried and not any(result.best for result in tried):
             causes = [result.diagnosis for result in tried] + [kind.message for kind in tried[0].failures]
             raise TunefarmError(f"No candidate of any task succeeded. {next(filter(None, causes), '')}")
@@ -124,7 +132,11 @@ class ModelSearch:
             estimates.append((self._trials - trials) * elapsed / (trials - self._trials_at_start))
         left = max(min(estimates), 0) if estimates else None
         latency = sum(
-            (self._accounts[each].cost or 0) if each in self._accounts else each.weight * self._profile.get(each.name, 0)
+            (self._accounts[each].cost or 0)
+            if each in self._accounts
+            else each.weight * self._profile.get(each.name, 0)
             for each in self._parts
         )
-        self._planner.progress(Progress(self._name, stage, trials, self._trials, self.statuses, latency, left))
+        self._planner.progress(
+            Progress(self._name, stage, trials, self._trials, self.statuses, latency, left)
+        )

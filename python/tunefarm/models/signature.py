@@ -19,10 +19,14 @@ class Input(msgspec.Struct, frozen=True):
     shape: tuple[int, ...]
 
     def checked(self, given: Any) -> Array:
-        is_number = type(given) in (bool, int, float) and np.can_cast(type(given), numpy_dtype(self.dtype), "same_kind")
+        is_number = type(given) in (bool, int, float) and np.can_cast(
+            type(given), numpy_dtype(self.dtype), "same_kind"
+        )
         array = np.asarray(given, numpy_dtype(self.dtype) if is_number else None)
         if array.dtype != numpy_dtype(self.dtype):
-            raise InputError(f"The input {self.name!r} takes {self.dtype}, not {array.dtype}. Convert it with astype.")
+            raise InputError(
+                f"The input {self.name!r} takes {self.dtype}, not {array.dtype}. Convert it with astype."
+            )
         if array.shape != self.shape:
             raise InputError(
                 f"The input {self.name!r} takes the shape {self.shape}, not {array.shape}. "
@@ -52,5 +56,7 @@ class Signature(msgspec.Struct, frozen=True):
                 raise unknown_name("input", name, names)
         given.update(named)
         if missing := [name for name in names if name not in given]:
-            raise InputError(f"These inputs of the model are missing: {', '.join(missing)}. Give each by name.")
+            raise InputError(
+                f"These inputs of the model are missing: {', '.join(missing)}. Give each by name."
+            )
         return [each.checked(given[each.name]) for each in self.inputs]

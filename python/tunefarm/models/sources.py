@@ -70,7 +70,9 @@ def _examples(given: Any) -> dict[str, Array] | list[Array] | None:
             with np.lib.npyio.NpzFile(os.fspath(given)) as archive:
                 return {name: archive[name] for name in archive.files}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f"Cannot read the inputs in {given}: {error}. Write them with numpy.savez.") from None
+            raise InputError(
+                f"Cannot read the inputs in {given}: {error}. Write them with numpy.savez."
+            ) from None
     if isinstance(given, Mapping):
         return {name: as_numpy(each) for name, each in given.items()}
     return [as_numpy(each) for each in (given if isinstance(given, list | tuple) else [given])]
@@ -78,7 +80,9 @@ def _examples(given: Any) -> dict[str, Array] | list[Array] | None:
 
 def _exported(torch: Any, module: Any, examples: Any) -> Any:
     if examples is None:
-        raise InputError("A PyTorch module needs inputs to be traced with: tune_model(module, example_inputs=(x,)).")
+        raise InputError(
+            "A PyTorch module needs inputs to be traced with: tune_model(module, example_inputs=(x,))."
+        )
     given = _examples(examples) if isinstance(examples, str | os.PathLike) else examples
 
     def tensor(value: Any) -> Any:

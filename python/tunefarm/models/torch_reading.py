@@ -18,7 +18,9 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
         program = torch.export.load(source.path)
     except Exception as error:
         cause = str(error).strip()[:300]
-        raise InputError(f"Cannot read {source.path}: {cause.rstrip('.')}. Write it with torch.export.save.") from None
+        raise InputError(
+            f"Cannot read {source.path}: {cause.rstrip('.')}. Write it with torch.export.save."
+        ) from None
     if program.example_inputs is None:
         raise InputError(f"{source.path} holds no example inputs. Export it again, and keep them.")
     module = program.module()
@@ -36,8 +38,12 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
 
         def forward(self, *tensors: Any) -> Any:
             given = dict(zip(places, tensors, strict=True))
-            ordered, named = pytree.tree_unflatten([given.get(n, each) for n, each in enumerate(leaves)], nesting)
-            return tuple(each for each in pytree.tree_leaves(self.inner(*ordered, **named)) if each is not None)
+            ordered, named = pytree.tree_unflatten(
+                [given.get(n, each) for n, each in enumerate(leaves)], nesting
+            )
+            return tuple(
+                each for each in pytree.tree_leaves(self.inner(*ordered, **named)) if each is not None
+            )
 
     def run(*arrays: Array) -> list[Array]:
         with torch.no_grad():
@@ -46,9 +52,17 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
     flat = OnTensors()
     examples = [leaves[n].detach() for n in places]
     shapes = _shapes([placeholders[n].meta["val"].shape for n in places], names, examples, source)
-    sized = [_tensor(np.resize(as_numpy(each), shape), each) for each, shape in zip(examples, shapes, strict=True)]
+    sized = [
+        _tensor(np.resize(as_numpy(each), shape), each) for each, shape in zip(examples, shapes, strict=True)
+    ]
     fixed = torch.export.export(flat, tuple(sized))
-    return relax_import.from_torch(fixed, source.name), names, "PyTorch", lambda: run, [list(map(as_numpy, sized))]
+    return (
+        relax_import.from_torch(fixed, source.name),
+        names,
+        "PyTorch",
+        lambda: run,
+        [list(map(as_numpy, sized))],
+    )
 
 
 def _tensor(array: Array, like: Any) -> Any:

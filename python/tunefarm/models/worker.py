@@ -56,7 +56,9 @@ class CompilerProcess(Closable):
         for position, packed in self.packed(part, config, arrays).items():
             data = packed.tobytes()
             blobs[name := blob_name(data)] = data
-            repackings.append(Repacking(index=position, shape=packed.shape, dtype=packed.dtype.name, blob=name))
+            repackings.append(
+                Repacking(index=position, shape=packed.shape, dtype=packed.dtype.name, blob=name)
+            )
             layouts.append(_Packing(position, packed.shape, self, part, config))
         program = msgspec.structs.replace(job.program, repackings=tuple(repackings))
         return dataclasses.replace(job, program=program, blobs=blobs, layouts=tuple(layouts))

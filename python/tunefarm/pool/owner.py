@@ -1,6 +1,7 @@
 """What both kinds of worker are: the owner of at most one process at a time."""
 
 import threading
+from collections.abc import Callable
 
 from tunefarm.pool import checks
 from tunefarm.pool.child import Child
@@ -38,6 +39,14 @@ class ProcessOwner(Closable):
             self._child.end()
             self._child = None
 
+    def _if_idle(self, action: Callable[[], object]) -> None:
+        """Does nothing while another thread is in a call."""
+        if self._calling.acquire(blocking=False):
+            try:
+                action()
+            finally:
+                self._calling.release()
+
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("This worker has been closed. Make a new one.")
@@ -45,3 +54,9 @@ class ProcessOwner(Closable):
     def _pause(self, paused: bool) -> None:
         if (child := self._child) is not None:
             child.pause(paused)
+
+    def _pass_on_output(self) -> None:
+        """Reads what an idle process has written."""
+        with self._calling:
+            if self._child is not None:
+                self._child.take_output()

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 # A process in an uninterruptible system call outlives SIGKILL, so no wait for a death is longer than this.
+_EXITING_FLAG = 0x4  # PF_EXITING, in the flags of /proc/PID/stat.
 DEATH_WAIT_SECONDS = 5.0
 
 _PR_SET_PDEATHSIG = 1
@@ -125,17 +126,17 @@ def kill_tree(pid: int) -> None:
     if pid <= 1 or pid == os.getpid():
         raise ValueError(f"kill_tree needs the id of another process, not {pid}.")
     deadline = time.monotonic() + DEATH_WAIT_SECONDS
-    doomed: set[int] = set()
+    targets: set[int] = set()
     fresh = {pid}
     try:
         while fresh and time.monotonic() < deadline:
-            doomed |= fresh
+            targets |= fresh
             send_signal(fresh, signals.SIGSTOP)
             stats = _stats(_all_pids() - {os.getpid()})
-            fresh = _beneath(doomed, stats) | {p for p, stat in stats.items() if stat.session in doomed}
-            fresh -= doomed
+            fresh = _beneath(targets, stats) | {p for p, stat in stats.items() if stat.session in targets}
+            fresh -= targets
     finally:
-        _kill_and_wait(doomed | fresh, deadline)
+        _kill_and_wait(targets | fresh, deadline)
 
 
 def kill_session(leader: int) -> None:
@@ -154,6 +155,15 @@ def kill_descendants(pid: int) -> None:
         if not running:
             return
         _kill_and_wait(running, deadline)
+
+
+def reap_children() -> list[tuple[int, int]]:
+    """The id and wait status of each child that has ended."""
+    reaped = []
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            reaped.append(child)
+    return reaped
 
 
 def kernel_oom_kills() -> int:
@@ -193,3 +203,13 @@ class ProcessTree:
         # Proportional sizes take milliseconds to read, so they only settle the doubtful case.
         shares = (_field(_read(f"/proc/{pid}/smaps_rollup"), b"\nPss:") or 0 for pid in sizes)
         return sum(shares) * 1024 > limit_bytes
+
+
+def is_exiting(pid: int) -> bool:
+    """Whether the kernel has begun to end the process, which it does before it closes its files."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            flags = int(file.read().rpartition(b")")[2].split()[6])
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    return bool(flags & _EXITING_FLAG)

@@ -1,5 +1,6 @@
 """The report: one HTML file with no script and nothing to fetch."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from importlib import resources
@@ -9,6 +10,7 @@ import msgspec
 
 from tunefarm._version import __version__
 from tunefarm.records import naming
+from tunefarm.records.code import has_code, knobs_of
 from tunefarm.records.lines import Confirmation, Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target, time_text
@@ -16,7 +18,7 @@ from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.queries import Best, Summary, group_failures
 from tunefarm.report import analysis, plots
 from tunefarm.report.markup import Markup, element, table
-from tunefarm.report.tables import config_text, counted, failure_text, interval_text
+from tunefarm.report.tables import config_text, counted, failure_text, interval_text, summary_counts
 from tunefarm.search.evaluation import held_out_scores, pairwise_accuracy
 from tunefarm.support.files import whole_file
 
@@ -93,23 +95,16 @@ def write_report(
 
 
 def _is_report(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with open(path, "rb") as file:
-            head = file.read(1024)
-    except OSError:
-        return False
+    head = b""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                head = file.read(1024)
     return head.startswith(b"<!doctype html>") and _TITLE.encode() in head
 
 
 def _banner(name: str, summary: Summary) -> Markup:
-    facts = [f"{summary.format} log", counted(summary.records, "record")]
-    facts.append(counted(len(summary.workloads), "workload"))
-    if summary.farm_faults:
-        facts.append(counted(summary.farm_faults, "farm fault"))
-    if summary.skipped:
-        facts.append(f"{counted(summary.skipped, 'damaged line')} skipped")
+    facts = [f"{summary.format} log", *summary_counts(summary)]
     return element("header", element("h1", name), element("p", " \N{MIDDLE DOT} ".join(facts)))
 
 
@@ -224,7 +219,11 @@ def _failures(trials: list[Trial]) -> Markup:
     for group in group_failures(trials):
         result = group.example.result
         example = "\n".join(
-            [config_text(group.example.config), result.error_msg[:2000], result.output[-2000:]]
+            [
+                config_text(group.example.config, group.example.name),
+                result.error_msg[:2000],
+                result.output[-2000:],
+            ]
         )
         cause = element("details", element("summary", failure_text(group)), element("pre", example.strip()))
         rows.append([cause, _number(f"{group.count:,}"), _bar(group.count / len(trials), "failed")])
@@ -256,7 +255,9 @@ def _top(top: Sequence[Best]) -> Markup:
     for rank, best in enumerate(top, 1):
         config = best.trial.config
         changed = {name: value for name, value in config.items() if rank == 1 or first.get(name) != value}
-        changed |= {name: "(unset)" for name in first if name not in config}
+        changed |= {
+            name: "(unset)" for name in knobs_of(first) if name not in config and not has_code(config)
+        }
         status = "tied" if best.tied and rank > 1 else "confirmed" if best.confirmed else ""
         rows.append(
             [
@@ -264,7 +265,7 @@ def _top(top: Sequence[Best]) -> Markup:
                 _number(time_text(best.seconds)),
                 _number(interval_text(_spread(best))) if _spread(best) else "",
                 element("span", status, class_="badge") if status else "",
-                element("code", config_text(changed) or "(the same knobs)"),
+                element("code", config_text(changed, best.trial.name) or "(the same knobs)"),
             ]
         )
     header = ["Rank", "Time", "Interval", "Status", "Knobs (after the first, those that differ from it)"]

@@ -18,22 +18,8 @@ _ENDINGS = {
 
 
 def network_json(result: ModelResult) -> dict[str, Any]:
-    return {
-        "model": result.model,
-        "target": target_text(result.target),
-        "trials": result.trials,
-        "statuses": result.statuses,
-        "errors": result.errors,
-        "baseline": dataclasses.asdict(result.baseline),
-        "best": dataclasses.asdict(result.best),
-        "speedup": result.speedup,
-        "tasks": [_task_json(task) for task in result.tasks],
-        "stopped": result.stopped,
-        "log": result.log,
-        "output": result.output,
-        "reference": result.reference,
-        "onnxruntime": dataclasses.asdict(result.onnxruntime) if result.onnxruntime else None,
-    }
+    named = {"target": target_text(result.target), "tasks": [_task_json(task) for task in result.tasks]}
+    return {**dataclasses.asdict(result), **named, "speedup": result.speedup}
 
 
 def network_text(result: ModelResult) -> str:
@@ -54,9 +40,7 @@ def network_text(result: ModelResult) -> str:
     ]
     if applied:
         lines.append(f"Tuned model: {_latency_text(result.best)}, {result.speedup:.3g} times as fast")
-        lines.append(
-            f"Tuned schedules: {applied} of {counted(len(result.tasks), 'task')}."
-        )
+        lines.append(f"Tuned schedules: {applied} of {counted(len(result.tasks), 'task')}.")
     elif result.trials:
         lines.append("NO tuned schedule beat its analytic choice, so the model is the untuned one.")
     if rival := result.onnxruntime:

@@ -90,7 +90,9 @@ def with_note(module: Any, name: str, note: bytes) -> Any:
 
 def compile_kernel(function: Any, symbol: str, target: targets.Target, folder: Path) -> list[Path]:
     named = function.with_attr("global_symbol", symbol).without_attr("tirx.is_entry_func")
-    return compiler.objects_of(tvm.tirx.build(tvm.IRModule({symbol: named}), tvm.target.Target(target)), folder)
+    return compiler.objects_of(
+        tvm.tirx.build(tvm.IRModule({symbol: named}), tvm.target.Target(target)), folder
+    )
 
 
 def compile_objects(module: Any, target: targets.Target, folder: Path) -> list[Path]:

@@ -73,7 +73,9 @@ def from_onnx(model: Any, shapes: dict[str, list[int]], path: str) -> Any:
         try:
             return importer.from_onnx(model.graph, opset)
         except Exception as error:
-            raise _refusal(path, printed.getvalue().partition(", with inputs")[0].strip()[-200:], error) from None
+            raise _refusal(
+                path, printed.getvalue().partition(", with inputs")[0].strip()[-200:], error
+            ) from None
 
 
 def from_torch(program: Any, name: str) -> Any:
@@ -87,4 +89,6 @@ def from_torch(program: Any, name: str) -> Any:
 
 def _refusal(name: str, operator: str, error: Exception) -> InputError:
     cause = ": ".join(filter(None, [operator, str(error).strip()[:500] or type(error).__name__]))
-    return InputError(f"TVM cannot import {name}. {cause.rstrip('.')}. Export the model without that operator.")
+    return InputError(
+        f"TVM cannot import {name}. {cause.rstrip('.')}. Export the model without that operator."
+    )

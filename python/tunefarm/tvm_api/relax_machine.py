@@ -77,4 +77,6 @@ def use_threads(count: int) -> None:
 
 
 def _empty(shape: Sequence[int], dtype: str) -> Any:
-    return function("runtime.TVMTensorAllocWithScope")(ffi().Shape(shape), ffi().dtype(dtype), runtime.cpu(), None)
+    return function("runtime.TVMTensorAllocWithScope")(
+        ffi().Shape(shape), ffi().dtype(dtype), runtime.cpu(), None
+    )

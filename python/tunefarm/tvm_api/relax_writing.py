@@ -30,7 +30,9 @@ class Group:
 
 def write_module(graph: Graph, groups: Sequence[Group], original: Any) -> Any:
     """`original` has the TIR functions that the graph calls."""
-    builder = relax.BlockBuilder(tvm.IRModule({original.get_global_var(name): f for name, f in by_name(original).items()}))
+    builder = relax.BlockBuilder(
+        tvm.IRModule({original.get_global_var(name): f for name, f in by_name(original).items()})
+    )
     values = {node: _variable(node.attrs["name"], node) for node in graph.inputs}
     functions: dict[str, Any] = {}
 
@@ -72,7 +74,9 @@ def evaluate(node: Node) -> Array | None:
         with builder.dataflow():
             result = builder.emit_output(_call(builder, node, [as_constant(n.data) for n in node.inputs]))
         builder.emit_func_output(result)
-    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(builder.get()))["main"].body
+    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(builder.get()))[
+        "main"
+    ].body
     found = folded.blocks[-1].bindings[-1].value if folded.blocks else folded.body
     return found.value.numpy() if isinstance(found, tvm.ir.GenericConst) else None
 

@@ -48,7 +48,7 @@ def test_the_key_covers_headers_flags_knobs_and_compiler(rig, tmp_path):
 
 def test_two_builders_share_a_cache_at_once(rig, tmp_path):
     task = load_task(EXAMPLES / "double.py")
-    inputs = [MeasureInput(task, {"TILE": tile}) for tile in (2, 3, 2, 3)]
+    inputs = [MeasureInput(task, {"TILE": tile}) for tile in (12, 13, 12, 13)]
     with (
         LocalBuilder(cache_dir=tmp_path) as one,
         LocalBuilder(cache_dir=tmp_path) as two,
@@ -109,7 +109,7 @@ def test_a_kernel_may_share_its_name_with_the_c_library(rig, tmp_path):
 
 
 def test_a_broken_set_up_raises(rig, tmp_path, monkeypatch):
-    inputs = [MeasureInput(load_task(EXAMPLES / "double.py"), {"TILE": 4})]
+    inputs = [MeasureInput(load_task(EXAMPLES / "double.py"), {"TILE": 14})]
     with (
         LocalBuilder(cache_dir=write(tmp_path / "file", "")) as builder,
         pytest.raises(SetupError, match="TUNEFARM_CACHE_DIR"),
@@ -121,7 +121,7 @@ def test_a_broken_set_up_raises(rig, tmp_path, monkeypatch):
 
 
 def test_an_artifact_that_has_gone_is_no_fault_of_the_candidate(rig):
-    inputs = [MeasureInput(load_task(EXAMPLES / "double.py"), {"TILE": 5})]
+    inputs = [MeasureInput(load_task(EXAMPLES / "double.py"), {"TILE": 15})]
     builds = rig.builder.build(inputs)
     Path(builds[0].filename).unlink()
     assert rig.runner.run(inputs, builds)[0].farm_fault

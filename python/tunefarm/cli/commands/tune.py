@@ -8,15 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tunefarm.cli.options import (
-    ConfigOption,
-    JsonOption,
-    emit_json,
-    parse_size_lists,
-    parse_sizes,
-    say,
-    warn,
-)
+from tunefarm.cli.options import JsonOption, emit_json, parse_size_lists, parse_sizes, say, warn
 from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_builder, open_runner
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 
@@ -29,8 +21,13 @@ def tune(
     workload: Annotated[
         str, typer.Argument(help="A workload file, a model (.onnx or .pt2), or a built-in such as matmul.")
     ],
-    trials: Annotated[int | None, _option("Stop at this many, counting the log's. Default: 128, but none for a model.")] = None,
-    time: Annotated[float | None, _option("Stop searching after this long. For a model, the whole command ends by then.", "S")] = None,
+    trials: Annotated[
+        int | None, _option("Stop at this many, counting the log's. Default: 128, but none for a model.")
+    ] = None,
+    time: Annotated[
+        float | None,
+        _option("Stop searching after this long. For a model, the whole command ends by then.", "S"),
+    ] = None,
     plateau: Annotated[int | None, _option("Stop after this many trials with no gain.")] = None,
     size: Annotated[
         list[str] | None, _option("Set a size; may be repeated. n=33,70 tunes both.", "NAME=VALUE")
@@ -69,7 +66,6 @@ def tune(
     dask: Annotated[str | None, _option("Build on this Dask cluster.", "ADDRESS")] = None,
     output: Annotated[Path | None, _option("For a model: write the compiled library here.")] = None,
     inputs: Annotated[Path | None, _option("For a model: check it on these arrays too.", "FILE.npz")] = None,
-    config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search for a workload's fastest configuration. The same command resumes an interrupted run."""
@@ -80,7 +76,9 @@ def tune(
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
     is_model = workload.lower().endswith((".onnx", ".pt2"))
     if output and not is_model:
-        raise InputError("--output is for ONNX models and .pt2 files. For a kernel, run tunefarm export on the log.")
+        raise InputError(
+            "--output is for ONNX models and .pt2 files. For a kernel, run tunefarm export on the log."
+        )
     if inputs and not is_model:
         raise InputError("--inputs is for models. A workload file gives its own with inputs=.")
     log = log or Path(f"{Path(workload).stem}.jsonl")

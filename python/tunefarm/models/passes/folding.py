@@ -41,5 +41,7 @@ def _value(node: Node, arrays: list[Any]) -> Any:
     if node.op == "broadcast_to":
         return np.broadcast_to(arrays[0], node.shape)
     if node.op == "take" and node.template is None:
-        return np.take(*arrays, axis=node.attrs["axis"], mode="clip" if node.attrs["mode"] == "clip" else "wrap")
+        return np.take(
+            *arrays, axis=node.attrs["axis"], mode="clip" if node.attrs["mode"] == "clip" else "wrap"
+        )
     return evaluate(node)

@@ -124,7 +124,9 @@ def _named(runs: list[list[Node]]) -> list[Group]:
             continue
         columns = zip(*(_outside(run) for run in (first, *others)), strict=True)
         inlined = [_is_number(each[0], first) and len({_bytes(n) for n in each}) == 1 for each in columns]
-        words = dict.fromkeys(node.op.removeprefix("nn.") for node in first if node.op not in ("reshape", "widen"))
+        words = dict.fromkeys(
+            node.op.removeprefix("nn.") for node in first if node.op not in ("reshape", "widen")
+        )
         stem = "_".join(list(words)[:4])
         name, counts[stem] = f"{stem}_{counts[stem] + 1}", counts[stem] + 1
         for run in (first, *others):

@@ -61,12 +61,16 @@ def with_extremes_in_one_pass(graph: Graph) -> Graph:
 
 def _quantized(node: Node) -> _Quantized | None:
     if node.op == "permute_dims" and (inner := _quantized(node.inputs[0])) and inner.scale:
-        full = (reshape(n, (1,) * (node.rank - n.rank) + n.shape) for n in (inner.values, inner.zero, inner.scale))
+        full = (
+            reshape(n, (1,) * (node.rank - n.rank) + n.shape) for n in (inner.values, inner.zero, inner.scale)
+        )
         return _Quantized(*(transpose(each, node.attrs["axes"]) for each in full))
     if node.op == "dequantize" and node.inputs[0].dtype in _BYTES:
         scale, zero = (along(each, node.attrs["axis"], node.rank) for each in node.inputs[1:])
         return _Quantized(node.inputs[0], cast(zero, "int32"), scale)
-    wide, zero = node.inputs if node.op == "subtract" and node.template is None else (node, constant(0, "int32"))
+    wide, zero = (
+        node.inputs if node.op == "subtract" and node.template is None else (node, constant(0, "int32"))
+    )
     if wide.op == "astype" and wide.dtype == "int32" and wide.inputs[0].dtype in _BYTES:
         return _Quantized(wide.inputs[0], _evaluated(zero)) if wide.shape == node.shape else None
     return None
@@ -85,7 +89,7 @@ def _widened(operand: _Quantized, *, centred: bool = True) -> Node:
     values, zero = operand.values, operand.zero
     if centred and values.is_constant and zero.is_constant:
         exact = values.data.astype("int16") - zero.data.astype("int16")
-        if -128 <= exact.min() and exact.max() <= 127:
+        if exact.min() >= -128 and exact.max() <= 127:
             values, centred = constant(exact, "int8"), False
     wide = Node("widen", (values,), values.shape, "int32")
     return simplified(elementwise("subtract", wide, zero)) if centred else wide
@@ -117,10 +121,13 @@ def _matmul(node: Node, a: _Quantized, b: _Quantized) -> Node | None:
 def _convolution(node: Node, a: _Quantized, b: _Quantized) -> Node | None:
     spatial, zero = node.rank - 2, number(a.zero)
     is_usual = node.attrs["data_layout"][:2] == "NC" and node.attrs["kernel_layout"][:2] == "OI"
-    if zero is None or not (is_usual and b.values.is_constant and b.zero.is_constant and a.scale and b.scale):
+    if not is_usual or any(_varies(a, -n) or _varies(b, -n) for n in range(1, node.rank)):
         return None
-    if a.scale.size > 1 or b.values.shape[1] < _LEAST_DEPTH or any(_varies(b, -n) for n in range(1, node.rank)):
+    if a.scale and b.values.shape[1] < _LEAST_DEPTH:
         return None
+    scales = [a.scale, b.scale and along(reshape(b.scale, (b.scale.size,)), 1, node.rank)]
+    if zero is None or not (b.values.is_constant and b.zero.is_constant):
+        return _finished(node, replace(node.on(_widened(a), _widened(b)), dtype="int32"), scales)
     values, padding = a.values, node.attrs["padding"]
     if zero and any(padding):  # What stands for 0.0 is the zero point.
         widths = [0] * 4 + [padding[side * spatial + axis] for axis in range(spatial) for side in (0, 1)]
@@ -130,5 +137,4 @@ def _convolution(node: Node, a: _Quantized, b: _Quantized) -> Node | None:
     image = _widened(replace(a, values=values), centred=False)
     sums = replace(node.on(image, _widened(b), padding=padding), dtype="int32")
     totals = constant(np.reshape(b.values.data - b.zero.data, (node.shape[1], -1)).sum(1), "int32")
-    scale = along(reshape(b.scale, (b.scale.size,)), 1, node.rank)
-    return _finished(node, _less_zero(sums, a.zero, along(totals, 1, node.rank)), [a.scale, scale])
+    return _finished(node, _less_zero(sums, a.zero, along(totals, 1, node.rank)), scales)

@@ -60,7 +60,9 @@ def _convolution(node: Node) -> Node:
     given = [node.attrs[name] for name in ("data_layout", "kernel_layout", "out_layout")]
     if any(len(layout) != node.rank for layout in given):
         return node
-    x, weights, out = ([new.index(axis) for axis in old] for old, new in zip(given, (image, kernel, image), strict=True))
+    x, weights, out = (
+        [new.index(axis) for axis in old] for old, new in zip(given, (image, kernel, image), strict=True)
+    )
     inputs = _undone(node.inputs[0], x), _undone(node.inputs[1], weights)
     layouts = {"data_layout": image, "kernel_layout": kernel, "out_layout": image}
     return transpose(node.on(*inputs, shape=_before(node.shape, out), **layouts), out)
@@ -97,7 +99,9 @@ def _reduction(node: Node, axes: Axes) -> Node:
     if node.attrs["axis"] == []:
         return node
     kept = [1 if axis in reduced else extent for axis, extent in enumerate(x.shape)]
-    inner = node.on(x.inputs[0], shape=_before(kept, axes), axis=sorted(axes[n] for n in reduced), keepdims=True)
+    inner = node.on(
+        x.inputs[0], shape=_before(kept, axes), axis=sorted(axes[n] for n in reduced), keepdims=True
+    )
     return with_channels_last(Node("reshape", (transpose(inner, axes),), node.shape, node.dtype))
 
 

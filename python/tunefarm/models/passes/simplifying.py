@@ -99,10 +99,16 @@ def _take(node: Node) -> Node:
     if node.template is not None:
         return node
     table, index = node.inputs
-    if (position := number(index)) is not None and node.attrs["axis"] is not None and node.attrs["mode"] == "fast":
+    if (
+        (position := number(index)) is not None
+        and node.attrs["axis"] is not None
+        and node.attrs["mode"] == "fast"
+    ):
         axis = node.attrs["axis"] % table.rank
         starts = [int(position) % table.shape[axis] * (n == axis) for n in range(table.rank)]
-        return reshape(block(table, starts, [1 if n == axis else e for n, e in enumerate(table.shape)]), node.shape)
+        return reshape(
+            block(table, starts, [1 if n == axis else e for n, e in enumerate(table.shape)]), node.shape
+        )
     return node.on(table, index, mode="clip") if node.attrs["mode"] == "fast" else node
 
 
@@ -137,7 +143,9 @@ _RULES: dict[str, Callable[[Node], Node]] = {
     **dict.fromkeys(("add", "subtract"), _with_neutral(0)),
     **dict.fromkeys(("multiply", "divide"), _with_neutral(1)),
     **dict.fromkeys(("sum", "max", "min"), _sum),
-    "broadcast_to": lambda node: reshape(node.inputs[0], node.shape) if node.inputs[0].size == node.size else node,
+    "broadcast_to": lambda node: (
+        reshape(node.inputs[0], node.shape) if node.inputs[0].size == node.size else node
+    ),
     "power": _power,
     "concat": _concat,
     "item": _item,

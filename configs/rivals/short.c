@@ -1,0 +1,3 @@
+void run(const float *x, float *y, int n) {
+  for (int i = 0; i < n - 1; i++) y[i] = x[i] * x[i];
+}
