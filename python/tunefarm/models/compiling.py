@@ -17,7 +17,7 @@ import numpy as np
 from tunefarm.checking.check import Array
 from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.tir.kernel import UNTUNED
-from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.kernels.toolchain import Toolchain, run_tool
 from tunefarm.models import exercising
 from tunefarm.models.importing import Imported, imported
 from tunefarm.models.kernel import space_of
@@ -44,7 +44,7 @@ PLAIN_TVM = "TVM's plain loops"
 
 
 class ModelCompiler:
-    """Each kernel is compiled once for each configuration, so a later library costs little more than a link."""
+    """Each kernel is compiled once for each configuration, so a later library costs little but a link."""
 
     def __init__(self, toolchain: Toolchain, folder: Path) -> None:
         self._toolchain, self._folder = toolchain, folder
@@ -90,7 +90,7 @@ class ModelCompiler:
                     part.symbol, partial(self.pack, part.name, config)
                 )
             module = relax_graph.with_replacements(self._module, replacements)
-            every = relax_graph.compile_objects(module, self._target, Path(folder))
+            every = relax_graph.compile_objects(module, self._target, Path(folder), self._assembled)
             every += [each for own in objects.values() for each in own]
             shutil.move(self._toolchain.link(every, self._target, Path(folder)), path)
 
@@ -114,6 +114,10 @@ class ModelCompiler:
         """Those of a part's constants that the configuration does not take as they are."""
         packed = {position: self.pack(name, config, position, each) for position, each in arrays.items()}
         return {position: each for position, each in packed.items() if each is not arrays[position]}
+
+    def _assembled(self, source: Path) -> Path:
+        run_tool(self._toolchain.compiler(self._target), "-c", source.name, cwd=source.parent)
+        return source.with_suffix(".o")
 
     def _space(self, part: Part) -> Match | None:
         return space_of(part.function, part.constants, msgspec.json.encode(self._target))

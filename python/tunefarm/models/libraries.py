@@ -60,7 +60,7 @@ class Libraries:
     def finish(
         self, tasks: list[TaskResult], choices: dict[str, Config]
     ) -> tuple[list[TaskResult], Path, dict[str, Latency]]:
-        """The tasks as they are in the library to keep, that library, and the times of the models that met."""
+        """The tasks as they are in the library to keep, that library, and the times of all that met."""
         tuned, profile, refused = self._tuned(choices)
         timed = self._timed(tuned)
         if "tuned" in timed and timed["tuned"].interval[0] > timed["untuned"].interval[1]:

@@ -19,6 +19,16 @@ from tunefarm.tvm_api.relax_writing import as_constant
 # isort: split
 from tvm import relax  # After our own import of TVM, which is the quick one.
 
+_EMPTY = "tunefarm_empty"
+_IMPORTS = """
+    .section .note.GNU-stack, "", %progbits
+    .section .rodata
+    .globl __tvm_ffi__library_bin
+    .balign 64
+__tvm_ffi__library_bin:
+    .incbin "imports.bin"
+"""
+
 
 @dataclass(frozen=True)
 class Replacement:
@@ -95,16 +105,29 @@ def compile_kernel(function: Any, symbol: str, target: targets.Target, folder: P
     )
 
 
-def compile_objects(module: Any, target: targets.Target, folder: Path) -> list[Path]:
+def compile_objects(
+    module: Any, target: targets.Target, folder: Path, assemble: Callable[[Path], Path]
+) -> list[Path]:
+    """`assemble` turns a file of assembly, in `folder`, into an object."""
     with tvm.target.Target(target):
         lowered = relax.get_pipeline("default")(module)
+    # With no TIR function at all, TVM would emit C in place of an object.
+    lowered[_EMPTY] = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0)).with_attr("global_symbol", _EMPTY)
     executable = relax.build(lowered, tvm.target.Target(target), relax_pipeline=None)
     if in_python := sorted(set(re.findall(r"relax\.run\.(\w+)", executable.as_text()))):
         raise InputError(
             f"TVM does not compile these operators, but runs them in Python: {', '.join(in_python)}. "
             "Export the model without them."
         )
-    return compiler.objects_of(executable.mod, folder)
+
+    def pack_imports(*_: object) -> Path:
+        """TVM's own way takes the weights through LLVM, which needs several times their memory."""
+        packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(executable.mod)
+        np.from_dlpack(packed).tofile(folder / "imports.bin")
+        (folder / "imports.s").write_text(_IMPORTS)
+        return assemble(folder / "imports.s")
+
+    return compiler.objects_of(executable.mod, folder, pack_imports)
 
 
 def runnable_here(module: Any) -> Callable[..., Any]:

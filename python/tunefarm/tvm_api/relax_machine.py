@@ -28,7 +28,7 @@ class Machine:
         self._tensors: list[Any] = []
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Every call must have the shapes and types of the first. TVM wants its own alignment, so it copies."""
+        """Every call has the shapes and types of the first. Inputs are copied, for TVM's alignment."""
         if not self._tensors:
             self._tensors = [_empty(each.shape, each.dtype.name) for each in arrays]
         for tensor, given in zip(self._tensors, arrays, strict=True):
