@@ -126,7 +126,8 @@ class Describer:
         runs = max(min(wanted, affordable - 1), 1 if floats else 2)
         summing = tolerance.Summing(terms, slack, checking.sums_narrowly)
         bounds = tolerance.derived_bounds(experiments, answers, summing, runs)
-        return self.arguments({index: self._derived(index, each, terms) for index, each in bounds.items()})
+        describe = self._derived if slack == 1 else self._bounded  # The user's own inputs check the check.
+        return self.arguments({index: describe(index, each, terms) for index, each in bounds.items()})
 
     def against_exact_answer(self, reference: Reference, answers: Answers) -> tuple[Argument, ...]:
         terms = self._checking.reduction_length or 1
@@ -169,16 +170,18 @@ class Describer:
             if found := next((each for each in tighter if not decoy_within(each)), None):
                 bounds, decoy = found, ""
         rtol, atol = _enclosing(bounds)
+        doubt = decoys.blindness(expected, self._inputs) or (decoy and f"{decoy} is within rounding of it")
+        return msgspec.structs.replace(self._bounded(index, bounds, terms), rtol=rtol, atol=atol, doubt=doubt)
+
+    def _bounded(self, index: int, bounds: Bounds, terms: int) -> Argument:
+        argument = self._plain(index, bounds.expected)
         kind = allowance_dtype(argument.dtype)
         return msgspec.structs.replace(
             argument,
-            expected=self._stored(expected),
+            expected=self._stored(bounds.expected),
             allowed=None if bounds.allowed is None else self._stored(np.asarray(bounds.allowed, kind)),
             other=None if bounds.other is None else self._stored(bounds.other),
-            rtol=rtol,
-            atol=atol,
             terms=terms,
-            doubt=decoys.blindness(expected, self._inputs) or (decoy and f"{decoy} is within rounding of it"),
         )
 
     def _stored(self, array: Array) -> str:

@@ -193,4 +193,4 @@ def _integer_bounds(
 def _sizes(values: Array) -> Array:
     """Magnitudes in double precision, with zero for what is not finite."""
     sizes = np.abs(values if values.dtype in (np.float64, np.complex128) else widened(values))
-    return np.asarray(np.where(np.isfinite(sizes), sizes, 0))
+    return np.asarray(sizes if np.isfinite(sizes.max(initial=0)) else np.where(np.isfinite(sizes), sizes, 0))

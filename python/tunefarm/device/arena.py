@@ -17,16 +17,18 @@ from tunefarm.protocol.requests import Problem, Program
 from tunefarm.records.status import Cause
 
 GUARD_BYTES = mmap.PAGESIZE
+ALIGNMENT = 64  # What TVM's tensors have, and its kernels assume.
+_HEAP_GAP_BYTES = 2 * ALIGNMENT  # The allocator's header and padding between two tensors.
 # No two neighbours alike, so that a stray copy or a constant is unlikely to match it.
 _GUARD = (np.arange(2 * GUARD_BYTES) * 37 % 251 + 1).astype(np.uint8)
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later.
 
 
 class Buffer:
-    """One tensor between two guard bands."""
+    """One tensor between two guard bands. It begins `shift` bytes into a page."""
 
-    def __init__(self, index: int, argument: Argument, blobs: Blobs) -> None:
-        self.index = index
+    def __init__(self, index: int, argument: Argument, blobs: Blobs, shift: int = 0) -> None:
+        self.index, self._shift = index, shift
         self.size = math.prod(argument.shape) * check.numpy_dtype(argument.dtype).itemsize
         self.hold(argument, blobs)
         self._allocate()
@@ -38,8 +40,8 @@ class Buffer:
         self._answer = check.Answer.of(argument, blobs) if argument.expected else None
 
     def _allocate(self) -> None:
-        self._memory = mmap.mmap(-1, self.size + 2 * GUARD_BYTES, mmap.MAP_SHARED)
-        self.guarded = np.frombuffer(self._memory, np.uint8)
+        self._memory = mmap.mmap(-1, self._shift + self.size + 2 * GUARD_BYTES, mmap.MAP_SHARED)
+        self.guarded = np.frombuffer(self._memory, np.uint8)[self._shift :]
         self._view(GUARD_BYTES)
 
     def _view(self, offset: int) -> None:
@@ -98,8 +100,19 @@ class Arena:
         self.buffers = buffers
 
     @classmethod
-    def allocate(cls, problem: Problem, blobs: Blobs) -> "Arena":
-        return cls.holding(problem, problem.arguments, blobs)
+    def allocate(cls, problem: Problem, blobs: Blobs, as_on_heap: bool = False) -> "Arena":
+        """An allocator gives large arrays pages of their own, or puts one after another on its heap.
+
+        A load stalls behind a store to the same place in another page, so speed can depend on which.
+        """
+        buffers, shift = {}, 0
+        for index, argument in enumerate(problem.arguments):
+            if argument.role != "scalar":
+                buffers[index] = Buffer(index, argument, blobs, shift if as_on_heap else 0)
+                shift = (
+                    (shift + buffers[index].size + _HEAP_GAP_BYTES) // ALIGNMENT * ALIGNMENT % mmap.PAGESIZE
+                )
+        return cls(problem, buffers)
 
     @classmethod
     def holding(

@@ -9,9 +9,9 @@ from itertools import cycle
 
 from tunefarm.checking.arguments import Blobs, InputSet
 from tunefarm.checking.check import wrong_answer
-from tunefarm.device.arena import Arena
+from tunefarm.device.arena import ALIGNMENT, Arena
 from tunefarm.device.backends.base import Backend, Probe
-from tunefarm.device.fences import ALIGNMENT, FencedBuffer, Placement
+from tunefarm.device.fences import FencedBuffer, Placement
 from tunefarm.protocol.requests import Check, Checked, Measured
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.status import Cause, MeasureErrorNo

@@ -1,13 +1,13 @@
 """Calling a kernel as a user's program will: on arrays from the allocator, and not on the shared arena."""
 
 import ctypes
+import mmap
 
 import numpy as np
 
 from tunefarm.checking.check import Array
 from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller, MovableCaller
-from tunefarm.device.fences import ALIGNMENT
 
 _libc = ctypes.CDLL(None)
 
@@ -20,7 +20,9 @@ class DeployedCaller:
         self._pairs: list[tuple[Array, Array]] = []
         for buffer in arena.buffers.values():
             # NumPy aligns less than TVM does, and asks for huge pages.
-            own = np.empty(buffer.size, np.uint8) if is_python else _like_a_tensor(buffer.size)
+            own = (
+                np.empty(buffer.size, np.uint8) if is_python else _like_a_tensor(buffer.size, buffer.address)
+            )
             self._pairs.append((buffer.data, own))
             buffer.move_into(own)
         caller.bind()
@@ -38,9 +40,13 @@ class DeployedCaller:
         return self._caller.time_calls(calls)
 
 
-def _like_a_tensor(size: int) -> Array:
-    """Allocated as TVM's runtime does it. It lasts as long as the process."""
-    address = ctypes.c_void_p()
-    if _libc.posix_memalign(ctypes.byref(address), ctypes.c_size_t(ALIGNMENT), ctypes.c_size_t(size or 1)):
+def _like_a_tensor(size: int, like: int) -> Array:
+    """From the allocator that TVM's runtime uses, for as long as the process lasts.
+
+    It begins where the address `like` does in its page, since what a forked heap gives is arbitrary.
+    """
+    address, shift = ctypes.c_void_p(), like % mmap.PAGESIZE
+    if _libc.posix_memalign(ctypes.byref(address), *map(ctypes.c_size_t, (mmap.PAGESIZE, shift + size + 1))):
         raise MemoryError(f"Cannot allocate an argument of {size} bytes.")
-    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+    memory = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (shift + size,))
+    return memory[shift:]

@@ -8,9 +8,8 @@ from typing import Literal
 import numpy as np
 
 from tunefarm.checking.arguments import Argument, Blobs
-from tunefarm.device.arena import Buffer
+from tunefarm.device.arena import ALIGNMENT, Buffer
 
-ALIGNMENT = 64  # What TVM's tensors have, and its kernels assume.
 _FENCE_BYTES = 16 << 20  # Only address space. A read that is a whole row out must still land in it.
 
 # end: as near the upper fence as alignment allows. flush: touching it. odd: aligned for one element only.

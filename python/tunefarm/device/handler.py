@@ -56,10 +56,11 @@ class RequestHandler(ABC):
         self.blobs: OrderedDict[str, bytes] = OrderedDict()
         self.routine = Routine(
             self._subject,
-            move_arguments=self._drop_arena if moves_arguments else None,
+            move_arguments=self._move_arguments if moves_arguments else None,
             open_deployed=self._deployed,
         )
         self._arena: Arena | None = None
+        self._as_on_heap = False
         self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
         self._arriving = ("", bytearray())  # The blob whose pieces are coming.
 
@@ -155,13 +156,14 @@ class RequestHandler(ABC):
     def _shared_arena(self, problem: Problem) -> Arena:
         if self._arena is None or self._arena.problem.arguments != problem.arguments:
             with self._allocating(problem):
-                self._arena = Arena.allocate(problem, self.blobs)
+                self._arena = Arena.allocate(problem, self.blobs, self._as_on_heap)
         return self._arena
 
     def _subject(self, key: tuple[Problem, Program], timing: Timing) -> Subject:
         return self.backend(*key).subject(self._arena_for(*key), key[1], timing, self.blobs)
 
     def _deployed(self, key: tuple[Problem, Program], timing: Timing) -> Subject | None:
+        self._move_arguments()
         return self.backend(*key).deployed(self._arena_for(*key), key[1], timing, self.blobs)
 
     def _arena_for(self, problem: Problem, program: Program) -> Arena:
@@ -178,6 +180,9 @@ class RequestHandler(ABC):
             if elements_of(problem) > psutil.virtual_memory().total:
                 raise SetupError(message) from None
             raise MachineFault(f"{message} {likely_causes()}") from None
+
+    def _move_arguments(self) -> None:
+        self._arena, self._as_on_heap = None, not self._as_on_heap
 
     def _drop_arena(self) -> None:
         self._arena = None

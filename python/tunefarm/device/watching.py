@@ -1,6 +1,5 @@
 """Calling a kernel for the deep check, with an eye on what else its process does."""
 
-import ctypes
 import mmap
 import os
 import resource
@@ -19,7 +18,6 @@ from tunefarm.records.status import Cause
 _LINGER_SECONDS = 0.002
 _LINGERING_CALLS = 8  # A thread pool is always there, and waiting on it after every call would be slow.
 _OTHER_THREADS_SECONDS = 2e-5  # More than reading two clocks takes.
-_M_PERTURB = -6  # glibc's mallopt option that fills fresh and freed memory with a byte.
 
 
 class Observations:
@@ -29,12 +27,6 @@ class Observations:
 
     def __init__(self) -> None:
         self.flags = mmap.mmap(-1, 2, mmap.MAP_SHARED)
-
-
-def soil_fresh_memory() -> None:
-    """A new process's heap is all zeros, which hides a scratch array that is read before it is written."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl has none.
-        mallopt(_M_PERTURB, 0x84)
 
 
 class WatchingCaller:

@@ -21,6 +21,7 @@ from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Check, Checked, Measured, Problem, Refused, Reply, Work
 from tunefarm.records.results import MeasureResult
+from tunefarm.support.allocator import keep_freed_memory
 from tunefarm.timing.settings import Timing
 
 # A candidate that only leads for now gets as much of the check as fits in this. A winner gets it all.
@@ -142,6 +143,7 @@ def _make_set(recipe: bytes, arguments: tuple[Argument, ...], position: int) -> 
 
 @lru_cache(maxsize=1)
 def _maker(recipe: bytes, arguments: tuple[Argument, ...]) -> InputSets:
+    keep_freed_memory()
     loaded: InputRecipe = pickle.loads(recipe)
     return loaded.input_sets(arguments)
 

@@ -77,3 +77,19 @@ def test_working_in_place_is_noticed_even_if_it_swallows_nan(update):
     values = [np.array([-1.0, 2.0])]
     assert verdict(values, lambda y: [update(y)], lambda y: np.copyto(y, update(y))) == "right"
     assert verdict(values, lambda y: [update(y)], lambda y: y.fill(0)).startswith("mismatch")
+
+
+def test_a_reference_that_returns_doubles_asks_for_the_inputs_precision():
+    x = np.random.default_rng(0).random(99, "float32")
+
+    def kernel(x, returned):
+        returned[:] = np.exp(x)
+
+    assert verdict([x], lambda x: np.exp(x.astype("float64")), kernel, may_return=True) == "right"
+
+
+def test_arguments_can_lie_as_on_a_heap():
+    arguments, blobs = describe_arguments([np.ones(1024, "float32")] * 3, Checking())
+    for as_on_heap, offsets in ((False, [0, 0, 0]), (True, [0, 128, 256])):
+        arena = Arena.allocate(Problem(key="", arguments=arguments), blobs, as_on_heap)
+        assert [each.address % 4096 for each in arena.buffers.values()] == offsets

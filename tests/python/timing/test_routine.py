@@ -310,6 +310,17 @@ def test_a_kernel_is_timed_after_its_slow_start(machine):
     assert machine.confirm("0.2")[0].seconds == pytest.approx(2e-4)
 
 
+def test_finalists_keep_their_ratios_on_the_scale_of_the_deployed_winner(machine):
+    def deployed(name, timing):
+        return machine.subject({"1": "1-dies", "2": "3"}[name], timing)
+
+    machine.lives["1-dies"] = 2
+    routine = Routine(machine.subject, lambda: machine.now, open_deployed=deployed)
+    standings, failures = routine.confirm(["4", "1", "2"], Timing())
+    assert [each.index for each in standings] == [2, 0] and list(failures) == [1]
+    assert [each.seconds for each in standings] == pytest.approx([0.003, 0.006])
+
+
 def test_a_time_that_never_settles_is_noisy(machine):
     machine.slowdown = lambda now: 0.1**now
     assert machine.measure("1").noisy

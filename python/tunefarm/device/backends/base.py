@@ -17,8 +17,9 @@ from tunefarm.device.callers import Caller, PythonCaller
 from tunefarm.device.deployed import DeployedCaller
 from tunefarm.device.forked import ForkedSubject
 from tunefarm.device.linking import link_here
-from tunefarm.device.watching import ForkedProbe, Observations, WatchingCaller, soil_fresh_memory
+from tunefarm.device.watching import ForkedProbe, Observations, WatchingCaller
 from tunefarm.protocol.requests import Program
+from tunefarm.support.allocator import soil_fresh_memory
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.settings import Timing
 from tunefarm.timing.subject import Subject

@@ -1,0 +1,21 @@
+"""Settings of glibc's allocator, for a process that is ours alone. Other C libraries have none."""
+
+import ctypes
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _PERTURB = -1, -3, -6
+
+
+def soil_fresh_memory() -> None:
+    """A new process's heap is all zeros, which hides a scratch array that is read before it is written."""
+    _set(_PERTURB, 0x84)
+
+
+def keep_freed_memory() -> None:
+    """Fresh pages for each of NumPy's temporary arrays can cost as much as the arithmetic."""
+    _set(_MMAP_THRESHOLD, 32 << 20)
+    _set(_TRIM_THRESHOLD, 512 << 20)
+
+
+def _set(option: int, value: int) -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(option, value)

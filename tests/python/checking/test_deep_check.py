@@ -1,0 +1,152 @@
+"""The deep check, on real kernels: some of the benchmark's labelled ones, and whole runs."""
+
+import json
+import runpy
+import sys
+
+import numpy as np
+import pytest
+
+from rig import Rig, write
+from support import ROOT
+from tunefarm import (
+    InputError,
+    Log,
+    MeasureInput,
+    PythonKernel,
+    TunefarmError,
+    Workload,
+    compare,
+    export,
+    load_task,
+    tune,
+)
+from tunefarm.records.lines import Trial
+from tunefarm.report.html import write_report
+
+TOOLS = ROOT / "tools"
+CHOSEN = {
+    "scale": "static_scratch joined_thread detached_after_first_call skips_every_50th keeps_first_pointer "
+    "skips_if_ends_match reads_whole_vectors reads_before_start peels_and_forgets clamps",
+    "matmul": "winograd_products ten_bit_inputs packs_once memoises",
+    "softmax": "good_polynomial poor_polynomial maximum_from_zero",
+    "long_sum": "squares_in_order squares_miss_tail",
+    "layer_norm": "in_double by_first_row",
+}
+# Kernel 0 is slow and right, and kernel 1 does what the test says.
+SOURCE = """
+    void run(const float *x, float *y) {
+      static int calls;
+      for (volatile int wait = 0; wait < (N ? 0 : 30000); wait++) {}
+      for (int i = 0; i < 256; i++) y[i] = 2 * (N ? %s : x[i]);
+      calls++;
+    }"""
+WORKLOAD = """
+    import numpy as np
+    from tunefarm import CKernel, Space, Workload
+    inputs = lambda rng: [rng.random(256, "float32"), np.zeros(256, "float32")]
+    workload = Workload("w", CKernel("k.c"), Space({"N": %s}), inputs, %s)"""
+CLAMPED = "(x[i] > 50 ? 50 : x[i])"
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with Rig() as rig:
+        yield rig
+
+
+def files(folder, second, values=(0, 1), options="reference=lambda x, y: [2 * x]"):
+    write(folder / "k.c", SOURCE % second)
+    return write(folder / "w.py", WORKLOAD % (list(values), options)), folder / "w.jsonl"
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_labelled_kernels_get_their_labels(rig, monkeypatch, name):
+    monkeypatch.setattr(sys, "path", [str(TOOLS), *sys.path])
+    verdict = runpy.run_path(str(TOOLS / "bench_verdicts.py"))["verdict"]
+    kernels = runpy.run_path(str(TOOLS / "labelled" / "kernels.py"))["KERNELS"]
+    chosen = [each for each in kernels if each[0].name == name and each[1]["KERNEL"] in CHOSEN[name].split()]
+    task = load_task(chosen[0][0])
+    inputs = [MeasureInput(task, config) for _, config, _, _ in chosen]
+    assert len(inputs) == len(CHOSEN[name].split())
+    for candidate, build, (_, config, label, _) in zip(
+        inputs, rig.builder.build(inputs), chosen, strict=True
+    ):
+        found, message = verdict(rig.runner, candidate, build)
+        assert found == label, (config, message)
+
+
+def test_the_process_that_was_timed_is_checked_again(rig, tmp_path):
+    path, _ = files(tmp_path, "(calls > 400000 ? 0 : x[i])")
+    (result,) = rig.measure(path, [{"N": 1}], number=500_000)
+    assert result.cause == "mismatch" and "after its timed calls" in result.error_msg
+
+
+def test_a_kernel_without_caveats_is_preferred(rig, tmp_path):
+    path, log = files(tmp_path, CLAMPED)
+    best = tune(path, log=log).best
+    assert (best.config, best.checked, best.caveats) == ({"N": 0}, True, ())
+    assert Log(log).best().trial.config == {"N": 0}
+
+
+def test_a_caveat_is_shown_everywhere_and_strict_makes_it_wrong(rig, tmp_path):
+    path, log = files(tmp_path, CLAMPED, [1])
+    (caveat,) = tune(path, log=log).best.caveats
+    assert caveat.startswith("It fails on inputs scaled up.")
+    export(log, tmp_path / "k.so")
+    assert json.loads((tmp_path / "k.so.json").read_text())["caveats"] == [caveat]
+    write_report(Log(log), tmp_path / "r.html")
+    assert "inputs scaled up" in (tmp_path / "r.html").read_text()
+    files(tmp_path, CLAMPED, [1], "reference=lambda x, y: [2 * x], strict=True")
+    with pytest.raises(InputError, match="not shipped"):
+        export(log, tmp_path / "other.so")
+    result = tune(path, log=log)
+    assert result.best is None and "inputs scaled up" in result.failures[0].message
+
+
+def test_a_tolerance_that_passes_zeros_checks_nothing(rig, tmp_path):
+    path, log = files(tmp_path, "0", [1], "reference=lambda x, y: [2 * x], atol=5")
+    best = tune(path, log=log).best
+    assert not best.checked and "all zeros would pass" in best.caveats[0]
+
+
+def test_an_old_logs_winner_gets_the_deep_check_on_resume(rig, tmp_path):
+    path, log = files(tmp_path, "(calls ? 0 : x[i])", options="outputs=[1]")
+    assert tune(path, log=log).best.config == {"N": 1}
+    old = Log(tmp_path / "old.jsonl")
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    for line in lines:  # As the first release recorded it, which checked only the first call.
+        if "result" in line:
+            line["result"] = {key: value for key, value in line["result"].items() if key != "basis"}
+            line["result"]["checked"] = True
+    old.path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    files(tmp_path, "(calls ? 0 : x[i])")
+    best = tune(path, log=old.path).best
+    assert (best.config, best.checked) == ({"N": 0}, True)
+    assert sum(isinstance(line, Trial) for line in Log(old.path).lines()) == 2  # No time was taken again.
+
+
+def test_compare_refuses_what_tune_refuses(rig):
+    def make():
+        kept = []
+        return lambda x: (kept or kept.append(2 * x) or kept)[0]
+
+    workload = Workload("w", PythonKernel(make), None, lambda rng: [rng.random(64)], None, lambda x: 2 * x)
+    with pytest.raises(TunefarmError, match="draw 2 of the inputs"):
+        compare(workload, max_pairs=8)
+
+
+def test_the_winners_time_is_taken_on_ordinary_arrays(rig):
+    def make():
+        def kernel(x):
+            root = x
+            while isinstance(root, np.ndarray) and root.base is not None:
+                root = root.base
+            return sum(range(200_000 if isinstance(root, np.ndarray) else 200))
+
+        return kernel
+
+    candidate = MeasureInput(Workload("w", PythonKernel(make), inputs=lambda rng: [rng.random(8)]))
+    job = candidate.job(rig.builder.build([candidate])[0])
+    ((_, on_the_arena),) = rig.runner.measure([job])
+    assert rig.runner.confirm([job])[0].seconds > 20 * on_the_arena.seconds
