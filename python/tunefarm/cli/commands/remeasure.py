@@ -59,6 +59,8 @@ def _text(comparison: "Comparison") -> str:
         present = time_text(record.present_seconds) if record.present_seconds else "failed"
         times = [time_text(record.recorded_seconds), present, f"{record.ratio:.2f}" if record.ratio else ""]
         remark = record.error_msg or ", ".join(filter(None, notes))
-        rows.append([str(record.line), *times, tables.interval_text(record.interval), remark])
+        rows.append([str(record.line), *times, tables.interval_text(record.interval), record.name, remark])
     heading = f"{comparison.workload}  ({comparison.target})  {comparison.device}".rstrip()
-    return f"{heading}\n{tables.table(['line', 'recorded', 'present', 'ratio', 'interval', ''], rows, 4)}\n"
+    return (
+        f"{heading}\n{tables.table(['line', 'recorded', 'present', 'ratio', 'interval', '', ''], rows, 4)}\n"
+    )
