@@ -19,7 +19,7 @@ from tunefarm.records.status import Cause, MeasureErrorNo
 # As a float of any width, each is a huge finite number, which fmax and fmin do not pass over as they do NaN.
 _HUGE, _HUGE_NEGATIVE = 0x7B, 0xFB
 _BURST_SECONDS, _BURST_CALLS = 0.03, 100_000
-_REPEATS, _REPEAT_SECONDS = 128, 0.04
+_REPEATS, _REPEAT_SECONDS = 128, 0.1
 _RACE_REPEATS, _RACE_SECONDS = 400, 0.3
 # A kernel that does this much less work on values that it has just seen is not computing their answer.
 _RECALL_FACTOR, _RECALL_SECONDS, _RECALL_SETS = 4.0, 2e-5, 4
@@ -126,10 +126,11 @@ class DeepCheck:
             return
         most, seconds = (_RACE_REPEATS, _RACE_SECONDS) if threads else (_REPEATS, _REPEAT_SECONDS)
         why = "(earlier ones were right; its threads may race)" if threads else "(earlier ones were right)"
-        began = self._clock()
+        deadline = time.process_time() + seconds  # A busy machine must not mean fewer calls.
         for count, inputs in zip(range(1, most + 1), cycle([self._first, *self._draws])):
             self._must_pass(inputs, f"in repeated call {count} {why}")
-            if self._clock() - began > seconds:
+            deadline -= self._call_seconds
+            if time.process_time() > deadline:
                 break
 
     def _stress(self, inputs: InputSet) -> None:

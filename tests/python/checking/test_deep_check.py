@@ -107,7 +107,7 @@ def test_a_caveat_is_shown_everywhere_and_strict_makes_it_wrong(rig, tmp_path):
 def test_a_tolerance_that_passes_zeros_checks_nothing(rig, tmp_path):
     path, log = files(tmp_path, "0", [1], "reference=lambda x, y: [2 * x], atol=5")
     best = tune(path, log=log).best
-    assert not best.checked and "all zeros would pass" in best.caveats[0]
+    assert not best.checked and "all zeros would pass" in best.caveats[-1]
 
 
 def test_an_old_logs_winner_gets_the_deep_check_on_resume(rig, tmp_path):

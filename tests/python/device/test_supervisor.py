@@ -58,6 +58,8 @@ def test_stored_requests_of_each_version_are_served(exchange):
 
     assert answer("request-measure-v1.msgpack").result.ok
     assert [result.ok for result in answer("request-meet-v2.msgpack").results.values()] == [True, True]
+    checked = answer("request-check-v2.msgpack")
+    assert checked.complete and [each[:29] for each in checked.caveats] == ["It fails on inputs scaled up."]
     assert answer("request-read-v2.msgpack").value == [["<i8", (6).to_bytes(8, "little")]]
 
 
