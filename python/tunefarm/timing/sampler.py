@@ -97,10 +97,8 @@ def deployed_samples(open_subject: Callable[[], Subject | None], timing: Timing)
             sampler.warm_up(
                 rules.DEPLOYED_WARM_UP_SECONDS if sampler.predictable else rules.CONFIRM_WARM_UP_SECONDS
             )
-            seconds = sampler.recent[-1]
-            for _ in range(math.ceil(rules.deployed_sample_count(seconds) / processes)):
-                sample = subject.sample(sampler.calls, warm_up=seconds < rules.LONGEST_REWARMED_CALL_SECONDS)
-                samples.append(max(sample, 1e-12))
+            count = math.ceil(rules.deployed_sample_count(sampler.recent[-1]) / processes)
+            samples += [sampler.sample() for _ in range(count)]
             sampler.check_again()
         if processes == 1:
             break
