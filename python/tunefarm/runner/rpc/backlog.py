@@ -174,7 +174,8 @@ class Backlog:
 
     def _give_up(self, pending: PendingRequest, message: str) -> None:
         fault = farm_fault(Cause.DEVICE_LOST, message, "".join(pending.lost_on[-1:]))
-        lost = pending.lost_before + pending.lost_now
+        if lost := pending.lost_before + pending.lost_now:
+            self._warn_once(f"A candidate is not measured, since devices go down under it. {message}")
         self.settle(pending, Measured(result=msgspec.structs.replace(fault, devices_lost=lost)))
 
     def _suits(self, pending: PendingRequest, address: str) -> bool:
