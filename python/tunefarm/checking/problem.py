@@ -88,9 +88,9 @@ def describe_arguments(
     reference = Reference(checking.reference, outputs if outputs is not None else inplace or None)
     if reference.outputs is None and not checking.may_return:
         reference.outputs = tensors[-len(reference.results(values)) :]
-    answers, inplace = _answers_and_inplace(reference, values, inplace, checking.overwrites)
+    answers, updated = _answers_and_inplace(reference, values, inplace, checking.overwrites)
     for index in answers:
-        roles[index] = "returned" if index >= len(values) else "inout" if index in inplace else "output"
+        roles[index] = "returned" if index >= len(values) else "inout" if index in updated else "output"
     describer = Describer(values, roles, checking)
     with np.errstate(all="ignore"):
         return describer.with_answers(reference, answers, _EXPERIMENT_SECONDS), describer.blobs

@@ -124,8 +124,8 @@ class Study(contextlib.ExitStack):
             candidates[index].learn(description)
         for index, result in met.results.items():
             candidates[index].checked |= result.checked
-            if result.checked and not anchored and (failure := self._deep_check(candidates[index])):
-                return {index: failure}
+            if result.checked and not anchored and (wrong := self._deep_check(candidates[index])):
+                return {index: wrong}
         return {
             index: msgspec.structs.replace(
                 result, checked=result.ok and candidates[index].checked, caveats=candidates[index].caveats
