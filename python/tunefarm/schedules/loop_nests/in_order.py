@@ -43,8 +43,11 @@ def emit_in_order(body: Body, nest: Nest, axis: Var | None, cpu: Cpu, choices: C
         return
     lanes = vector_lanes(nest, cpu, choices)
     is_long = is_costly(*nest.values) or 1 < nest.steps <= _LONGEST_UNROLLED_AXIS**2
-    width = lanes * choices.scaled("vector_scale", 2 if is_long and cpu.registers < 32 else 4)
     read_bytes = nest.points * nest.steps * size_of(nest.widest_type)
+    # LLVM reorders a tile's loads and stores, and memory beyond the cache is quickest when taken in order.
+    is_streamed = not (is_long or nest.accumulators) and read_bytes > cpu.l2_bytes // 2
+    vectors = 1 if is_streamed else 2 if is_long and cpu.registers < 32 else 4
+    width = lanes * choices.scaled("vector_scale", vectors)
     is_tall = nest.steps > 4 * _DEPTH and axis.extent > width and read_bytes > cpu.l2_bytes // 2
     if is_tall and not _edges(nest, axis):
         _emit_in_layers(body, nest, axis, lanes, width, cpu, choices)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tunefarm.schedules.indices import linear, simplify
+from tunefarm.schedules.indices import Linear, linear, simplify
 from tunefarm.schedules.loop_nests.choices import Choices
 from tunefarm.schedules.loop_nests.combiners import term_of
 from tunefarm.schedules.vectorize import HALF_FLOATS, flatten, may_fault
@@ -36,6 +36,7 @@ _LEAST_REUSE = 4  # A value that is used less often than this is not worth a tab
 
 def rewritten(program: Program, choices: Choices) -> Program:
     program = _each_stage(program, _with_one_output)
+    program = _each_stage(program, lambda stage: [_with_scaled_terms(stage)])
     program = _each_stage(program, lambda stage: _separated(stage, choices))
     program = _with_shared_terms(_inlined(_each_stage(program, _with_wide_totals)))
     program = _each_stage(program, lambda stage: [_with_bounded_exponentials(stage, program)])
@@ -80,6 +81,18 @@ def _with_one_output(stage: Stage) -> list[Stage]:
     ]
 
 
+def _with_scaled_terms(stage: Stage) -> Stage:
+    """A sum multiplies its terms in place of dividing them by a constant. Its order matters more than that."""
+    totals = stage.accumulators
+    name, term = (len(totals) == 1 and term_of(stage.values[0], totals[0], totals)) or ("", Const(0))
+    if name != "add" or not stage.reduced or not is_op(term, "div") or term.dtype != "float32":
+        return stage
+    top, by = term.args
+    if isinstance(by, Const) and 1e-30 < abs(by.value) < 1e30:
+        return replace(stage, values=(totals[0] + top * (1 / by.value),))
+    return stage
+
+
 def _separated(stage: Stage, choices: Choices) -> list[Stage]:
     """Windows that overlap are reduced down the columns first, which neighbours then share."""
     if len(stage.reduced) < 2 or len(stage.accumulators) != 1:
@@ -87,23 +100,28 @@ def _separated(stage: Stage, choices: Choices) -> list[Stage]:
     (total,), (start,), (*down, across) = stage.accumulators, stage.initial, stage.reduced
     name, term = term_of(stage.values[0], total, [total]) or ("", start)
     is_rounded = name == "add" and total.dtype in HALF_FLOATS
-    if name not in ("add", "min", "max") or is_rounded or not isinstance(term, Load) or variables(start):
+    if name not in ("add", "min", "max") or is_rounded or variables(start):
         return [stage]
-    sliding = [index for index in term.args if across in variables(index)]
-    form = linear(sliding[0] if len(sliding) == 1 else Const(0))
+    sliding = [index for load in loads(term) for index in load.args if across in variables(index)]
+    form = Linear(linear(sliding[0]).terms if sliding else {})
     along = next((axis for axis in stage.axes if axis in form.terms), None)
-    if along is None or len(form.terms) != 2 or form.terms.get(across) != 1 or form.constant:
+    if along is None or len(form.terms) != 2 or form.terms.get(across) != 1:
         return [stage]
-    step, column = form.terms[along], Var("column", int(form.bounds()[1]) + 1)
-    in_column = Load(term.buffer, [column if index is sliding[0] else index for index in term.args])
-    if not 0 < step < across.extent or along in variables(in_column):
+    step = form.terms[along]
+    if not 0 < step < across.extent:
         return [stage]
-    if not choices.switch("separable", _count(down) * step + across.extent + 2 < _count(stage.reduced)):
+    column = Var("column", int(form.bounds()[1]) + 1)
+    in_column = simplify(substitute(term, {across: column - along * step}))
+    if along in variables(in_column):
+        return [stage]
+    saves_terms = _count(down) * step + across.extent + 2 < _count(stage.reduced)
+    saves_shuffles = step > 1 and along is stage.axes[-1]
+    if not choices.switch("separable", saves_terms or saves_shuffles):
         return [stage]
     axes = tuple(column if axis is along else axis for axis in stage.axes)
     columns = Buffer("columns", total.dtype, tuple(axis.extent for axis in axes))
     neutral = Const(0, total.dtype) if name == "add" else start
-    shared = substitute(_place(columns, axes), {column: sliding[0]})
+    shared = substitute(_place(columns, axes), {column: form.expression()})
     return [
         Stage((columns,), axes, (binary(name, total, in_column),), tuple(down), (total,), (neutral,)),
         replace(stage, values=(binary(name, total, shared),), reduced=(across,)),
