@@ -1,7 +1,7 @@
 """The entry point: the space of our own programs for a function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunefarm.schedules.contractions.space import contraction_part
@@ -25,6 +25,9 @@ class Match:
     _program: Program
     _part: Part
     _constants: tuple[int, ...] = ()
+    _latest: dict[str, Body] = field(
+        default_factory=dict, compare=False
+    )  # A model packs many arrays for each.
 
     def build(self, config: Config) -> Any:
         """A PrimFunc with the parameters of the original, except that constants are as `pack` gives them."""
@@ -47,8 +50,10 @@ class Match:
         return array if packing is None else packing.convert(array)
 
     def _body(self, config: Config) -> Body:
-        body = Body()
-        self._part.emit(body, config)
+        if (body := self._latest.get(key := repr(sorted((n, config[n]) for n in self.knobs)))) is None:
+            self._part.emit(body := Body(), config)
+            self._latest.clear()
+            self._latest[key] = body
         return body
 
 
