@@ -1,10 +1,8 @@
 """The model-guided search: propose many, forecast all, and pick a few that are promising and unalike."""
 
-import itertools
 import logging
 import math
 import random
-import time
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.model import CostModel
+from tunefarm.search.strategies import drawn_quickly
 from tunefarm.search.surrogate import Belief, Vector
 from tunefarm.support.digests import DigestSet
 from tunefarm.support.errors import TunefarmError
@@ -20,7 +19,6 @@ from tunefarm.support.errors import TunefarmError
 FIRST_SAMPLES = 8
 SMALL_SPACE = 1500  # One this small is forecast whole.
 RANDOM_PROPOSALS = 200
-DRAWING_SECONDS = 0.3  # Under a tight where=, fewer are drawn.
 PARENTS = 12
 GENERATIONS = 2
 OFFSPRING = 200
@@ -161,13 +159,7 @@ class GuidedSearch:
             source: Iterable[Config] = self._whole.values()
         else:
             source = self._space.shuffled(self._random) if keep else self._shuffled
-        untaken = (config for config in source if config_key(config) not in self._taken)
-        deadline, drawn = time.thread_time() + DRAWING_SECONDS, []
-        for config in itertools.islice(untaken, max(count, 0)):
-            drawn.append(config)
-            if time.thread_time() > deadline:
-                break
-        return drawn
+        return drawn_quickly((each for each in source if config_key(each) not in self._taken), count)
 
     def _fresh(self, configs: Iterable[Config]) -> list[Config]:
         return list({key: each for each in configs if (key := config_key(each)) not in self._taken}.values())

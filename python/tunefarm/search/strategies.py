@@ -2,13 +2,16 @@
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.model import CostModel
 from tunefarm.support.digests import DigestSet
+
+_DRAWING_SECONDS = 0.3
 
 
 class Strategy(Protocol):
@@ -22,13 +25,23 @@ class Strategy(Protocol):
 StrategyFactory = Callable[[SearchSpace, CostModel, int], Strategy]  # The last argument is the seed.
 
 
+def drawn_quickly(configs: Iterable[Config], count: int) -> list[Config]:
+    """The first `count`, or fewer where a tight where= makes each slow to find."""
+    deadline, drawn = time.thread_time() + _DRAWING_SECONDS, []
+    for config in itertools.islice(configs, max(count, 0)):
+        drawn.append(config)
+        if time.thread_time() > deadline:
+            break
+    return drawn
+
+
 class _InOrder:
     def __init__(self, configs: Iterator[Config]) -> None:
         self._told = DigestSet()
         self._untold = (config for config in configs if config_key(config) not in self._told)
 
     def ask(self, count: int) -> list[Config]:
-        return list(itertools.islice(self._untold, count))
+        return drawn_quickly(self._untold, count)
 
     def tell(self, config: Config, result: MeasureResult) -> None:
         self._told.add(config_key(config))

@@ -115,6 +115,8 @@ class Confirming:
         standings = {ids[each.index]: each for each in met.standings}
         if failed or not standings:
             return not failed
+        if untuned and untuned.task.info.kind == "tir":
+            standings = _led_by(untuned_id, standings)
         if untuned and known is None and next(iter(standings)) == untuned_id:
             result = measuring.submit(untuned).result().result  # A winner needs a record of its own.
             if not result.ok:
@@ -160,3 +162,13 @@ def _finalist(identity: str, standing: Standing) -> Finalist:
         costs=standing.costs,
         tied=standing.tied,
     )
+
+
+def _led_by(untuned_id: str, standings: dict[str, Standing]) -> dict[str, Standing]:
+    """A leader keeps its place in a tie, but never with a longer time than the untuned kernel's."""
+    leader_id, leader = next(iter(standings.items()))
+    if untuned_id not in standings or standings[untuned_id].seconds >= leader.seconds:
+        return standings
+    first = msgspec.structs.replace(standings[untuned_id], tied=False)
+    others = {name: each for name, each in standings.items() if name != untuned_id}
+    return {untuned_id: first, **others, leader_id: msgspec.structs.replace(leader, tied=True)}
