@@ -6,6 +6,7 @@ from .builder.local import LocalBuilder as LocalBuilder
 from .cli.local_farm import LocalFarm as LocalFarm
 from .kernels.c import CKernel as CKernel
 from .kernels.cuda import CudaKernel as CudaKernel
+from .kernels.opencl import OpenCLKernel as OpenCLKernel
 from .kernels.python import PythonKernel as PythonKernel
 from .kernels.space import Space as Space
 from .kernels.task import MeasureInput as MeasureInput

@@ -7,7 +7,7 @@ import msgspec
 
 from tunefarm.checking.arguments import Blobs
 from tunefarm.device.arena import Arena
-from tunefarm.device.backends.kinds import BACKENDS
+from tunefarm.device.backends.kinds import make_backends
 from tunefarm.device.meters.guest.code import Code
 from tunefarm.device.timer import native_timer
 from tunefarm.protocol.requests import Problem, Program
@@ -36,7 +36,7 @@ class CompiledCode(Code):
         self._arena = Arena.allocate(self._problem, self._blobs).for_program(self._program, self._blobs)
         self._arena.reset()
         artifact = self._folder / f"kernel.{self._program.format}"
-        backend = BACKENDS[self._problem.device_type](self._folder)
+        backend = make_backends(self._folder)[self._problem.device_type]
         self._caller = backend.load(artifact, self._program, self._arena, False)
 
     def first_call(self) -> float:

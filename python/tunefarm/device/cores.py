@@ -148,7 +148,8 @@ class CoreLease:
 
     def _try(self) -> bool:
         for core in self._offered:
-            lock = _open_lock(siblings(core)[0])
+            first = siblings(core)[0]
+            lock = open_lock(CPU_ROOT / f"cpu{first}", f"core-{first}")
             try:
                 fcntl.flock(lock, self._mode | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -167,11 +168,12 @@ class CoreLease:
             os.close(lock)
 
 
-def _open_lock(core: int) -> int:
+def open_lock(own_folder: Path, name: str) -> int:
+    """What to flock: the hardware's folder in sysfs, or else a file called after `name`."""
     folder = os.environ.get("TUNEFARM_LOCK_DIR")
-    if not folder and (CPU_ROOT / f"cpu{core}").is_dir():
-        return os.open(CPU_ROOT / f"cpu{core}", os.O_RDONLY)
-    path = Path(folder or tempfile.gettempdir(), f"core-{core}.lock")
+    if not folder and own_folder.is_dir():
+        return os.open(own_folder, os.O_RDONLY)
+    path = Path(folder or tempfile.gettempdir(), f"{name}.lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)

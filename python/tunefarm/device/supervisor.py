@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
 
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.backends.interpreter import InterpreterBackend
-from tunefarm.device.backends.kinds import BACKENDS
+from tunefarm.device.backends.kinds import make_backends
 from tunefarm.device.cores import CoreLease, usable_cores
 from tunefarm.device.handler import RequestHandler
 from tunefarm.device.readings import take_reading
@@ -21,6 +22,7 @@ from tunefarm.protocol.requests import (
     Check,
     Description,
     Measured,
+    Meet,
     Met,
     Problem,
     Program,
@@ -30,6 +32,7 @@ from tunefarm.protocol.requests import (
     Work,
 )
 from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.support.errors import SetupError
 from tunefarm.tvm_api import runtime
@@ -47,9 +50,10 @@ class Supervisor(RequestHandler):
         self.description = describe(cores or usable_cores())
         super().__init__(self.description.host, moves_arguments=True)
         self._scratch = Scratch()
-        self._backends = {name: kind(self._scratch.path, echo, gpu) for name, kind in BACKENDS.items()}
+        self._backends = make_backends(self._scratch.path, gpu, echo)
         self._interpreter = InterpreterBackend()
         self._leased: list[int] = []
+        self._in_use: set[str] = set()
 
     def describe(self) -> Description:
         return self.description
@@ -82,19 +86,22 @@ class Supervisor(RequestHandler):
             may_race = isinstance(request, Check) and not request.program.generated and threads == 1
             os.sched_setaffinity(0, {*lease.cores, *here.cores[-2:]} if may_race else lease.cores)
             try:
-                reply = super().perform(request)
+                with ExitStack() as stack:
+                    uses = [stack.enter_context(each.lease(threads)) for each in self._backends_for(request)]
+                    reply = super().perform(request)
             finally:
                 os.sched_setaffinity(0, home)
                 self._remove_spent_artifacts()
         time.sleep(request.timing.cooldown_interval)
-        disturbed = not lease.granted or len(lease.cores) < threads
+        disturbed = not lease.granted or len(lease.cores) < threads or any(use.disturbed for use in uses)
+        names = [use.name for use in uses if use.name]
 
         def placed(result: MeasureResult) -> MeasureResult:
             return msgspec.structs.replace(
                 result,
                 noisy=result.noisy or (result.ok and disturbed),
-                device=f"{here.host}:{','.join(map(str, lease.cores))}",
-                environment=here.fingerprint,
+                device=" ".join([f"{here.host}:{','.join(map(str, lease.cores))}", *names]),
+                environment=fingerprint(here.fingerprint, names) if names else here.fingerprint,
             )
 
         if isinstance(reply, Met):
@@ -107,7 +114,19 @@ class Supervisor(RequestHandler):
     def close(self) -> None:
         self.routine.close()
         self._interpreter.close()
+        for backend in self._backends.values():
+            backend.close()
         self._scratch.close()
+
+    def _backends_for(self, request: Work) -> list[Backend]:
+        """Those of the last request that this one does not need let go, so a GPU has one context at a time."""
+        problems = request.problems if isinstance(request, Meet) else (request.problem,)
+        kinds = {each.device_type for each in problems if not isinstance(request, Read)}
+        kinds.intersection_update(self._backends)
+        for kind in self._in_use - kinds:
+            self._backends[kind].release()
+        self._in_use = kinds
+        return [self._backends[kind] for kind in sorted(kinds)]
 
     def _remove_spent_artifacts(self) -> None:
         for path in self._scratch.path.glob("[0-9]*.*"):

@@ -2,6 +2,7 @@
 
 import codecs
 import copy
+import json
 import os
 import re
 import sys
@@ -24,6 +25,8 @@ from tunefarm.tvm_api.entry_point import c_type, require_identifier
 MAX_SOURCE_BYTES = 32 << 20  # A source and its local headers together.
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)[">]', re.MULTILINE)
 _OWN_FILE = re.compile(rb'^# 1 "(/[^"\n]+)" 1$', re.MULTILINE)  # A system header's marker goes on with a 3.
+_PRAGMA_ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
+_COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _PATH_FLAGS = ("-I", "-iquote", "-isystem", "-include", "-L")
 
 
@@ -114,6 +117,12 @@ class CSource:
         files = {os.path.normpath(f"{CODE_FOLDER}/{name}"): text.encode() for name, text in texts.items()}
         return other, msgspec.structs.replace(cast(Any, spec), files=spec.files | files)
 
+    def with_first_header(self, files: dict[str, bytes], text: str) -> tuple["CSource", dict[str, bytes]]:
+        """This source and its snapshot, with `text` included before all else of the user's."""
+        other, header = copy.copy(self), Path(CODE_FOLDER, "tunefarm_knobs.h")
+        other._forced_headers = [header, *self._forced_headers]
+        return other, files | {str(header): text.encode()}
+
     def unpack(self, files: dict[str, bytes], folder: Path) -> tuple[Path, list[str]]:
         """Writes a snapshot under `folder`. Gives the source's place there, and flags to find headers."""
         root = str(folder)
@@ -125,6 +134,39 @@ class CSource:
         search = [f"-I{base}{each}" for base in (root, "") for each in folders]
         search += [word for header in self._forced_headers for word in ("-include", f"{root}{header}")]
         return Path(f"{root}{self.path}"), search
+
+    def with_headers_inlined(self, files: dict[str, bytes]) -> str:
+        """One text from the snapshot `files`, for a compiler that is on another machine."""
+        pieces: list[bytes] = []
+        room = MAX_SOURCE_BYTES
+
+        def add(path: Path, open_files: tuple[Path, ...]) -> None:
+            nonlocal room
+            if (room := room - len(data := files[str(path)]) - 1000) < 0:
+                raise CompileError(
+                    f"{self.path}: error: With its headers it passes {MAX_SOURCE_BYTES >> 20} MiB."
+                )
+            name = json.dumps(path.name, ensure_ascii=False).encode()  # The text is the same in any folder.
+            guard = b"TUNEFARM_ONCE_" + blob_name(data).encode()
+            data, once = _PRAGMA_ONCE.subn(b"", data)
+            pieces.append(b"#ifndef %s\n#define %s\n" % (guard, guard) if once else b"")
+            pieces.append(b"#line 1 %s\n" % name)
+            code = _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), data)
+            for number, (line, bare) in enumerate(zip(data.split(b"\n"), code.split(b"\n"), strict=True), 1):
+                named = _INCLUDE.match(bare)
+                folders = (path.parent, *self._include_folders) if named else ()
+                places = [Path(os.path.normpath(each / os.fsdecode(named[1]))) for each in folders if named]
+                if (header := next((each for each in places if str(each) in files), None)) is None:
+                    pieces.append(line + b"\n")
+                    continue
+                if header not in open_files:  # Its guard would make a header that includes itself empty.
+                    add(header, (*open_files, header))
+                pieces.append(b"#line %d %s\n" % (number + 1, name))
+            pieces.append(b"#endif\n" if once else b"")
+
+        for path in (*self._forced_headers, self.path):
+            add(path, (path,))
+        return b"".join(pieces).decode(errors="replace")
 
     def preprocess(self, compiler: str, files: dict[str, bytes], options: Sequence[str]) -> bytes:
         """The translation unit from the snapshot `files`, with the user's own paths in its line markers."""

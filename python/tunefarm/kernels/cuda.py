@@ -4,20 +4,21 @@ import copy
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tunefarm.checking.arguments import blob_name
+from tunefarm.kernels import launching
 from tunefarm.kernels.c_source import CSource, defines
+from tunefarm.kernels.launching import Extent
 from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.records.code import Code
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, SetupError
 from tunefarm.tvm_api.entry_point import entry_source, require_identifier, unpacked
 
-Extent = int | Sequence[int] | Callable[..., int | Sequence[int]]
 MAX_THREADS_PER_BLOCK = 1024
 
 # Lets the launch convert each array to whatever pointer type the kernel declares.
@@ -77,16 +78,16 @@ class CudaKernel(Kernel):
         return with_architecture(target)
 
     def analyse(self, spec: Spec) -> Analysis:
-        files = spec.files or self._source.snapshot()
-        launch = spec.source.text or blob_name(spec.source.pickled or b"")
-        contents = [blob_name(data) for data in files.values()]
-        return Analysis((contents, self._function, self._source.given_flags, launch), files=files)
+        return launching.analyse(self._source, self._function, spec)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         nvcc = find_nvcc()
         if nvcc is None:
             raise SetupError("Cannot find nvcc. Install the CUDA toolkit, or set CUDA_HOME.")
-        grid, block = (_dimensions(extent, spec.sizes | config) for extent in (self._grid, self._block))
+        grid, block = (
+            (*launching.extents(option, extent, spec.sizes | config), 1, 1)[:3]
+            for option, extent in (("grid", self._grid), ("block", self._block))
+        )
         if block[0] * block[1] * block[2] > MAX_THREADS_PER_BLOCK:
             raise InvalidConfig(f"A block of {block} has more than {MAX_THREADS_PER_BLOCK} threads.")
         flags = ["-O3", f"-arch={spec.target['arch']}", *self._source.flags]
@@ -98,17 +99,18 @@ class CudaKernel(Kernel):
             f"{self._function}<<<dim3{grid}, dim3{block}>>>({', '.join(arguments)});\n"
             "  if (cudaError_t error = cudaGetLastError()) return tunefarm_fail(cudaGetErrorString(error));"
         )
+        source, files = self._source.with_first_header(spec.files, launching.macro_lines(config))
         # Host and device passes preprocess differently, so the unit only serves as the cache key.
-        unit = self._source.preprocess(nvcc, spec.files, [*flags, *defines(config)])
+        unit = source.preprocess(nvcc, files, flags)
         undefine = "".join(f"#undef {name}\n" for name in config)
         entry = '#line 1 "tunefarm entry point"\n' + undefine + entry_source(spec.arguments, _POINTER, launch)
 
         def make(folder: Path) -> Path:
-            source, search = self._source.unpack(spec.files, folder / "source")
-            source.write_bytes(source.read_bytes() + b"\n" + entry.encode())
-            linking = ["-shared", "-Xcompiler", "-fPIC", "-cudart", "static", "-o", folder / "kernel.so"]
+            path, search = source.unpack(files, folder / "source")
+            path.write_bytes(path.read_bytes() + b"\n" + entry.encode())
+            linking = ["-shared", "-Xcompiler", "-fPIC", "-o", folder / "kernel.so"]  # With a static runtime.
             try:
-                run_tool(nvcc, *flags, *defines(config), *search, *linking, "-x", "cu", source)
+                run_tool(nvcc, *flags, *search, *linking, "-x", "cu", path)
             except CompileError as error:
                 raise CompileError(error.output.replace(str(folder / "source"), "")) from None
             return folder / "kernel.so"
@@ -123,7 +125,7 @@ class CudaKernel(Kernel):
         )
         recipe = {
             "flags": [*flags, *defines(config)],
-            **({"includes": found} if (found := self._source.live_includes(unit, spec.files)) else {}),
+            **({"includes": found} if (found := self._source.live_includes(unit, files)) else {}),
             "function": self._function,
             "grid": grid,
             "block": block,
@@ -134,11 +136,3 @@ class CudaKernel(Kernel):
         other = copy.copy(self)
         other._source, spec = self._source.with_code(spec, code, ".cu")
         return other.plan(spec, config, toolchain)
-
-
-def _dimensions(extent: Extent, values: Config) -> tuple[int, ...]:
-    given = call_with_known(extent, values) if callable(extent) else extent
-    listed = [int(each) for each in given] if isinstance(given, Sequence) else [int(given)]
-    if not 1 <= len(listed) <= 3 or min(listed) < 1:
-        raise InvalidConfig(f"A grid or block has one to three extents above zero, not {listed}.")
-    return (*listed, 1, 1)[:3]

@@ -87,16 +87,15 @@ def _prepare(
         flops = call_with_known(workload.flops, spec.sizes) if callable(workload.flops) else workload.flops
     space = _space(workload, analysis, spec.sizes)
     baseline = next(iter(space), None) if analysis.baseline is None else analysis.baseline
-    if kernel.kind in ("c", "cuda"):
+    if kernel.kind in ("c", "cuda", "opencl"):
         require_c_interface(arguments, baseline or {})
     problem = Problem(
         key=key,
         arguments=arguments,
-        device_type=targets.device_type_of(target),
         threads=threads,
-        machine="" if kernel.kind == "python" else targets.machine_of(target),
         cpu_features=analysis.cpu_features,
         strict=workload.strict,
+        **targets.requirements_of({"kind": "python"} if kernel.kind == "python" else target),
     )
     grounds = (code_hash(workload.reference), code_hash(workload.inputs), workload.rtol, workload.atol)
     problem, all_blobs = with_recipe(problem, blobs, partial(_loaded_again, spec), source.preload, *grounds)

@@ -60,7 +60,7 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
         path = Path(workload)
         if not path.suffix and len(path.parts) <= 1 and not path.is_file():
             raise InputError(f"{unknown_name('workload', str(workload), BUILT_INS)} Or give a workload file.")
-        if path.suffix in (".c", ".cc", ".cpp", ".cu"):
+        if path.suffix in (".c", ".cc", ".cpp", ".cu", ".cl"):
             raise InputError(
                 f"{path} is a kernel's source. Give the Python file that defines its `workload`."
             )

@@ -123,7 +123,7 @@ class Workload:
             raise InputError(f"A workload's name must be text, not {name!r}.")
         if not isinstance(kernel, Kernel):
             raise InputError(
-                f"kernel= takes a TirKernel, CKernel, CudaKernel or PythonKernel, "
+                f"kernel= takes a TirKernel, CKernel, CudaKernel, OpenCLKernel or PythonKernel, "
                 f"not {type(kernel).__name__}."
             )
         if not (space is None or isinstance(space, Space) or callable(space)):

@@ -31,6 +31,7 @@ class Problem(_Data, frozen=True, kw_only=True):
     threads: int = 1
     machine: str = ""  # The architecture that artifacts are built for, as `uname -m` spells it.
     cpu_features: tuple[str, ...] = ()  # Those that artifacts may use, as /proc/cpuinfo spells them.
+    architecture: str = ""  # The GPU that they are built for, such as sm_90.
     strict: bool = False  # Failing on a stress input is a wrong answer.
     basis: str = ""  # Changes with the inputs, the reference and the tolerances.
     recipe: str | None = None  # A blob that stays on the host, from which it makes further inputs.
@@ -67,7 +68,7 @@ class Repacking(_Data, frozen=True, kw_only=True):
 
 class Program(_Data, frozen=True, kw_only=True):
     blob: str
-    # so, o or tar; py for a workload file, pickle for a Python kernel that has no file;
+    # so, o or tar; opencl for an OpenCLProgram; py for a workload file, pickle for a Python kernel that has no file;
     # code for an encoded order that any interpreter can load (see device.meters.guest).
     format: str
     entry: str = "main"
@@ -277,5 +278,8 @@ def patience_seconds(request: Request) -> float:
         )
     if isinstance(request, Check):
         steps += 3 * len(request.input_sets) + 12 if request.seconds is None else 2
+    problems = request.problems if isinstance(request, Meet) else (request.problem,)
+    if any(each.device_type != "cpu" for each in problems):  # Its lease, its driver, and loading anew.
+        slow_loads += 2 + 2 * len(request.programs)
     timing = request.timing
     return LEASE_WAIT_SECONDS + slow_loads * LOAD_SECONDS + steps * timing.timeout + timing.cooldown_interval

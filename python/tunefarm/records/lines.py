@@ -39,7 +39,7 @@ class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
 
     key: str
     name: str
-    kind: str  # tir, c, cuda or python
+    kind: str  # tir, c, cuda, opencl or python
     target: dict[str, Any]  # As TVM spells targets; "kind" is always present.
     sizes: dict[str, Any] = {}
     arguments: list[tuple[str, list[int]]] = []  # dtype and shape; a scalar's shape is empty.

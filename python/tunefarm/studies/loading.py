@@ -20,7 +20,7 @@ from tunefarm.support.errors import InputError, require_positive, unknown_name
 
 EnvironmentLike = Environment | str | os.PathLike[str] | None
 Place = dict[str, Any]  # The interpreter and its variables, where they are not the device's own.
-_KERNEL_CLASS = re.compile(r"\b(Python|C|Cuda|Tir)Kernel\(")
+_KERNEL_CLASS = re.compile(r"\b(Python|C|Cuda|OpenCL|Tir)Kernel\(")
 _SKYLINE_PROVIDER = re.compile(r"\bskyline_(model|input|iteration)_provider\b")
 
 

@@ -12,6 +12,7 @@ from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import as_module, plain, same_program
 from tunefarm.tvm_api.layouts import OPERATORS, Layout, Signature
 from tunefarm.tvm_api.modules import tvm, tvm_ffi
+from tunefarm.tvm_api.threads import without_threads
 
 _REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
@@ -48,7 +49,7 @@ def output_arguments(module: Any) -> list[int]:
     written = written_arguments(function)
     if not (unsure := [index for index in lent_arguments(function) if index not in written]):
         return written
-    run, rng = tvm.tirx.build(module, "llvm")["main"], np.random.default_rng(0)
+    run, rng = tvm.tirx.build(without_threads(module), "llvm")["main"], np.random.default_rng(0)
     for _ in range(_PROBES):
         # Integers are 0 or 1, since they may be indices.
         arrays = [(2 * rng.random(shape)).astype(numpy_dtype(dtype)) for dtype, shape in tensors_of(function)]

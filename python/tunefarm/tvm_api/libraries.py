@@ -25,12 +25,12 @@ def torch_hidden() -> Iterator[None]:
             del sys.modules["torch"]
 
 
-def load_library(name: str) -> None:
+def load_library(name: str) -> ctypes.CDLL:
     """Loads one of the TVM wheel's libraries, such as "tvm_runtime", which registers its functions."""
     spec = importlib.util.find_spec("tvm")
     if spec is None or spec.origin is None:
         raise SetupError("TVM is not installed here. Install it with: pip install 'apache-tvm==0.27.*'")
-    ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any
 from tunefarm.checking.check import Array
 from tunefarm.tvm_api.functions import nodes
 from tunefarm.tvm_api.modules import tvm
+from tunefarm.tvm_api.threads import without_threads
 
 _NARROW_FLOAT = re.compile(r'"dtype":\s*"(?:float32|float16|bfloat16)(x\d+)?"')
 # These take a number's bits, or call code that was compiled for its type.
@@ -37,14 +38,14 @@ class UnscheduledReference:
 
     @cached_property
     def _as_written(self) -> Any:
-        return tvm.tirx.build(_walking_rows(self._module), "llvm")["main"]
+        return tvm.tirx.build(_walking_rows(without_threads(self._module)), "llvm")["main"]
 
     @cached_property
     def _in_double(self) -> Any:
         for call in nodes(self._module["main"].body, tvm.ir.Call):
             if any(word in (name := str(getattr(call.op, "name", "extern"))) for word in _TYPE_BOUND):
                 raise TypeError(f"A function that calls {name} cannot be computed in another type.")
-        text = _NARROW_FLOAT.sub(r'"dtype":"float64\1"', tvm.ir.save_json(self._module))
+        text = _NARROW_FLOAT.sub(r'"dtype":"float64\1"', tvm.ir.save_json(without_threads(self._module)))
         return tvm.tirx.build(_walking_rows(tvm.ir.load_json(text)), "llvm")["main"]
 
 

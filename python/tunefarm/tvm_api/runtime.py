@@ -14,6 +14,7 @@ from tunefarm.tvm_api.libraries import ffi, function, load_library
 
 NATIVE = Path(__file__).with_name("native")
 DEVICE_TYPES = {"cpu": 1, "cuda": 2}  # DLPack's numbers.
+NO_GPU_ADVICE = "Use a machine with an NVIDIA GPU and driver, or time on one through --tracker."
 _POOLED_ALLOCATOR = 2
 L2_SIZE_ATTRIBUTE = 13  # TVM's kL2CacheSizeBytes.
 
@@ -42,22 +43,28 @@ def cpu() -> Any:
     return ffi().device("cpu", 0)
 
 
-def open_gpu(index: int) -> Any:
-    """The GPU, or SetupError if it is absent. This starts CUDA, so only a child may call it."""
-    advice = "Use a machine with an NVIDIA GPU and driver, or time on one through --tracker."
+def cuda_runtime() -> ctypes.CDLL:
+    """TVM's CUDA runtime, through which the libcudart that it uses is found too. This starts no driver."""
+    ffi()
     try:
-        load_library("tvm_runtime_cuda")
+        return load_library("tvm_runtime_cuda")
     except OSError as error:
-        raise SetupError(f"No GPU: CUDA cannot be loaded here ({error}). {advice}") from None
-    if not function("runtime.GetDeviceAttr")(DEVICE_TYPES["cuda"], index, 0):
-        raise SetupError(f"No GPU: CUDA finds no device {index}. {advice}")
+        raise SetupError(
+            f"No GPU: CUDA cannot be loaded here ({error}). libcuda comes with NVIDIA's driver, and libcudart "
+            f"with the CUDA 13 toolkit, whose lib64 must be on LD_LIBRARY_PATH. {NO_GPU_ADVICE}"
+        ) from None
+
+
+def gpu(index: int) -> Any:
     return ffi().device("cuda", index)
 
 
-def l2_bytes(device: Any) -> int:
-    return int(
-        function("runtime.GetDeviceAttr")(device.dlpack_device_type(), device.index, L2_SIZE_ATTRIBUTE)
-    )
+def open_gpu(index: int) -> Any:
+    """The GPU, or SetupError if it is absent. This starts CUDA, so a process that forks may not call it."""
+    cuda_runtime()
+    if not function("runtime.GetDeviceAttr")(DEVICE_TYPES["cuda"], index, 0):
+        raise SetupError(f"No GPU: CUDA finds no device {index}. {NO_GPU_ADVICE}")
+    return gpu(index)
 
 
 def allocate(size: int, device: Any) -> Any:

@@ -17,6 +17,7 @@ from tunefarm.support.tilings import tilings
 from tunefarm.tvm_api.compiler import only_intrinsics_for, plain
 from tunefarm.tvm_api.modules import ms, tvm
 from tunefarm.tvm_api.targets import Target
+from tunefarm.tvm_api.threads import binds_threads
 
 # TVM prints the whole function before it says what is wrong, which would fill a record's message.
 _IR_LISTING = re.compile(r"\s*The IR with diagnostic is:.*Error message: ", re.DOTALL)
@@ -116,6 +117,8 @@ class Scheduler:
         """For each sketch, the values of each of its knobs. A template has none of its own."""
         if self._template:
             return None
+        if binds_threads(self.module):  # It is scheduled already.
+            return []
         try:
             sketches = self._sketches
         except (RuntimeError, ValueError, TypeError):

@@ -13,7 +13,8 @@ from tunefarm.support.machine import architecture, cpu_features
 from tunefarm.tvm_api import cpu_features as features
 
 Target = dict[str, Any]
-KINDS = ("llvm", "cuda", "c", "python")
+KINDS = ("llvm", "cuda", "opencl", "c", "python")
+ACCELERATORS = ("cuda", "opencl")
 
 
 def buildable_target(given: str | Target) -> Target:
@@ -63,7 +64,16 @@ def default_for(kind: str, device: Description | None) -> Target:
 
 
 def device_type_of(target: Target) -> str:
-    return "cuda" if target["kind"] == "cuda" else "cpu"
+    return str(target["kind"]) if target["kind"] in ACCELERATORS else "cpu"
+
+
+def requirements_of(target: Target) -> dict[str, Any]:
+    """The fields of a Problem that say which devices can run what is built for `target`."""
+    return {
+        "device_type": device_type_of(target),
+        "machine": "" if target["kind"] in ("python", "opencl") else machine_of(target),
+        "architecture": str(target.get("arch", "")) if target["kind"] == "cuda" else "",
+    }
 
 
 def _from_options(text: str) -> Target:

@@ -44,6 +44,14 @@ class Probe(Protocol):
     def close(self) -> None: ...
 
 
+@dataclass
+class DeviceUse:
+    """What a backend has to say of one request. On a CPU, the leased cores say it all."""
+
+    name: str = ""  # The device and its driver.
+    disturbed: bool = False
+
+
 class Backend(ABC):
     @abstractmethod
     def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject:
@@ -56,6 +64,20 @@ class Backend(ABC):
         """Whether a probe's calls work on the arena itself, wherever its buffers are moved to."""
         return False
 
+    def lease(self, threads: int) -> contextlib.AbstractContextManager[DeviceUse]:
+        """Holds the device for one request, once its cores are leased."""
+        return contextlib.nullcontext(DeviceUse())
+
+    def load(self, path: Path, program: Program, arena: Arena, cold: bool) -> Caller:
+        """For a process that serves this one program."""
+        raise SetupError(f"{type(self).__name__} loads no artifacts.")
+
+    def release(self) -> None:  # noqa: B027
+        """Lets go of the device until its next use."""
+
+    def close(self) -> None:
+        self.release()
+
 
 @dataclass(frozen=True)
 class ForkingBackend(Backend):
@@ -63,7 +85,6 @@ class ForkingBackend(Backend):
 
     folder: Path
     echo: bool = False
-    index: int = 0  # Which GPU, for a kind that has several.
 
     def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Subject:
         return self._forked(arena, program, timing, blobs, lambda load: load())

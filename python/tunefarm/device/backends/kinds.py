@@ -1,7 +1,16 @@
 """The backends, by the device type that a problem names."""
 
-from tunefarm.device.backends.base import ForkingBackend
-from tunefarm.device.backends.cpu import CpuBackend
-from tunefarm.device.backends.cuda import CudaBackend
+from pathlib import Path
 
-BACKENDS: dict[str, type[ForkingBackend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
+from tunefarm.device.backends.accelerator import AcceleratorBackend
+from tunefarm.device.backends.base import Backend
+from tunefarm.device.backends.cpu import CpuBackend
+from tunefarm.device.drivers.context import DRIVERS
+
+
+def make_backends(folder: Path, gpu: int = 0, echo: bool = False) -> dict[str, Backend]:
+    """None of them starts a driver until it is used."""
+    return {
+        "cpu": CpuBackend(folder, echo),
+        **{kind: AcceleratorBackend(kind, gpu, echo) for kind in DRIVERS},
+    }

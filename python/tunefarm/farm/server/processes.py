@@ -22,6 +22,7 @@ from typing import NoReturn
 
 from tunefarm.device.cores import physical_cores
 from tunefarm.device.timer import native_timer
+from tunefarm.device.drivers.opencl import DEVICE_VARIABLE
 from tunefarm.farm import net
 from tunefarm.farm.server.functions import SessionFunctions
 from tunefarm.farm.server.settings import Share
@@ -159,6 +160,7 @@ def _enter(share: Share, folder: Path) -> None:
         shown = os.environ.get("CUDA_VISIBLE_DEVICES")
         chosen = [str(share.gpu)] if shown is None else shown.split(",")[share.gpu : share.gpu + 1]
         os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
+        os.environ[DEVICE_VARIABLE] = str(share.gpu)
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
     (folder / "work").mkdir()
     os.chdir(folder / "work")

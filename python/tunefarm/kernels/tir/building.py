@@ -10,8 +10,8 @@ from tunefarm.kernels.workload import Plan
 from tunefarm.records.lines import fingerprint
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError
-from tunefarm.tvm_api import compiler, gpu_code
-from tunefarm.tvm_api.targets import Target
+from tunefarm.tvm_api import compiler, gpu_code, opencl_code, threads
+from tunefarm.tvm_api.targets import ACCELERATORS, Target
 
 _GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
 
@@ -22,13 +22,19 @@ def complete_target(target: Target) -> Target:
         target = _GPU_LIMITS | {
             key: value for key, value in with_architecture(target).items() if key != "num-cores"
         }
+    elif target["kind"] == "opencl":
+        target = {key: value for key, value in target.items() if key != "num-cores"}
     elif target["kind"] != "llvm":
-        raise InputError(f"A TirKernel needs an llvm or cuda target, not {target['kind']!r}.")
+        raise InputError(f"A TirKernel needs an llvm, cuda or opencl target, not {target['kind']!r}.")
     return compiler.checked_target(target)
 
 
 def plan(module: Any, target: Target, toolchain: Toolchain, recipe: dict[str, Any]) -> Plan:
     def make(folder: Path) -> Path:
+        ready = threads.with_threads(module, target) if target["kind"] in ACCELERATORS else module
+        if target["kind"] == "opencl":
+            return opencl_code.opencl_program(ready, target).write(folder)
+
         def pack_gpu_code(packed: bytes, source: str) -> Path:
             if (c_compiler := toolchain.compiler(target)) is None:
                 raise SetupError(
@@ -38,7 +44,7 @@ def plan(module: Any, target: Target, toolchain: Toolchain, recipe: dict[str, An
             run_tool(c_compiler, "-c", "-fPIC", "gpu.c", cwd=folder)
             return folder / "gpu.o"
 
-        return toolchain.link(compiler.compile_objects(module, target, folder, pack_gpu_code), target, folder)
+        return toolchain.link(compiler.compile_objects(ready, target, folder, pack_gpu_code), target, folder)
 
     tools = [machine.package_version("apache-tvm"), toolchain.identity(target)]
     if target["kind"] == "cuda" and (nvcc := find_nvcc()):

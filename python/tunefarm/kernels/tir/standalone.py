@@ -63,10 +63,9 @@ def problem_of(
     problem = Problem(
         key=key,
         arguments=arguments,
-        device_type=targets.device_type_of(target),
         threads=max(int(target.get("num-cores", 1)), 1),
-        machine=targets.machine_of(target),
         cpu_features=interface.cpu_features,
+        **targets.requirements_of(target),
     )
     return with_recipe(problem, blobs, maker, COMPILER_PRELOAD, code_hash(reference))
 

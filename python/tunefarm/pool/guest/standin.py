@@ -9,7 +9,7 @@ import inspect
 import itertools
 from typing import Any, Iterator  # noqa: UP035
 
-__all__ = ["CKernel", "CudaKernel", "PythonKernel", "Space", "TirKernel", "Workload"]
+__all__ = ["CKernel", "CudaKernel", "OpenCLKernel", "PythonKernel", "Space", "TirKernel", "Workload"]
 
 
 class Workload:
@@ -87,6 +87,10 @@ class CKernel(_Kernel):
 
 class CudaKernel(CKernel):
     kind = "cuda"
+
+
+class OpenCLKernel(CKernel):
+    kind = "opencl"
 
 
 def __getattr__(name: str) -> Any:

@@ -318,7 +318,9 @@ class Dispatcher:
             sound = result.ok or not link.is_stock  # There, a bad kernel may have damaged the session.
             where = f"{address} ({result.device})" if result.device else address
             reply = Measured(
-                result=msgspec.structs.replace(result, device=where, environment=device.fingerprint)
+                result=msgspec.structs.replace(
+                    result, device=where, environment=result.environment or device.fingerprint
+                )
             )
         elif isinstance(reply, Met):
             sound = not link.is_stock or all(each.ok for each in reply.results.values())
