@@ -14,11 +14,13 @@ from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.apply.shipping import verdict_on
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.checking.arguments import Argument
+from tunefarm.checking.arguments import Argument, Role
+from tunefarm.kernels.opencl_library import library_of
 from tunefarm.kernels.spec import WorkloadLike
-from tunefarm.pool import Scratch
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.protocol import description
-from tunefarm.protocol.requests import Problem
+from tunefarm.protocol.opencl_program import FORMAT, OpenCLProgram
+from tunefarm.protocol.requests import Problem, Program
 from tunefarm.records.log import Best, Log
 from tunefarm.records.naming import Target, label
 from tunefarm.records.output import refuse_overwriting
@@ -31,13 +33,18 @@ from tunefarm.tvm_api import targets
 
 EXPORT_VERSION = 1
 BUILD_SECONDS = 600.0  # It has been built once, so this only has to catch a hang.
-_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".h", ".hpp", ".cuh", ".py")
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cl", ".h", ".hpp", ".cuh", ".py")
 
 
 class Parameter(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     shape: tuple[int, ...] | None  # None for a scalar.
     written: bool  # True also where that is not known.
+
+    @property
+    def argument(self) -> Argument:
+        role: Role = "scalar" if self.shape is None else "inout" if self.written else "input"
+        return Argument(role=role, dtype=self.dtype, shape=self.shape or ())
 
 
 class Export(msgspec.Struct, frozen=True, kw_only=True):
@@ -133,19 +140,16 @@ def _loaded(best: Best, workload_file: WorkloadLike | None) -> Callable[..., Any
         made: Callable[..., Any] = kernel.make(**best.trial.config)
         return made
     _require_runnable_here(best, ())
-    data, exported = _built(best, "kernel.so", Rebuilder(info, workload_file), None)
+    data, exported = _built(best, None, Rebuilder(info, workload_file), None)
     _require_runnable_here(best, exported.cpu_features)
-    arguments = [
-        Argument(
-            role="scalar" if each.shape is None else "inout" if each.written else "input",
-            dtype=each.dtype,
-            shape=each.shape or (),
-        )
-        for each in exported.arguments
-    ]
-    with Scratch() as scratch:
-        (path := scratch.path / f"{exported.sha256}.so").write_bytes(data)
-        return LoadedKernel(path, arguments, targets.device_type_of(info.target))
+    is_opencl = "launches" in exported.recipe
+    program = Program(
+        blob=exported.sha256, format=FORMAT if is_opencl else "so", generated=info.kind == "tir"
+    )
+    arguments = tuple(each.argument for each in exported.arguments)
+    return LoadedKernel(
+        data, program, Problem(key="", arguments=arguments, **targets.requirements_of(info.target))
+    )
 
 
 def _winner(log: Log, workload: str | None, target: Target | None) -> Best:
@@ -166,16 +170,20 @@ def _require_runnable_here(best: Best, features: tuple[str, ...]) -> None:
         )
 
 
-def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | None) -> tuple[bytes, Export]:
+def _built(
+    best: Best, name: str | None, rebuilder: Rebuilder, cross_compiler: str | None
+) -> tuple[bytes, Export]:
+    """The library to be called `name`, or with no name, the artifact as a device loads it."""
     info = best.workload
+    no_linker = InputError(
+        f"No linker for {targets.machine_of(info.target)} was found. Name one with --cross-compiler."
+    )
     with LocalBuilder(BUILD_SECONDS, 1, cross_compiler=cross_compiler) as builder:
         build = builder.submit(rebuilder.order(best.trial, as_timed=False)).result()
         if build.filename is None:
             raise TunefarmError(f"The winner no longer builds: {build.error_msg}\n{build.output}".strip())
-        if not build.filename.endswith(".so"):
-            raise InputError(
-                f"No linker for {targets.machine_of(info.target)} was found. Name one with --cross-compiler."
-            )
+        if not build.filename.endswith((".so", f".{FORMAT}")):
+            raise no_linker
         data = Path(build.filename).read_bytes()
         verdict = verdict_on(best, build, rebuilder)
     recipe = dict(build.recipe)
@@ -197,8 +205,15 @@ def _built(best: Best, name: str, rebuilder: Rebuilder, cross_compiler: str | No
             )
             for each in rebuilder.task.problem.arguments
         ]
+    if build.filename.endswith(FORMAT):
+        program = OpenCLProgram.read(data)
+        recipe |= msgspec.to_builtins(program)
+        if name:
+            if (compiler := Toolchain(cross_compiler=cross_compiler).compiler(info.target)) is None:
+                raise no_linker
+            data = library_of(program, [each.argument for each in parameters], compiler)
     return data, Export(
-        library=name,
+        library=name or "",
         sha256=hashlib.sha256(data).hexdigest(),
         arguments=parameters,
         workload=info.name,

@@ -1,13 +1,15 @@
 """A compiled kernel that is called on NumPy arrays."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tunefarm.apply.loaded_on_device import DeviceCall
 from tunefarm.checking.arguments import Argument
 from tunefarm.checking.check import Array, numpy_dtype
+from tunefarm.pool import Scratch
+from tunefarm.protocol.requests import Problem, Program
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api import runtime
 
@@ -17,10 +19,15 @@ ALIGNMENT = 64  # TVM's kernels assume it, and NumPy does not promise it.
 class LoadedKernel:
     """Checks each call's arguments, since the kernel would trust them. Awkward arrays go through a copy."""
 
-    def __init__(self, library: Path, arguments: Sequence[Argument], device_type: str) -> None:
-        self._arguments = arguments
-        self._gpu = None if device_type == "cpu" else runtime.open_gpu(0)
-        self._module = runtime.load_module(library)
+    def __init__(self, artifact: bytes, program: Program, problem: Problem) -> None:
+        self._arguments = problem.arguments
+        self._call: Callable[[Sequence[Any]], None] = self._call_on_cpu
+        if problem.device_type != "cpu":
+            self._call = DeviceCall(artifact, program, problem)
+            return
+        with Scratch() as scratch:
+            (path := scratch.path / f"{program.blob}.so").write_bytes(artifact)
+            self._module = runtime.load_module(path)
         self._function = self._module["main"]
 
     def __repr__(self) -> str:
@@ -32,19 +39,18 @@ class LoadedKernel:
                 f"{self!r} takes {len(self._arguments)} arguments, outputs too, not {len(values)}."
             )
         passed = [self._accepted(index, value) for index, value in enumerate(values)]
-        arrays = {index: each for index, each in enumerate(passed) if isinstance(each, np.ndarray)}
-        written = [index for index in arrays if self._arguments[index].role != "input"]
-        on_host = tensors = {index: self._tensor(index, array) for index, array in arrays.items()}
-        if self._gpu is not None:
-            tensors = {index: runtime.allocate_like(each, self._gpu) for index, each in on_host.items()}
-            for index in arrays:
-                runtime.copy(on_host[index], tensors[index])
-        self._function(*(tensors.get(index, value) for index, value in enumerate(passed)))
-        for index in written:
-            if self._gpu is not None:
-                runtime.copy(tensors[index], on_host[index])
-            if arrays[index] is not values[index]:
-                values[index][...] = arrays[index]
+        self._call(passed)
+        for wanted, given, used in zip(self._arguments, values, passed, strict=True):
+            if wanted.role not in ("input", "scalar") and used is not given:
+                given[...] = used
+
+    def _call_on_cpu(self, values: Sequence[Any]) -> None:
+        self._function(
+            *(
+                self._tensor(index, each) if isinstance(each, np.ndarray) else each
+                for index, each in enumerate(values)
+            )
+        )
 
     def _accepted(self, index: int, value: Any) -> Any:
         wanted = self._arguments[index]

@@ -14,7 +14,7 @@ from tunefarm.support.machine import cache_folder
 
 DEFAULT_MAX_BYTES = 2 << 30
 IN_USE_SECONDS = 900  # Another run may be about to time anything used more recently than this.
-_FORMATS = ("so", "tar", "o", "py", "pickle", "pt")
+_FORMATS = ("so", "tar", "o", "py", "opencl", "pickle", "pt")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ import msgspec
 
 from tunefarm.builder.cache import ArtifactCache
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.device import cores
+from tunefarm.device import accelerator_worker, cores
+from tunefarm.device.drivers.context import DRIVERS
 from tunefarm.kernels.cuda import find_nvcc
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.task import MeasureInput, load_task
@@ -67,6 +68,7 @@ def examine() -> Iterator[Finding]:
     if not has_xgboost:
         yield _optional("xgboost", None, "A device needs none. To tune from here: pip install xgboost")
     yield _optional("nvcc", find_nvcc(), "For CUDA kernels: install the CUDA toolkit, or set CUDA_HOME.")
+    yield from _accelerators()
     for name, fix in _PROGRAMS.items():
         yield _optional(name, shutil.which(name), fix)
     for module, extra in _EXTRAS.items():
@@ -83,6 +85,17 @@ def examine_farm(host: str, port: int, key: str | None, tls: Path | None) -> Ite
             yield Finding(name, "ok", f"{trip.message}; round trip {trip.seconds * 1000:.0f} ms")
         else:
             yield Finding(name, "failed", f"Stopped at the {trip.hop}. {trip.message}", trip.hop)
+
+
+def _accelerators() -> Iterator[Finding]:
+    with ForkServer.shared(accelerator_worker.PRELOAD, accelerator_worker.ENVIRONMENT):
+        for kind in DRIVERS:
+            try:
+                devices = accelerator_worker.list_devices(kind)
+            except SetupError as error:
+                yield Finding(kind, "absent", str(error))
+            else:
+                yield Finding(kind, "ok", "; ".join(f"{index}: {each}" for index, each in enumerate(devices)))
 
 
 def _optional(name: str, found: str | None, fix: str) -> Finding:

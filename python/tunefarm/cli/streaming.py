@@ -22,7 +22,7 @@ from tunefarm.support.errors import InputError, TunefarmError
 
 EVENTS_VERSION = 1
 _POLL_SECONDS = 0.1
-_SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".cuh")
+_SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cl", ".h", ".hpp", ".cuh")
 
 ThreadsOption = Annotated[int | None, typer.Option("--threads", min=1, help="Threads for the workload.")]
 

@@ -119,7 +119,7 @@ class Supervisor(RequestHandler):
         self._scratch.close()
 
     def _backends_for(self, request: Work) -> list[Backend]:
-        """Those of the last request that this one does not need let go, so a GPU has one context at a time."""
+        """Any others let go of their devices, so that a GPU has one context at a time."""
         problems = request.problems if isinstance(request, Meet) else (request.problem,)
         kinds = {each.device_type for each in problems if not isinstance(request, Read)}
         kinds.intersection_update(self._backends)

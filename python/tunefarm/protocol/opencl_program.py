@@ -1,4 +1,4 @@
-"""The artifact of an OpenCL candidate: its source, which the device compiles, and the launches of one call."""
+"""The artifact of an OpenCL candidate: source for the device to compile, and one call's launches."""
 
 from pathlib import Path
 from typing import Literal

@@ -68,7 +68,7 @@ class Repacking(_Data, frozen=True, kw_only=True):
 
 class Program(_Data, frozen=True, kw_only=True):
     blob: str
-    # so, o or tar; opencl for an OpenCLProgram; py for a workload file, pickle for a Python kernel that has no file;
+    # so, o, tar or opencl; py for a workload file, pickle for a Python kernel that has no file;
     # code for an encoded order that any interpreter can load (see device.meters.guest).
     format: str
     entry: str = "main"

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -138,7 +139,7 @@ def compile_objects(
 
     On a host with no CUDA driver, `pack_gpu_code(packed imports, CUDA source)` makes the GPU's object.
     """
-    with _target_of(msgspec.json.encode(target)) as current:
+    with _target_of(msgspec.json.encode(target)) as current, _lowering_for(module, target):
         built = tvm.tirx.build(module, current)
 
     def pack_imports(*_: object) -> Path:
@@ -148,6 +149,14 @@ def compile_objects(
 
     driverless = target["kind"] == "cuda" and not tvm.get_global_func("ffi.Module.create.cuda", True)
     return objects_of(built, folder, pack_imports if driverless else None)
+
+
+def _lowering_for(module: Any, target: targets.Target) -> Any:
+    """StorageRewrite puts a tensor core's result in the shared buffer of an operand of another type, which
+    TVM then refuses to address. A later pass shares that memory anyway, and keeps the types."""
+    if target["kind"] == "cuda" and re.search(r'"(wmma\.|m16n8k8\.)', to_json(module)):
+        return tvm.transform.PassContext(config={"tirx.disable_storage_rewrite": True})
+    return contextlib.nullcontext()
 
 
 def objects_of(built: Any, folder: Path, pack_imports: Callable[..., Path] | None = None) -> list[Path]:

@@ -50,8 +50,8 @@ def cuda_runtime() -> ctypes.CDLL:
         return load_library("tvm_runtime_cuda")
     except OSError as error:
         raise SetupError(
-            f"No GPU: CUDA cannot be loaded here ({error}). libcuda comes with NVIDIA's driver, and libcudart "
-            f"with the CUDA 13 toolkit, whose lib64 must be on LD_LIBRARY_PATH. {NO_GPU_ADVICE}"
+            f"No GPU: CUDA cannot be loaded here ({error}). libcuda comes with NVIDIA's driver, and "
+            f"libcudart with CUDA 13, whose lib64 must be on LD_LIBRARY_PATH. {NO_GPU_ADVICE}"
         ) from None
 
 
@@ -59,23 +59,11 @@ def gpu(index: int) -> Any:
     return ffi().device("cuda", index)
 
 
-def open_gpu(index: int) -> Any:
-    """The GPU, or SetupError if it is absent. This starts CUDA, so a process that forks may not call it."""
-    cuda_runtime()
-    if not function("runtime.GetDeviceAttr")(DEVICE_TYPES["cuda"], index, 0):
-        raise SetupError(f"No GPU: CUDA finds no device {index}. {NO_GPU_ADVICE}")
-    return gpu(index)
-
-
 def allocate(size: int, device: Any) -> Any:
     """A tensor of `size` bytes in the device's own memory."""
     return function("runtime.TVMTensorAllocWithScope")(
         ffi().Shape((size,)), ffi().dtype("uint8"), device, None
     )
-
-
-def allocate_like(tensor: Any, device: Any) -> Any:
-    return function("runtime.TVMTensorAllocWithScope")(ffi().Shape(tensor.shape), tensor.dtype, device, None)
 
 
 def view(memory: Any, dtype: str, shape: Sequence[int]) -> Any:

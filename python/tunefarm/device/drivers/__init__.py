@@ -1,1 +1,1 @@
-"""What an accelerator's worker asks of CUDA or OpenCL. Only that worker, which never forks, starts a driver."""
+"""What is asked of CUDA or OpenCL. A process that forks never starts a driver."""

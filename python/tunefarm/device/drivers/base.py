@@ -56,7 +56,10 @@ class DeviceKernel(ABC):
 
     @abstractmethod
     def time_calls(self, calls: int, prepare: Callable[[], None] | None) -> float:
-        """Total seconds of `calls` calls, by the device's events. `prepare` queues untimed work before each."""
+        """Total seconds of `calls` calls, by device events. `prepare` queues untimed work before each."""
+
+    @abstractmethod
+    def set_scalar(self, index: int, value: float) -> None: ...
 
 
 class Driver(ABC):

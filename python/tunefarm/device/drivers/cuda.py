@@ -216,6 +216,9 @@ class _Kernel(DeviceKernel):
     def time_calls(self, calls: int, prepare: Callable[[], None] | None) -> float:
         return self._finish(self._queue(calls, prepare))
 
+    def set_scalar(self, index: int, value: float) -> None:
+        self._arguments[index] = value
+
     def _queue(self, calls: int, prepare: Callable[[], None] | None) -> list[c_void_p]:
         """Gives events in pairs: one round each call if they need preparing, else one round them all."""
         batches, batch = (calls, 1) if prepare else (1, calls)

@@ -180,6 +180,12 @@ class _Kernel(DeviceKernel):
             self._driver.queue.finish()
             return sum(_seconds(*span) for span in spans)
 
+    def set_scalar(self, index: int, value: float) -> None:
+        self._arguments[index] = type(self._arguments[index])(value)
+        for kernel, launch in self._launches:
+            for position, operand in enumerate(launch.operands):
+                kernel.set_arg(position, self._operand(operand))
+
     def _enqueue(self, kernel: Any, launch: Launch) -> Any:
         queue = self._driver.queue
         return self._cl.enqueue_nd_range_kernel(queue, kernel, launch.global_size, launch.local_size)

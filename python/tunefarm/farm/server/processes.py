@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from tunefarm.device.cores import physical_cores
-from tunefarm.device.timer import native_timer
 from tunefarm.device.drivers.opencl import DEVICE_VARIABLE
+from tunefarm.device.timer import native_timer
 from tunefarm.farm import net
 from tunefarm.farm.server.functions import SessionFunctions
 from tunefarm.farm.server.settings import Share
