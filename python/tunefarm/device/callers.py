@@ -68,10 +68,7 @@ class NativeCaller:
 
 
 class EvaluatorCaller:
-    """A compiled kernel in the device's own memory, timed by TVM's evaluator: with events on a GPU.
-
-    It also serves a CPU that has no compiler for our own timer.
-    """
+    """A compiled kernel timed by TVM's evaluator, on a CPU that has no compiler for our own timer."""
 
     def __init__(
         self,
@@ -81,9 +78,7 @@ class EvaluatorCaller:
         device: Any,
         *,
         sweep: bool = False,
-        flush_bytes: int = 0,
     ) -> None:
-        """Cold timing takes `sweep` on a CPU, and `flush_bytes` on a GPU."""
         self._library, self._entry, self._arena, self._device = library, entry, arena, device
         # The guard bands travel too, so that stray writes on the device show up in the arena.
         self._host = {index: runtime.as_tensor(buffer.guarded) for index, buffer in arena.buffers.items()}
@@ -100,8 +95,7 @@ class EvaluatorCaller:
         self._arguments = _arguments(arena, views)
         # A line flush would reach the arena, not its mirrors; only a sweep evicts those.
         self._preparation = CallPreparation(arena, sweep, sweep=True)
-        self._flush_bytes = flush_bytes
-        self.flush = "L2 overwrite" if flush_bytes else self._preparation.flush
+        self.flush = self._preparation.flush
 
     def first_call(self) -> float:
         for index, host in self._host.items():
@@ -119,7 +113,6 @@ class EvaluatorCaller:
     def time_calls(self, calls: int) -> float:
         return calls * runtime.mean_seconds(
             *(self._library, self._entry, self._device, self._arguments, calls),
-            flush_bytes=self._flush_bytes,
             before_call=self._before_call if self._preparation.needed else "",
         )
 

@@ -238,14 +238,3 @@ def test_a_cuda_candidates_faults(rig):
     assert rig.causes(task, [{"THREADS": 2048, "ITEMS": 1}]) == ["invalid_config"]
     (result,) = rig.measure(task, [{"THREADS": 32, "ITEMS": 1, "item": "("}])
     assert result.cause == "compile_error" and result.error_msg.startswith(str(EXAMPLES / "saxpy_cuda.cu"))
-
-
-@needs_nvcc
-@pytest.mark.skipif(not HAS_GPU, reason="no NVIDIA GPU")
-@CUDA_WORKLOADS
-@pytest.mark.parametrize("cold", [False, True])
-def test_on_a_gpu(rig, workload, cold):
-    task = load_task(workload, sizes={"n": 64}, target="cuda")
-    results = rig.measure(task, task.space.sample(24, seed=1), enable_cpu_cache_flush=cold)
-    timed = [result for result in results if result.cause != "invalid_config"]
-    assert timed and all(each.checked and each.flush == ("L2 overwrite" if cold else None) for each in timed)

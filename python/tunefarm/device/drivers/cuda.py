@@ -6,6 +6,7 @@ All work is queued on the legacy default stream, which is where TVM and our entr
 import ctypes
 import os
 import re
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
@@ -51,6 +52,7 @@ _FIXES = {
         "Another process holds it in exclusive-process mode. End that, or choose another GPU with --gpu."
     ),
 }
+_BUSY_SECONDS = 2.0
 _LEFT_OVER_SECONDS = 1e-4  # Well above what a wait on an idle GPU takes.
 
 
@@ -149,7 +151,11 @@ class CudaDriver(Driver):
         return [_identity(index) for index in range(_count())]
 
     def open(self) -> None:
-        _set_up("cudaSetDevice", self.index)  # Since CUDA 12 this makes the context.
+        """Since CUDA 12, cudaSetDevice makes the context. A killed worker's may take a moment to go."""
+        deadline, busy = time.monotonic() + _BUSY_SECONDS, NUMBERS["cudaErrorDevicesUnavailable"]
+        while _library().cudaSetDevice(self.index) == busy and time.monotonic() < deadline:
+            time.sleep(0.1)
+        _set_up("cudaSetDevice", self.index)
 
     def cache_bytes(self) -> int:
         return _attribute("L2CacheSize", self.index)

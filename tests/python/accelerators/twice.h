@@ -1,0 +1,3 @@
+#pragma once
+#include "twice.h"
+float twice(float x) { return 2 * x; }
