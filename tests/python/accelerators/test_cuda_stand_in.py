@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from accelerators.accelerator_rig import build_stand_in, needs_nvcc
+from accelerators.accelerator_rig import HERE, build_stand_in, needs_nvcc
 from rig import Rig, write
-from tunefarm import LocalRunner, MeasureInput, SetupError, Space, TirKernel, Workload, load_task
+from tunefarm import LocalRunner, MeasureInput, SetupError, TirKernel, Workload, load_task
 from tunefarm.device.device_lease import device_lease
 from tunefarm.device.drivers import cuda
 from tunefarm.kernels.cuda import find_nvcc
@@ -31,25 +31,6 @@ workload = Workload(
 """
 
 
-def add():
-    from tvm.script import tirx as T
-
-    @T.prim_func(s_tir=True)
-    def add(A: T.Buffer((128,), "float32"), B: T.Buffer((128,), "float32")):
-        for i in range(128):
-            with T.sblock("B"):
-                v = T.axis.spatial(128, i)
-                B[v] = B[v] + A[v]
-
-    return add
-
-
-def bind(sch, config):
-    blocks, threads = sch.split(sch.get_loops("B")[0], [None, config["threads"]])
-    sch.bind(blocks, "blockIdx.x")
-    sch.bind(threads, "threadIdx.x")
-
-
 @pytest.fixture(scope="module")
 def rig(tmp_path_factory):
     build_stand_in(folder := tmp_path_factory.mktemp("stand-in"))
@@ -63,8 +44,7 @@ def rig(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def task(rig):
-    space = Space({"threads": [64, *range(FAULTS, WANTS_REGISTERS + 1)]})
-    return load_task(Workload("add", TirKernel(add, bind), space), target=SM_90)
+    return load_task(HERE / "add.py", target=SM_90)
 
 
 @pytest.fixture(autouse=True)
@@ -117,9 +97,7 @@ def test_a_set_up_that_no_candidate_could_escape(rig, task, monkeypatch):
         holder.run(inputs, rig.builder.build(inputs))
         with pytest.raises(SetupError, match="exclusive-process mode"):
             timed(rig, task, 64)
-    other = load_task(
-        Workload("add", TirKernel(add, bind), Space({"threads": [64]})), target="cuda -arch=sm_80"
-    )
+    other = load_task(HERE / "add.py", target="cuda -arch=sm_80")
     with pytest.raises(SetupError, match=r"built for sm_80.*-arch=sm_90"):
         timed(rig, other, 64)
     monkeypatch.setenv("STAND_IN_FAULT", "old driver")

@@ -13,7 +13,6 @@ from rig import EXAMPLES, Rig, write
 from tunefarm import (
     LocalFarm,
     RPCRunner,
-    Session,
     SetupError,
     TirKernel,
     Workload,
@@ -21,6 +20,7 @@ from tunefarm import (
     load_best,
     tune,
 )
+from tunefarm.session.session import Session
 
 IN_PLACE = """
 import numpy as np
@@ -39,6 +39,18 @@ __kernel void run(float a, __global float *y) {
   int terms[] = {TERMS};
   y[get_global_id(0)] *= a * (terms[0] + terms[1]);
 }
+"""
+STEPS = """
+from tvm.script import tirx as T
+from tunefarm import TirKernel, Workload
+@T.prim_func(s_tir=True)
+def steps(A: T.Buffer((3, 32), "float32"), B: T.Buffer((32,), "float32")):
+    for step in range(3):
+        for t in T.thread_binding(32, "threadIdx.x"):
+            with T.sblock("B"):
+                s, v = T.axis.remap("RS", [step, t])
+                B[v] = B[v] * T.float32(0.5) + A[s, v]
+workload = Workload("steps", TirKernel(steps), target="opencl")
 """
 CALL_LIBRARY = """
 import sys, numpy as np
@@ -115,7 +127,7 @@ def test_the_tiled_matmul_tunes_through_a_tracker(rig, tmp_path):
     log = tmp_path / "log.jsonl"
     with LocalFarm(1) as farm, RPCRunner(farm.key, farm.host, farm.port) as runner:
         tuned = tune(EXAMPLES / "matmul_opencl.py", sizes={"n": 32}, trials=3, log=log, runner=runner)
-    assert tuned.best.trial.result.checked and tuned.best.confirmed
+    assert tuned.best.checked and tuned.best.confirmed
     a, b = np.random.default_rng(0).random((2, 32, 32), dtype="float32")
     load_best(log)(a, b.T, c := np.empty_like(a), 32)
     np.testing.assert_allclose(c, a @ b.T, rtol=1e-5)
@@ -133,27 +145,14 @@ def test_generated_tir_of_several_launches_tunes_and_exports(rig, tmp_path):
 
     workload, log = Workload("centred", TirKernel(centred_product), target="opencl"), tmp_path / "log.jsonl"
     tuned = tune(workload, trials=2, seed=0, log=log, builder=rig.builder, runner=rig.runner)
-    assert tuned.best.trial.result.checked and tuned.baseline_seconds
+    assert tuned.best.checked and tuned.baseline_seconds
     a, b = np.random.default_rng(0).random((2, 8, 8), dtype="float32")
     found = after_exported_call(log, tmp_path, a, b, np.zeros_like(a))[2]
     np.testing.assert_allclose(found, a @ b - (a @ b).max(axis=1), atol=1e-5)
 
 
-def test_launches_in_a_host_loop_and_threads_that_are_bound_already(rig):
-    def steps():
-        from tvm.script import tirx as T
-
-        @T.prim_func(s_tir=True)
-        def add(A: T.Buffer((3, 32), "float32"), B: T.Buffer((32,), "float32")):
-            for step in range(3):
-                for t in T.thread_binding(32, "threadIdx.x"):
-                    with T.sblock("B"):
-                        s, v = T.axis.remap("RS", [step, t])
-                        B[v] = B[v] * T.float32(0.5) + A[s, v]
-
-        return add
-
-    assert rig.causes(Workload("steps", TirKernel(steps), target="opencl")) == ["right"]
+def test_launches_in_a_host_loop_and_threads_that_are_bound_already(rig, tmp_path):
+    assert rig.causes(write(tmp_path / "steps.py", STEPS)) == ["right"]
 
 
 def test_a_device_that_is_not_there(rig):
