@@ -31,6 +31,14 @@ ServerTlsOption = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Admit only this farm's members; see `certs`.")
 ]
 SilentOption = Annotated[bool, typer.Option("--silent", help="Log only warnings and errors.")]
+TargetOption = Annotated[str | None, typer.Option(help='Such as "llvm -mcpu=skylake". Default: this CPU.')]
+ThreadsOption = Annotated[int | None, typer.Option(help="The kernel's threads. Default: 1.")]
+ColdOption = Annotated[bool, typer.Option("--cold", help="Evict the caches before every call.")]
+BuildTimeoutOption = Annotated[float | None, typer.Option(metavar="S", help="Default: 30.")]
+RunTimeoutOption = Annotated[float | None, typer.Option(metavar="S", help="Default: 10.")]
+CoresOption = Annotated[
+    str | None, typer.Option(metavar="LIST", help="Time on these local cores, such as 2-3.")
+]
 
 
 def open_runner(

@@ -8,9 +8,12 @@ from pathlib import Path
 
 import msgspec
 
+from tunefarm.device import forked
+from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.backends.interpreter import InterpreterBackend
 from tunefarm.device.backends.kinds import make_backends
+from tunefarm.device.control import try_process
 from tunefarm.device.cores import CoreLease, usable_cores
 from tunefarm.device.handler import RequestHandler
 from tunefarm.device.readings import take_reading
@@ -20,6 +23,8 @@ from tunefarm.protocol.description import describe, mismatch
 from tunefarm.protocol.requests import (
     LEASE_WAIT_SECONDS,
     Check,
+    Confirmed,
+    Control,
     Description,
     Measured,
     Meet,
@@ -36,6 +41,8 @@ from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.support.errors import SetupError
 from tunefarm.tvm_api import runtime
+
+_TIMINGS = 3  # The most, for a request that is suspended again and again.
 
 
 class Supervisor(RequestHandler):
@@ -73,6 +80,9 @@ class Supervisor(RequestHandler):
         except CandidateFailure as failure:
             return Measured(result=failure.result())
 
+    def try_surroundings(self, request: Control, arena: Arena) -> None:
+        try_process(request, arena, self._scratch.path)
+
     def perform(self, request: Work) -> Reply:
         here, threads = self.description, request.problem.threads
         if reason := mismatch(request.problem, here.host, here.machine, here.cpu_features):
@@ -88,7 +98,7 @@ class Supervisor(RequestHandler):
             try:
                 with ExitStack() as stack:
                     uses = [stack.enter_context(each.lease(threads)) for each in self._backends_for(request)]
-                    reply = super().perform(request)
+                    reply = self._perform_undisturbed(request)
             finally:
                 os.sched_setaffinity(0, home)
                 self._remove_spent_artifacts()
@@ -128,7 +138,25 @@ class Supervisor(RequestHandler):
         self._in_use = kinds
         return [self._backends[kind] for kind in sorted(kinds)]
 
+    def _perform_undisturbed(self, request: Work) -> Reply:
+        """Times that include a suspension of this process are taken again."""
+        for _ in range(_TIMINGS - 1):
+            before = forked.suspensions.count
+            reply = super().perform(request)
+            if forked.suspensions.count == before or not _holds_only_times(reply):
+                return reply
+            self.routine.close()
+        return super().perform(request)
+
     def _remove_spent_artifacts(self) -> None:
         for path in self._scratch.path.glob("[0-9]*.*"):
             if not Path("/proc", path.name.split(".")[0]).exists():
                 path.unlink(missing_ok=True)
+
+
+def _holds_only_times(reply: Reply) -> bool:
+    if isinstance(reply, Met):
+        return all(each.ok for each in reply.results.values())
+    if isinstance(reply, Confirmed):
+        return not reply.failures
+    return isinstance(reply, Measured) and reply.result.ok

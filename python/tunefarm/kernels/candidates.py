@@ -12,6 +12,7 @@ from tunefarm.kernels.space import Space
 from tunefarm.kernels.spec import CandidateOrder
 from tunefarm.kernels.task import Job, MeasureInput, Task
 from tunefarm.kernels.tir.space import ScheduleSpace
+from tunefarm.records import codec
 from tunefarm.records.code import MODULE, SOURCE, Code, code_in, has_code, knobs_of
 from tunefarm.records.lines import Trial, fingerprint
 from tunefarm.records.results import BuildResult, Config
@@ -20,6 +21,7 @@ from tunefarm.support.text import read_text
 from tunefarm.tvm_api.values import is_ir
 
 MAX_SOURCE_BYTES = 4 << 20
+MAX_CONFIG_BYTES = 64 << 10
 MAX_NAME_CHARACTERS = 255
 _CXX_SUFFIXES = (".cc", ".cpp", ".cxx", ".C")
 _LOOKS_LIKE_CXX = re.compile(r"#[ \t]*include[ \t]*<\w+>|\bstd::|\btemplate[ \t]*<")
@@ -95,6 +97,7 @@ def given(task: Task, config: Config | None, source: object, module: object, nam
         raise InputError(
             f"Knob values come as a dict, not {type(config).__name__}. Give code as source= or module=."
         )
+    _require_loggable(config or {})
     if source is not None and module is not None:
         raise InputError("Give either source= or module=, not both.")
     path = Path(source) if isinstance(source, os.PathLike) else None
@@ -122,6 +125,20 @@ def logged(task: Task, trial: Trial) -> MeasureInput:
     if has_code(trial.config):
         return Given(task, trial.config, code_in(trial.recipe), trial.name)
     return MeasureInput(task, trial.config)
+
+
+def _require_loggable(config: Config) -> None:
+    """Found later, on the way to a device or the log, this would fail other callers' candidates too."""
+    try:
+        stored = codec.as_stored(config)
+        codec.check_nesting(b"[[%b]]" % msgspec.json.encode(stored))
+        fits = len(msgspec.msgpack.encode(stored)) <= MAX_CONFIG_BYTES
+    except (TypeError, ValueError, OverflowError, RecursionError, codec.BadRecord):
+        fits = False
+    if not fits:
+        raise InputError(
+            f"Knob values are 64-bit numbers, text or lists of them, up to {MAX_CONFIG_BYTES >> 10} KiB."
+        )
 
 
 def _code_of(kind: str, text: object, path: Path | None, name: str) -> Code:

@@ -14,7 +14,7 @@ def add(A: T.Buffer((128,), "float32"), B: T.Buffer((128,), "float32")):
 
 
 def bind(sch, config):
-    blocks, threads = sch.split(sch.get_loops("B")[0], [None, config["threads"]])
+    blocks, threads = sch.split(sch.get_loops(sch.get_sblock("B"))[0], [None, config["threads"]])
     sch.bind(blocks, "blockIdx.x")
     sch.bind(threads, "threadIdx.x")
 

@@ -13,6 +13,7 @@ from rig import EXAMPLES, Rig, write
 from tunefarm import (
     LocalFarm,
     RPCRunner,
+    Session,
     SetupError,
     TirKernel,
     Workload,
@@ -20,7 +21,6 @@ from tunefarm import (
     load_best,
     tune,
 )
-from tunefarm.session.session import Session
 
 IN_PLACE = """
 import numpy as np
