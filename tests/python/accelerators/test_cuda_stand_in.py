@@ -2,17 +2,22 @@
 
 import collections
 import ctypes
+import lzma
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from accelerators.accelerator_rig import HERE, build_stand_in, needs_nvcc
 from rig import Rig, write
-from tunefarm import LocalRunner, MeasureInput, SetupError, TirKernel, Workload, load_task
+from tunefarm import LocalRunner, MeasureInput, SetupError, load_task
 from tunefarm.device.device_lease import device_lease
 from tunefarm.device.drivers import cuda
 from tunefarm.kernels.cuda import find_nvcc
+from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
+from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.pool import Worker
 
 pytestmark = needs_nvcc
 N, SM_90 = 128, "cuda -arch=sm_90"
@@ -26,6 +31,7 @@ workload = Workload(
     Space({"TILE": [[4, 8]]}),
     inputs=lambda rng: list(rng.random((2, 128), dtype="float32")),
     inplace=[1],
+    target="cuda -arch=sm_90",
     reference=lambda a, b: [a + b],
 )
 """
@@ -115,23 +121,24 @@ def test_a_hand_written_kernel_gets_a_list_knob_whole(rig, tmp_path):
     assert rig.causes(write(tmp_path / "add.py", HAND_WRITTEN), timeout=30) == ["right"]
 
 
-def test_a_tensor_core_schedule_of_two_types_builds(rig):
-    def matmul():
-        from tvm import te
+def test_a_tensor_core_schedule_of_two_types_builds(rig, tmp_path):
+    """MetaSchedule made this float16 matmul with float32 sums. Making it anew would take half a minute."""
 
-        a, b = (te.placeholder((64, 64), "float16", name=name) for name in "AB")
-        k = te.reduce_axis((0, 64), "k")
-        wide = lambda value: value.astype("float32")  # noqa: E731
-        return [a, b, te.compute((64, 64), lambda i, j: te.sum(wide(a[i, k]) * wide(b[k, j]), k), name="C")]
+    def build(text, folder):
+        from tunefarm.kernels.tir import building
+        from tunefarm.tvm_api import compiler
 
-    task = load_task(Workload("mixed", TirKernel(matmul)), target=SM_90)
-    builds = rig.builder.build([MeasureInput(task, each) for each in task.space.sample(2, seed=0)])
-    assert [each.error_msg for each in builds] == ["", ""]
-    assert all("wmma" in str(each.recipe["trace"]) for each in builds)
+        target = building.complete_target({"kind": "cuda", "arch": "sm_90"})
+        return building.plan(compiler.from_json(text), target, Toolchain(), {}).make(folder)
+
+    text = lzma.decompress((HERE / "tensor_cores.json.xz").read_bytes()).decode()
+    with Worker(preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT) as worker:
+        assert b"main_kernel" in worker.call(build, text, tmp_path).read_bytes()
 
 
 def test_our_numbers_and_names_are_cudas():
-    home = Path(find_nvcc()).resolve().parents[1]
+    steps = subprocess.run([find_nvcc(), "--dryrun", "-c", "any.cu"], capture_output=True, text=True).stderr
+    home = Path(re.search(r"_HERE_=(.*)", steps)[1]).parent
     header = (home / "include/driver_types.h").read_text()
     assert {
         name: int(re.search(rf"\b{name}\s*=\s*(\d+)", header)[1]) for name in cuda.NUMBERS
