@@ -24,7 +24,7 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 MAX_CPU_NUMBER = 8191
 _RETRY_SECONDS = 0.002
 # Runs under a quota cannot see each other from their containers, so each picks its cores by chance.
-_QUOTA_OFFSET = random.SystemRandom().randrange(1 << 30)
+_QUOTA_SEED = random.SystemRandom().randrange(1 << 30)
 
 
 def parse_cores(text: str) -> list[int]:
@@ -63,8 +63,8 @@ def usable_cores() -> list[int]:
     if quota >= len(allowed):
         return allowed
     physical = physical_cores(allowed)
-    first = _QUOTA_OFFSET % len(physical)
-    spread = sorted(physical[first:] + physical[:first], key=_speed, reverse=True)
+    random.Random(_QUOTA_SEED).shuffle(physical)
+    spread = sorted(physical, key=_speed, reverse=True)
     spread += [core for core in allowed if core not in spread]
     return sorted(spread[: max(int(quota), 1)])
 
@@ -149,7 +149,8 @@ class CoreLease:
 
     def _try(self) -> bool:
         for core in self._offered:
-            lock = _open_lock(siblings(core)[0])
+            first = siblings(core)[0]
+            lock = open_lock(CPU_ROOT / f"cpu{first}", f"core-{first}")
             try:
                 fcntl.flock(lock, self._mode | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -168,11 +169,12 @@ class CoreLease:
             os.close(lock)
 
 
-def _open_lock(core: int) -> int:
+def open_lock(own_folder: Path, name: str) -> int:
+    """What to flock: the hardware's folder in sysfs, or else a file called after `name`."""
     folder = os.environ.get("TUNEFARM_LOCK_DIR")
-    if not folder and (CPU_ROOT / f"cpu{core}").is_dir():
-        return os.open(CPU_ROOT / f"cpu{core}", os.O_RDONLY)
-    path = Path(folder or tempfile.gettempdir(), f"core-{core}.lock")
+    if not folder and own_folder.is_dir():
+        return os.open(own_folder, os.O_RDONLY)
+    path = Path(folder or tempfile.gettempdir(), f"{name}.lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
