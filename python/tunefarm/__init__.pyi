@@ -6,6 +6,7 @@ from .builder.local import LocalBuilder as LocalBuilder
 from .cli.local_farm import LocalFarm as LocalFarm
 from .kernels.c import CKernel as CKernel
 from .kernels.cuda import CudaKernel as CudaKernel
+from .kernels.opencl import OpenCLKernel as OpenCLKernel
 from .kernels.python import PythonKernel as PythonKernel
 from .kernels.space import Space as Space
 from .kernels.task import MeasureInput as MeasureInput
@@ -13,6 +14,7 @@ from .kernels.task import Task as Task
 from .kernels.task import load_task as load_task
 from .kernels.tir.kernel import TirKernel as TirKernel
 from .kernels.workload import Workload as Workload
+from .models.loaded import load_model as load_model
 from .models.tuning import tune_model as tune_model
 from .pool import MapResult as MapResult
 from .pool import PopenPoolExecutor as PopenPoolExecutor

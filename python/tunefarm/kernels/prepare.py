@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from tunefarm.kernels.input_recipe import code_hash, with_recipe
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source
 from tunefarm.kernels.workload import Analysis, Workload, call_with_known
+from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
@@ -38,6 +40,8 @@ class Task:
     blobs: Blobs = field(repr=False)
     imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
     former_target: targets.Target | None = None  # The default before features counted, where that differs.
+    # Gives a configuration's job its constants in the form that it takes them.
+    packer: Callable[[Config, Job], Job] | None = field(default=None, repr=False)
 
 
 def prepare(
@@ -87,16 +91,15 @@ def _prepare(
         flops = call_with_known(workload.flops, spec.sizes) if callable(workload.flops) else workload.flops
     space = _space(workload, analysis, spec.sizes)
     baseline = next(iter(space), None) if analysis.baseline is None else analysis.baseline
-    if kernel.kind in ("c", "cuda"):
+    if kernel.kind in ("c", "cuda", "opencl"):
         require_c_interface(arguments, baseline or {})
     problem = Problem(
         key=key,
         arguments=arguments,
-        device_type=targets.device_type_of(target),
         threads=threads,
-        machine="" if kernel.kind == "python" else targets.machine_of(target),
         cpu_features=analysis.cpu_features,
         strict=workload.strict,
+        **targets.requirements_of({"kind": "python"} if kernel.kind == "python" else target),
     )
     grounds = (code_hash(workload.reference), code_hash(workload.inputs), workload.rtol, workload.atol)
     problem, all_blobs = with_recipe(problem, blobs, partial(_loaded_again, spec), source.preload, *grounds)

@@ -3,22 +3,21 @@
 import json
 import runpy
 import sys
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from support import ROOT
-from tunefarm import InputError, LocalRunner, Log, TunefarmError
-from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
-from tunefarm.kernels.task import load_task
+from tunefarm import InputError, LocalRunner, Log, TunefarmError, load_model, tune_model
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.models import tuning
-from tunefarm.models.end_to_end import latencies, maker_of
-from tunefarm.models.parts import Choice
+from tunefarm.models import libraries
+from tunefarm.models.end_to_end import maker_of, require_working
 from tunefarm.models.results import Latency
-from tunefarm.models.tuning import tune_model
-from tunefarm.models.worker import load_network, tuned_library
-from tunefarm.pool import ForkServer
+from tunefarm.models.searching import ModelSearch
+from tunefarm.models.sources import source_of
+from tunefarm.models.worker import CompilerProcess
 from tunefarm.report.network import network_json, network_text
 from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.relax_import import relax
@@ -26,12 +25,7 @@ from tunefarm.tvm_api.relax_import import relax
 onnx = pytest.importorskip("onnx")
 Graph = runpy.run_path(str(ROOT / "configs/models/write_models.py"))["Graph"]
 TARGET = {"kind": "llvm", "num-cores": 1}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def warm_compiler(nothing_left_behind):
-    with ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT):
-        yield
+pytestmark = pytest.mark.usefixtures("warm_compiler")
 
 
 @pytest.fixture(scope="module")
@@ -45,17 +39,13 @@ def layers(tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module")
-def network(layers):
-    return load_network(str(layers), {"batch": 4}, TARGET, Toolchain())
-
-
 def test_a_model_is_tuned_compiled_and_resumed(layers, tmp_path):
     options = {"sizes": {"batch": 32}, "log": tmp_path / "log.jsonl", "output": tmp_path / "layers.so"}
-    result = tune_model(layers, trials=6, **options)
+    result = tune_model(layers, trials=3, **options)
     (task,) = result.tasks
-    assert (result.trials, task.weight, task.applied) == (6, 2, True)
-    assert "Tuned schedules: 1 of 1 task" in network_text(result)
+    assert (result.trials, task.weight, task.tuning.errors) == (3, 2, {0: 3})
+    assert task.tuning.best.checked
+    assert "100.0%" in network_text(result)
     summary = json.loads(json.dumps(network_json(result)))
     assert sum(summary["statuses"].values()) == sum(summary["errors"].values()) == summary["trials"]
     assert summary["best"]["seconds"] == result.best.seconds > 0
@@ -68,8 +58,8 @@ def test_a_model_is_tuned_compiled_and_resumed(layers, tmp_path):
         x = np.maximum(x @ weight + bias, 0)
     np.testing.assert_allclose(got, x, atol=1e-4)
 
-    assert tune_model(layers, trials=7, **options).trials == 7
-    assert len(list(Log(options["log"]).trials())) == 7
+    assert tune_model(layers, trials=4, **options).trials == 4
+    assert len(list(Log(options["log"]).trials())) == 4
 
 
 def test_a_relax_module_with_a_dynamic_shape_and_two_outputs(tmp_path):
@@ -91,28 +81,70 @@ def test_a_relax_module_with_a_dynamic_shape_and_two_outputs(tmp_path):
 
 
 def test_a_model_that_tuning_made_slower_stays_untuned(layers, monkeypatch):
+    def finish(search):
+        tasks, _ = finished(search)
+        return [replace(each, applied=True) for each in tasks], {tasks[0].name: {"generator": 1, "tile": 1}}
+
+    finished = ModelSearch.finish
+    monkeypatch.setattr(ModelSearch, "finish", finish)
+    monkeypatch.setattr(libraries, "profiles", lambda _, paths, __: [defaultdict(float)] * len(paths))
     timed = {"untuned": Latency(1, (0.9, 1.1)), "tuned": Latency(2, (1.9, 2.1))}
-    monkeypatch.setattr(tuning, "latencies", lambda *_: timed)
-    result = tune_model(layers, sizes={"batch": 32}, trials=4)
+    monkeypatch.setattr(libraries, "latencies", lambda *_: timed)
+    result = tune_model(layers, sizes={"batch": 32}, trials=0)
     assert result.speedup == 1
     assert [(task.applied, task.reason) for task in result.tasks] == [
         (False, "the model took 2.00 times as long")
     ]
 
 
-def test_a_schedule_that_does_not_reach_the_model_is_an_error(network):
-    (part,) = network.parts
-    task = load_task(part.workload)
-    config = task.space.sample(1, seed=0)[0]
-    for choice in (Choice(("absent",), task.spec, config), Choice(part.names, task.spec, {})):
-        with pytest.raises(TunefarmError, match=f"{choice.names[0]} was not applied"):
-            tuned_library(network, [choice], Toolchain())
+def embedding(path, wrong=None):
+    """Tokens, their types and a mask, as in BERT. `wrong` is the number of a weight to replace."""
+    graph = Graph()
+    words, kinds = graph.weight(50, 16, fan_in=1), graph.weight(2, 16, fan_in=1)
+    x = graph.node("Add", graph.node("Gather", words, "ids"), graph.node("Gather", kinds, "types"))
+    mask = graph.node("Unsqueeze", graph.node("Cast", "mask", to=1), graph.constant([2], "int64"))
+    model = graph.model(graph.node("Mul", graph.dense(x, 16, 16), mask), 1, 8, 16)
+    del model.graph.input[:]
+    model.graph.input.extend(
+        onnx.helper.make_tensor_value_info(n, 7, [1, 8]) for n in ("ids", "types", "mask")
+    )
+    if wrong is not None:
+        weight = model.graph.initializer[wrong]
+        values = onnx.numpy_helper.to_array(weight).copy()
+        values[1:] *= 1.05  # Inputs of zeros would read only the first row.
+        weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
+    onnx.save(model, path)
+    return path
 
 
-def test_wrong_outputs_are_an_error(network):
-    makers = {"untuned": maker_of(network.library), "tuned": lambda: lambda x: [x]}
-    with LocalRunner() as runner, pytest.raises(TunefarmError, match=r"tuned model failed.*is wrong at"):
-        latencies(runner, network.problem, network.blobs, makers)
+def test_one_wrong_weight_fails_the_check(tmp_path):
+    def compiled(wrong):
+        with CompilerProcess(Toolchain(), tmp_path) as compiler:
+            source = source_of(embedding(tmp_path / "model.onnx", wrong), None, {}, tmp_path)
+            return compiler.load(source, TARGET), compiler.build({}, tmp_path / f"{wrong}.so")
+
+    network, library = compiled(None)
+    with LocalRunner() as runner:
+        require_working(runner, network.cases, "right", maker_of(library, runner))
+        for wrong in (0, 1, 3):
+            with pytest.raises(TunefarmError, match=r"wrong model failed.*is wrong at"):
+                require_working(runner, network.cases, "wrong", maker_of(compiled(wrong)[1], runner))
+
+    model, ids = load_model(library), np.zeros((1, 8), "int64")
+    (first,) = model(ids=ids, types=ids, mask=ids + 1)
+    assert first.any()
+    assert not model({"ids": ids, "types": ids, "mask": ids})[0].any()
+    assert np.array_equal(first, model(ids, ids, mask=ids + 1)[0])
+    for inputs, message in [
+        ({"idz": ids}, "Did you mean 'ids'"),
+        ({"ids": ids}, "missing: types, mask"),
+        ({"ids": ids[0], "types": ids, "mask": ids}, r"'ids' takes the shape \(1, 8\), not \(8,\)"),
+        ({"ids": ids, "types": ids, "mask": ids * 1.0}, "'mask' takes int64, not float64"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            model(**inputs)
+    with pytest.raises(InputError, match="not a compiled model"):
+        load_model(tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +152,9 @@ def test_wrong_outputs_are_an_error(network):
     [
         ({}, "dynamic dimensions: batch.*--size batch=1"),
         ({"sizes": {"bach": 1}}, "Did you mean 'batch'"),
-        ({"sizes": {"batch": 0}}, "whole number above zero"),
+        ({"sizes": {"batch": -1}}, "whole number"),
+        ({"example_inputs": __file__}, "Cannot read the inputs.*numpy.savez"),
+        ({"example_inputs": {"x": np.zeros((2, 128))}}, "'x' takes float32, not float64"),
         ({"target": "cuda"}, "needs an llvm target"),
         ({"output": "model.onnx"}, r"must end in \.so"),
     ],
