@@ -64,7 +64,7 @@ class StockDevice(RequestHandler, Backend):
                 "Install the same release on host and device."
             )
 
-    def load(self, data: bytes, suffix: str) -> Any:
+    def load_remotely(self, data: bytes, suffix: str) -> Any:
         name = f"tunefarm-{id(self):x}-{next(self._names)}.{suffix}"
         return self.remote.load_module(name, data)
 
@@ -130,7 +130,7 @@ class StockDevice(RequestHandler, Backend):
             member.size = len(source)
             tar.addfile(member, io.BytesIO(source))
         try:
-            self.load(archive.getvalue(), "tar")
+            self.load_remotely(archive.getvalue(), "tar")
             text = self.remote.download("tunefarm-cpu.txt")
         except Exception:
             self.remote.path_of("")  # Raises if the session itself has gone.
@@ -192,7 +192,7 @@ class StockSubject:
         device.inputs_are_pristine = False
         if self._module is None:
             self._module = self._guarded(
-                lambda: device.load(device.blobs[self._program.blob], self._program.format)
+                lambda: device.load_remotely(device.blobs[self._program.blob], self._program.format)
             )
         function = self._guarded(lambda: self._module.get_function(self._program.entry))
         self._stage = Stage.RUN
