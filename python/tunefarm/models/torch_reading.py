@@ -27,7 +27,8 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
     leaves, nesting = pytree.tree_flatten(program.example_inputs)
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     places = [n for n, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
-    names = [str(placeholders[n].name) for n in places]
+    given = [each for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
+    names = [str(given[n].arg.name) for n in places]
 
     class OnTensors(torch.nn.Module):
         """Takes and returns plain tensors, whatever the program nests them in."""
@@ -37,9 +38,9 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
             self.inner = module
 
         def forward(self, *tensors: Any) -> Any:
-            given = dict(zip(places, tensors, strict=True))
+            by_place = dict(zip(places, tensors, strict=True))
             ordered, named = pytree.tree_unflatten(
-                [given.get(n, each) for n, each in enumerate(leaves)], nesting
+                [by_place.get(n, each) for n, each in enumerate(leaves)], nesting
             )
             return tuple(
                 each for each in pytree.tree_leaves(self.inner(*ordered, **named)) if each is not None

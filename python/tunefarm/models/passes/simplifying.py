@@ -12,6 +12,7 @@ from tunefarm.tvm_api.relax_nodes import (
     Node,
     block,
     cast,
+    constant,
     elementwise,
     reshape,
 )
@@ -40,9 +41,13 @@ def _without_broadcasts(node: Node) -> Node:
     """An element-wise operator broadcasts by itself."""
     if node.op not in ELEMENTWISE:
         return node
-    inputs = [each.inputs[0] if each.op == "broadcast_to" else each for each in node.inputs]
+    inputs = [each.inputs[0] if _is_broadcast(each) else each for each in node.inputs]
     inputs = [reshape(each, ()) if number(each) is not None else each for each in inputs]
     return node.on(*inputs) if np.broadcast_shapes(*(each.shape for each in inputs)) == node.shape else node
+
+
+def _is_broadcast(node: Node) -> bool:
+    return node.op in ("broadcast_to", "full") and node.inputs[0].dtype == node.dtype
 
 
 def _with_neutral(neutral: float) -> Callable[[Node], Node]:
@@ -133,6 +138,10 @@ def _scale_and_zero(node: Node) -> list[Node]:
     return [along(each, node.attrs["axis"], node.rank) for each in node.inputs[1:]]
 
 
+def _filled(node: Node, value: Node) -> Node:
+    return Node("broadcast_to", (cast(value, node.dtype),), node.shape, node.dtype, {"shape": node.shape})
+
+
 def _prelu(node: Node) -> Node:
     x, slope = node.inputs[0], along(node.inputs[1], node.attrs["axis"], node.rank)
     below = elementwise("multiply", elementwise("minimum", x, 0), slope)
@@ -146,6 +155,9 @@ _RULES: dict[str, Callable[[Node], Node]] = {
     "broadcast_to": lambda node: (
         reshape(node.inputs[0], node.shape) if node.inputs[0].size == node.size else node
     ),
+    "full_like": lambda node: _filled(node, node.inputs[1]),
+    "zeros_like": lambda node: _filled(node, constant(0)),
+    "ones_like": lambda node: _filled(node, constant(1)),
     "power": _power,
     "concat": _concat,
     "item": _item,
