@@ -141,7 +141,6 @@ def measure(report: Report, name: str, given, budget: list[str], folder: Path) -
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--full", action="store_true", help="MiniLM, float and quantized, and ResNet-50")
     parser.add_argument("--models", nargs="+", help="minilm, minilm-quantized, onnx's light models, or files")
     parser.add_argument("--trials", type=int, help="in place of --time; 0 gives the analytic choices")
     parser.add_argument("--time", type=float, default=300)

@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -19,6 +20,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    if "import torch" in "".join(examples(page)) and not importlib.util.find_spec("torch"):
+        pytest.skip("This page's example needs PyTorch.")
     (tmp_path / "example.py").write_text("\n".join(examples(page)))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -73,6 +73,11 @@ class Rebuilder:
         """As timed, a kernel may expect repacked weights; otherwise it repacks them itself."""
         if self.info.module is not None and (trace := trace_of(trial)):
             return TraceOrder(self.info, trace, as_timed)
+        if trial.recipe.get("packed"):
+            raise InputError(
+                f"{label(self.info)!r} was timed with a model's packed weights, so it cannot be built alone. "
+                "Build the model from this log with: tunefarm tune MODEL --trials 0 --output lib.so"
+            )
         if self.info.module is not None and "generated" in trial.recipe:
             return GeneratedOrder(self.info, trial.config, trial.recipe)
         return logged(self.task, trial).order

@@ -19,18 +19,22 @@ class Account:
 
     tuner: Tuner
     weight: int
-    baseline_seconds: float | None  # None if that could not be timed.
-    profiled_seconds: float | None = None  # The baseline's time inside the whole model.
+    baseline_seconds: float | None  # None if that was not timed.
+    profiled_seconds: float | None = None  # Its time inside the whole model, less its gains since.
     recent_gain: float = 0.0  # The share of its time that its last round saved.
     retired: Stop | None = None
 
     @property
     def cost(self) -> float | None:
         """The seconds that it now adds to the model's latency."""
+        seconds = self.profiled_seconds or self.seconds
+        return self.weight * seconds if seconds else None
+
+    @property
+    def seconds(self) -> float | None:
+        """Its best time alone."""
         known = [each for each in (self.baseline_seconds, self.tuner.tally.best_seconds) if each]
-        if self.profiled_seconds and self.baseline_seconds:
-            return self.weight * self.profiled_seconds * min(known) / self.baseline_seconds
-        return self.weight * min(known) if known else None
+        return min(known, default=None)
 
     def promise(self, largest_cost: float) -> float:
         """The seconds that another round may save. That falls with its trials, and rises after a gain."""
@@ -65,9 +69,11 @@ def spend(
             return next((stop for stop in (Stop.FAILING, Stop.PLATEAU) if stop in reasons), Stop.EXHAUSTED)
         largest_cost = max(each.cost or 0 for each in accounts) or 1
         account = max(claimants, key=lambda each: each.promise(largest_cost))
-        before, done = account.cost, account.tuner.tally.trials
+        before, done = account.seconds, account.tuner.tally.trials
         count = int(min(max(ROUND_TRIALS, width, done // 4), room))
         stop = account.tuner.search(Budget(done + count, seconds if budget.time else None, budget.plateau))
-        account.recent_gain = max(1 - account.cost / before, 0) if before and account.cost else 0.0
+        account.recent_gain = max(1 - account.seconds / before, 0) if before and account.seconds else 0.0
+        if account.profiled_seconds:
+            account.profiled_seconds *= 1 - account.recent_gain
         if stop not in (Stop.TRIALS, Stop.TIME):
             account.retired = stop

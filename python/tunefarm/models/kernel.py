@@ -43,7 +43,9 @@ class ModelKernel(TirKernel):
         if not (self._constants and generated.is_generated(config)):
             return super().plan(spec, config, toolchain)
         # The program is of no use without its packed weights, so the log keeps only its knobs.
-        return building.plan(generated.generate(self._match(spec), config), spec.target, toolchain, {})
+        return building.plan(
+            generated.generate(self._match(spec), config), spec.target, toolchain, {"packed": True}
+        )
 
     def _match(self, spec: Spec) -> "Match | None":
         return space_of(self._function, self._constants, msgspec.json.encode(spec.target))

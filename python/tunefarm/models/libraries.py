@@ -20,6 +20,7 @@ from tunefarm.session.pipeline import Pipeline
 _PROFILE_SECONDS = 0.5
 _COMPARING_SECONDS = 3.0
 _TIMING_SECONDS = 1.0
+_MOST_TUNED = 30  # About how many tasks a search of some minutes improves.
 
 
 class Libraries:
@@ -54,7 +55,10 @@ class Libraries:
             self._report("profiling")
             (self._profile,) = profiles(self._network, [self._untuned], _PROFILE_SECONDS)
         # Some kernels are compiled again; two more libraries are linked, and each is run a few times.
-        self.finishing_seconds = (compiled - began) * 0.7 + (monotonic() - compiled) * 3 + _COMPARING_SECONDS
+        share = min(_MOST_TUNED / max(len(self._network.parts), 1), 0.7)
+        self.finishing_seconds = (
+            (compiled - began) * share + (monotonic() - compiled) * 3 + _COMPARING_SECONDS
+        )
         return self._profile
 
     def finish(

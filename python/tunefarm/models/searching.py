@@ -73,10 +73,8 @@ class ModelSearch:
             self._planner.tuners(list(tasks.values()), lambda each: self.report(each.stage)) if tasks else []
         )
         for part, tuner in zip(tasks, tuners, strict=True):
-            self.report("loading tasks")
-            self._accounts[part] = Account(
-                tuner, part.weight, tuner.session.untuned_seconds(), profile.get(part.name)
-            )
+            untuned = None if profile else tuner.session.untuned_seconds()
+            self._accounts[part] = Account(tuner, part.weight, untuned, profile.get(part.name))
 
     def search(self) -> str:
         accounts, pipeline = list(self._accounts.values()), self._planner.pipeline

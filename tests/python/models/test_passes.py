@@ -32,7 +32,9 @@ def compiled(model, folder, sizes=None, tolerance=1e-5, reference="onnxruntime",
         wanted = [as_array(case.blobs[n.expected], n) for n in case.problem.arguments if n.expected]
         for got, expected in zip(loaded(*inputs), wanted, strict=True):
             assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-            assert np.linalg.norm(got.astype(float) - expected.astype(float)) <= tolerance * np.linalg.norm(expected.astype(float))
+            assert np.linalg.norm(got.astype(float) - expected.astype(float)) <= tolerance * np.linalg.norm(
+                expected.astype(float)
+            )
     return [part.name for part in network.parts for _ in range(part.weight)]
 
 
@@ -42,7 +44,9 @@ def convolution(graph, x, inner, outer, side=1, group=1):
 
 
 def batch_norm(graph, x, channels):
-    return graph.node("BatchNormalization", x, *(graph.constant(graph.rng.uniform(0.5, 2, channels)) for _ in range(4)))
+    return graph.node(
+        "BatchNormalization", x, *(graph.constant(graph.rng.uniform(0.5, 2, channels)) for _ in range(4))
+    )
 
 
 def test_a_residual_network_keeps_its_layout_and_folds_its_norms(tmp_path):
@@ -59,8 +63,12 @@ def test_a_residual_network_keeps_its_layout_and_folds_its_norms(tmp_path):
 def test_a_channel_shuffle_and_a_split(tmp_path):
     graph = Graph(2, 4, 3, 5)
     x = graph.node("Reshape", convolution(graph, "x", 4, 6), graph.constant([2, 2, 3, 3, 5], "int64"))
-    x = graph.node("Reshape", graph.node("Transpose", x, perm=[0, 2, 1, 3, 4]), graph.constant([2, 6, 3, 5], "int64"))
-    graph.nodes.append(onnx.helper.make_node("Split", [x, graph.constant([2, 4], "int64")], ["a", "b"], axis=1))
+    x = graph.node(
+        "Reshape", graph.node("Transpose", x, perm=[0, 2, 1, 3, 4]), graph.constant([2, 6, 3, 5], "int64")
+    )
+    graph.nodes.append(
+        onnx.helper.make_node("Split", [x, graph.constant([2, 4], "int64")], ["a", "b"], axis=1)
+    )
     x = graph.node("Mul", graph.node("Softmax", "b", axis=1), graph.node("ReduceMean", "a", axes=[1]))
     compiled(graph.model(graph.node("LRN", x, size=3, alpha=0.5)), tmp_path)
 
@@ -73,7 +81,10 @@ def test_a_norm_and_a_gelu_that_are_spelt_out_become_one_kernel_each(tmp_path):
     x = graph.node("Mul", x, graph.node("Add", graph.node("Erf", x), graph.constant(1)))
     rows = graph.node("ReduceProd", graph.node("Shape", x, end=2))
     x = graph.node("Reshape", x, graph.node("Concat", rows, graph.constant([-1], "int64"), axis=0))
-    assert len(compiled(graph.model(x), tmp_path, {"batch": 2}, save_as_external_data=True, size_threshold=64)) == 2
+    assert (
+        len(compiled(graph.model(x), tmp_path, {"batch": 2}, save_as_external_data=True, size_threshold=64))
+        == 2
+    )
 
 
 def quantized(graph, *shape, dtype="int8"):
@@ -84,7 +95,9 @@ def quantized(graph, *shape, dtype="int8"):
 def test_dynamic_quantization_is_exact(tmp_path, dtype):
     graph = Graph(5, 16)
     graph.nodes.append(onnx.helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]))
-    sums = graph.node("MatMulInteger", "q", quantized(graph, 16, 8, dtype=dtype), "zero", quantized(graph, 8, dtype=dtype))
+    sums = graph.node(
+        "MatMulInteger", "q", quantized(graph, 16, 8, dtype=dtype), "zero", quantized(graph, 8, dtype=dtype)
+    )
     kernels = compiled(graph.model(graph.node("Mul", graph.node("Cast", sums, to=1), "scale")), tmp_path)
     assert sum("extremes" in name for name in kernels) == 1
 
@@ -95,7 +108,9 @@ def test_quantized_convolutions_multiply_integers(tmp_path):
     scales = graph.constant(graph.rng.uniform(0.001, 0.002, 8)), graph.constant([0] * 8, "int8")
     x = graph.node("QuantizeLinear", "x", *step)
     bias = quantized(graph, 8, dtype="int32")
-    x = graph.node("QLinearConv", x, *step, quantized(graph, 8, 4, 3, 3), *scales, *step, bias, pads=[1, 0, 1, 1])
+    x = graph.node(
+        "QLinearConv", x, *step, quantized(graph, 8, 4, 3, 3), *scales, *step, bias, pads=[1, 0, 1, 1]
+    )
     weights = graph.node("DequantizeLinear", quantized(graph, 8, 8, 1, 1), *scales, axis=0)
     x = graph.node("Conv", graph.node("DequantizeLinear", x, *step), weights)
     kernels = compiled(graph.model(x), tmp_path, tolerance=5e-3)
@@ -114,7 +129,12 @@ def test_scalars_booleans_empty_tensors_and_several_outputs(tmp_path):
     greater, sums = graph.node("Greater", x, weight), graph.node("CumSum", x, graph.constant(1, "int64"))
     graph.nodes.append(onnx.helper.make_node("TopK", [x, graph.constant([2], "int64")], ["top", "places"]))
     model = graph.model(sums)
-    for name, kind, shape in [("past", 1, ["n", 4]), ("scale.1", 1, []), ("keep", 9, [3, 4]), (weight, 1, [4])]:
+    for name, kind, shape in [
+        ("past", 1, ["n", 4]),
+        ("scale.1", 1, []),
+        ("keep", 9, [3, 4]),
+        (weight, 1, [4]),
+    ]:
         with_input(model, name, kind, shape)
     for name, kind in [(greater, 9), ("top", 1), ("past", 1)]:
         model.graph.output.append(onnx.helper.make_tensor_value_info(name, kind, None))
@@ -131,11 +151,16 @@ def test_a_bfloat16_output(tmp_path):
 def test_branches_and_an_operator_that_only_its_definition_explains(tmp_path):
     def branch(operator):
         result = onnx.helper.make_tensor_value_info(operator, 1, [2, 4])
-        return onnx.helper.make_graph([onnx.helper.make_node(operator, ["x"], [operator])], operator, [], [result])
+        return onnx.helper.make_graph(
+            [onnx.helper.make_node(operator, ["x"], [operator])], operator, [], [result]
+        )
 
     graph = Graph(2, 4)
     is_large = graph.node("Greater", graph.node("Size", "x"), graph.constant(4, "int64"))
     x = graph.node("If", is_large, then_branch=branch("Exp"), else_branch=branch("Abs"))
     compiled(graph.model(graph.node("Celu", graph.node("Neg", x), alpha=2.0)), tmp_path)
     is_positive = graph.node("Greater", graph.node("ReduceSum", x, keepdims=0), graph.constant(0))
-    compiled(graph.model(graph.node("If", is_positive, then_branch=branch("Sin"), else_branch=branch("Cos"))), tmp_path)
+    compiled(
+        graph.model(graph.node("If", is_positive, then_branch=branch("Sin"), else_branch=branch("Cos"))),
+        tmp_path,
+    )

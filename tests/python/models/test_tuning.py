@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from support import ROOT
-from tunefarm import InputError, LocalRunner, Log, TunefarmError, load_model, tune_model
+from tunefarm import InputError, LocalFarm, LocalRunner, Log, RPCRunner, TunefarmError, load_model, tune_model
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models import libraries
 from tunefarm.models.end_to_end import maker_of, require_working
@@ -76,8 +76,19 @@ def test_a_relax_module_with_a_dynamic_shape_and_two_outputs(tmp_path):
     )
     assert (result.trials, len(result.tasks)) == (1, 2)
     assert all(task.applied or task.reason for task in result.tasks)
+    assert result.reference == "TVM's plain loops"
     # The log knows only one of the two tasks.
     assert tune_model(builder.get(), sizes={"rows": 16}, trials=1, warm_start=result.log).trials == 1
+
+
+def test_a_model_is_tuned_on_a_farm_and_checked_on_the_users_inputs(layers, tmp_path):
+    np.savez(tmp_path / "inputs.npz", x=np.ones((3, 128), "float32"))
+    with LocalFarm(1) as farm, RPCRunner(farm.key, farm.host, farm.port) as runner:
+        result = tune_model(
+            layers, tmp_path / "inputs.npz", trials=1, runner=runner, output=tmp_path / "a.so"
+        )
+    assert result.errors == {0: 1}
+    assert load_model(result.output).inputs == {"x": ("float32", (3, 128))}
 
 
 def test_a_model_that_tuning_made_slower_stays_untuned(layers, monkeypatch):

@@ -25,6 +25,7 @@ _NORMS = {"nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm"}
 _FUSIBLE = ELEMENTWISE | REDUCTIONS | SOFTMAXES | POOLS | _MOVES | _NORMS
 _FUSIBLE |= {"concat", "take", "broadcast_to", "nn.pad", "extremes", "widen"}
 _MOST_NODES = 32
+_SHORTEST_ROW = 16
 
 Users = dict[Node, list[Node | None]]
 
@@ -73,10 +74,17 @@ def _epilogue(node: Node, users: Users, order: dict[Node, int], taken: set[Node]
             is_read_through = all(user and user.op in CONTRACTIONS for user in users[step])
             if step.op not in ("reshape", "permute_dims") or is_read_through or len(waiting) > 1:
                 break
+            if step.op == "permute_dims" and _interleaves(step):
+                break
         run.append(step)
         if step.op != "reshape" and all(user in run for each in run[:-1] for user in users[each]):
             best = list(run)
     return best
+
+
+def _interleaves(node: Node) -> bool:
+    """Whether a transpose ends in rows so short that a contraction would store single elements."""
+    return bool(node.attrs["axes"][-1] != node.rank - 1 and node.shape[-1] < _SHORTEST_ROW)
 
 
 def _prologue(node: Node, taken: set[Node]) -> list[Node]:
@@ -86,12 +94,19 @@ def _prologue(node: Node, taken: set[Node]) -> list[Node]:
     is_centring = node.op == "subtract" and node.inputs[0].op == "widen"
     is_padding = node.op == "nn.pad" and node.attrs.get("pad_mode") == "constant"
     if node.op == "reshape":  # One that only splits axes keeps the indices simple.
-        is_move = node.rank > node.inputs[0].rank and node.inputs[0].op in ("slice", "strided_slice")
+        is_move = _long_axes(node) >= _long_axes(node.inputs[0]) and node.inputs[0].op in (
+            "slice",
+            "strided_slice",
+        )
     else:
         is_move = node.op in _MOVES
     if not (is_move or is_centring or is_padding or node.op == "widen"):
         return []
     return [node, *_prologue(node.inputs[0], taken)]
+
+
+def _long_axes(node: Node) -> int:
+    return sum(extent > 1 for extent in node.shape)
 
 
 def _without_views(run: list[Node]) -> list[list[Node]]:

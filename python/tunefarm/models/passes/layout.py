@@ -46,7 +46,24 @@ def _undone(node: Node, axes: Axes) -> Node:
         return node.on(*inputs, shape=_before(node.shape, axes))
     if node.size == 1 and node.rank < len(axes):
         return reshape(node, ())
-    return transpose(reshape(node, (1,) * (len(axes) - node.rank) + node.shape), _inverse(axes))
+    return _transposed(reshape(node, (1,) * (len(axes) - node.rank) + node.shape), _inverse(axes))
+
+
+def _transposed(node: Node, axes: Axes) -> Node:
+    """Two transposes are one if all that lies between them joins axes, as in a channel shuffle."""
+    if node.op != "reshape" or (source := node.inputs[0]).op != "permute_dims":
+        return transpose(node, axes)
+    left = [axis for axis in range(source.rank) if source.shape[axis] > 1]
+    joined: list[list[int]] = []
+    for extent in node.shape:
+        joined.append([])
+        while (size := math.prod(source.shape[axis] for axis in joined[-1])) < extent:
+            joined[-1].append(left.pop(0))
+        if size != extent:
+            return transpose(node, axes)
+    units = [axis for axis in range(source.rank) if source.shape[axis] == 1]
+    order = [*units, *(each for axis in axes for each in joined[axis])]
+    return reshape(transpose(source, order), [node.shape[axis] for axis in axes])
 
 
 def _through(node: Node, axes: Axes, **attrs: object) -> Node:

@@ -19,7 +19,8 @@ from tunefarm.tvm_api.relax_nodes import (
 
 
 def simplified(node: Node) -> Node:
-    node = folded(node)
+    if node.op not in ("quantize", "dequantize"):  # Their steps fold in NumPy, which is quicker.
+        node = folded(node)
     if node.template is not None and node.op in ARITHMETIC:
         return node
     return _RULES.get(node.op, _without_broadcasts)(node)
@@ -92,6 +93,8 @@ def _concat(node: Node) -> Node:
 
 def _item(node: Node) -> Node:
     split = node.inputs[0]
+    if split.op == "nn.dropout" and node.attrs["index"] == 0:
+        return split.inputs[0]
     if split.op != "split":
         return node
     axis = split.attrs["axis"] % node.rank
@@ -138,6 +141,21 @@ def _scale_and_zero(node: Node) -> list[Node]:
     return [along(each, node.attrs["axis"], node.rank) for each in node.inputs[1:]]
 
 
+def _matmul(node: Node) -> Node:
+    """PyTorch repeats a weight for each matrix of a batch, which the product does by itself."""
+
+    def once(operand: Node) -> Node:
+        if operand.op == "broadcast_to" and operand.inputs[0].shape[-2:] == operand.shape[-2:]:
+            return operand.inputs[0]
+        if operand.is_constant and operand.rank > 2 and not any(operand.data.strides[:-2]):
+            return constant(operand.data[(0,) * (operand.rank - 2)])
+        return operand
+
+    a, b = map(once, node.inputs)
+    is_same = min(a.rank, b.rank) > 1 and np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) == node.shape[:-2]
+    return node.on(a, b) if is_same else node
+
+
 def _filled(node: Node, value: Node) -> Node:
     return Node("broadcast_to", (cast(value, node.dtype),), node.shape, node.dtype, {"shape": node.shape})
 
@@ -159,6 +177,7 @@ _RULES: dict[str, Callable[[Node], Node]] = {
     "zeros_like": lambda node: _filled(node, constant(0)),
     "ones_like": lambda node: _filled(node, constant(1)),
     "power": _power,
+    "matmul": _matmul,
     "concat": _concat,
     "item": _item,
     "take": _take,
