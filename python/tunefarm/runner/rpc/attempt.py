@@ -79,7 +79,9 @@ class Attempts:
             results = [result := reply.result]
             where = f"{address} ({result.device})" if result.device else address
             reply = Measured(
-                result=msgspec.structs.replace(result, device=where, environment=device.fingerprint)
+                result=msgspec.structs.replace(
+                    result, device=where, environment=result.environment or device.fingerprint
+                )
             )
         backlog.served(pending, address, reply)
         # On a stock server, a bad kernel may have damaged the session.
