@@ -1,4 +1,4 @@
-"""ONNX graphs as exporters write them: the kernels that they become, and their answers beside onnxruntime's."""
+"""ONNX graphs as exporters write them: the kernels that they become, and their answers."""
 
 import runpy
 
