@@ -82,7 +82,7 @@ def _with_one_output(stage: Stage) -> list[Stage]:
 
 
 def _with_scaled_terms(stage: Stage) -> Stage:
-    """A sum multiplies its terms in place of dividing them by a constant. Its order matters more than that."""
+    """A sum multiplies its terms in place of dividing them by a constant. Reordering it changes more."""
     totals = stage.accumulators
     name, term = (len(totals) == 1 and term_of(stage.values[0], totals[0], totals)) or ("", Const(0))
     if name != "add" or not stage.reduced or not is_op(term, "div") or term.dtype != "float32":
