@@ -16,7 +16,7 @@ def seconds_per_call(library: str) -> float:
         for each in described["arguments"]
     ]
     module = tvm.runtime.load_module(library)
-    evaluate = module.time_evaluator(described["entry"], tvm.cpu(), number=1, repeat=25, min_repeat_ms=20)
+    evaluate = module.time_evaluator(described["entry"], tvm.cpu(), number=1, repeat=75, min_repeat_ms=1)
     return float(evaluate(*tensors).median)
 
 

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from schedules.emulated import needs_qemu, run_on_arm
 from schedules.guarded import Guarded
 from schedules.loop_cases import CASES, te, tvm
 from tunefarm.kernels.tir.building import complete_target
@@ -93,3 +94,27 @@ def test_tiny_huge_and_tied_values(name, scale):
 
     with np.errstate(invalid="ignore"):
         check(name, (1, 1, 5, 150), HOST, np.random.default_rng(0), first=True, change=scaled)
+
+
+@needs_qemu
+@pytest.mark.parametrize(
+    "name",
+    [
+        "softmax_3_float16",
+        "softmax_2_float64",
+        "gelu",
+        "argmax_3_float32",
+        "avg_pool_3_1_NCHW_float32",
+        "tanh_transposed",
+    ],
+)
+def test_on_neon(name, tmp_path):
+    target, rng = (
+        {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"},
+        np.random.default_rng(0),
+    )
+    tensors, reference = CASES[name](5, 3, 9, 23)
+    *inputs, output = arrays = [drawn(rng, each) for each in tensors]
+    space = match(te.create_prim_func(tensors), target)
+    written = run_on_arm(space.build(space.first), target, arrays, tmp_path)
+    compare(np.frombuffer(written[-output.nbytes :], output.dtype).reshape(output.shape), reference, inputs)

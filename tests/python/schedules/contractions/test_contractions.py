@@ -1,10 +1,7 @@
 """Random shapes, targets and knob values against NumPy, and what is matched."""
 
 import os
-import shutil
-import subprocess
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,17 +9,16 @@ import pytest
 from schedules.contractions import contraction_cases as cases
 from schedules.contractions.contraction_cases import te, topi
 from schedules.contractions.contraction_rig import assert_right, check_on_host, random_program, tvm
+from schedules.emulated import needs_qemu, run_on_arm
 from tunefarm import InputError
 from tunefarm.schedules.cpu import describe_cpu
 from tunefarm.schedules.spaces import match
 from tunefarm.tvm_api.compiler import checked_target
-from tunefarm.tvm_api.runtime import NATIVE
 
 HOST = checked_target({"kind": "llvm"})
 OLDER = ["x86-64", "haswell"] if describe_cpu(HOST).has("avx2") else []
 TARGETS = [HOST, HOST, *({"kind": "llvm", "mcpu": name} for name in OLDER)]
 ROUNDS = int(os.environ.get("TUNEFARM_TEST_ROUNDS", "2"))
-CROSS, QEMU = shutil.which("aarch64-linux-gnu-gcc"), shutil.which("qemu-aarch64")
 PLAIN_METHODS = ["packed", "packed_swapped", "direct", "dots"]
 KINDS = [
     *((kind, method) for kind in ("einsum", "convolution", "integer_einsum") for method in PLAIN_METHODS),
@@ -48,7 +44,7 @@ def test_agrees_with_numpy(kind, method, turn):
     check_on_host(rng, getattr(cases, kind)(rng), target, method, check_bounds=turn % 2 == 0)
 
 
-@pytest.mark.skipif(not (CROSS and QEMU), reason="needs aarch64-linux-gnu-gcc and qemu-aarch64")
+@needs_qemu
 @pytest.mark.parametrize("turn", range(ROUNDS // 2))
 @pytest.mark.parametrize(
     ("kind", "method", "cpu"),
@@ -67,18 +63,9 @@ def test_agrees_with_numpy_on_neon(tmp_path, kind, method, cpu, turn):
     rng = generator(kind, method, cpu, turn)
     case, target = getattr(cases, kind)(rng), {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": cpu}
     function, arrays, description = random_program(rng, case, target, method, check_bounds=False)
-    tvm.tirx.build(function, tvm.target.Target(target)).write_to_file(str(tmp_path / "kernel.o"))
-    sources = [Path(__file__).with_name("aarch64_driver.c"), tmp_path / "kernel.o"]
-    subprocess.run([CROSS, "-static", f"-I{NATIVE}", *sources, "-lm", "-o", tmp_path / "driver"], check=True)
-    given = b""
-    for array in arrays:
-        code = {"i": 0, "u": 1, "f": 2, "b": 4}[array.dtype.name[0]]
-        given += np.array([code, 8 * array.itemsize, array.ndim, *array.shape]).tobytes() + array.tobytes()
-    done = subprocess.run(
-        [QEMU, tmp_path / "driver"], input=given, stdout=subprocess.PIPE, check=True, timeout=60
-    )
-    output = np.frombuffer(done.stdout[-arrays[-1].nbytes :], arrays[-1].dtype).reshape(arrays[-1].shape)
-    assert_right(case, np.frombuffer(done.stdout[:4], "int32"), output, description)
+    written = run_on_arm(function, target, arrays, tmp_path)
+    output = np.frombuffer(written[-arrays[-1].nbytes :], arrays[-1].dtype).reshape(arrays[-1].shape)
+    assert_right(case, np.frombuffer(written[:4], "int32"), output, description)
 
 
 def dense(rows, left="float32", right="float32", out="float32"):
