@@ -59,7 +59,8 @@ def _results_of_calls(text: str) -> set[str]:
 def _settings(function: Callable[..., Any], among: set[str] | None = None) -> str:
     """The plain global values that a function, or another of its file's that it calls, goes by."""
     found: dict[str, Any] = {}
-    scope, waiting = getattr(function, "__globals__", {}), [function]
+    scope: dict[str, Any] = getattr(function, "__globals__", {})
+    waiting = [function]
     while waiting:
         code = getattr(waiting.pop(), "__code__", None)
         for name in set(names_in(code) if code else ()).intersection(scope).difference(found):

@@ -4,12 +4,13 @@ import linecache
 import platform
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from rig import EXAMPLES, Rig, write
-from service_kit import RIVALS
+from service_kit import RIVALS, variant
 from support import ROOT, cli_json, run_cli
 from tunefarm import (
     CKernel,
@@ -100,6 +101,18 @@ def test_c_sources_share_the_workloads_knobs_unless_they_fix_them(rig):
         for mistake in ({"config": own}, {"source": b""}, {"module": own}, {"source": " " * (5 << 20)}):
             with pytest.raises(InputError):
                 session.submit(**mistake)
+
+
+def test_threads_that_measure_and_confirm_at_once_end_with_the_fastest(rig):
+    def attempt(number):
+        session.measure(source=variant("fast" if number == 3 else "slow", number), name=str(number))
+        return session.confirm()
+
+    with Session(RIVALS / "squares.py", builder=rig.builder, runner=rig.runner) as session:
+        with ThreadPoolExecutor(2) as threads:
+            assert all(threads.map(attempt, range(4)))
+        winner = session.confirm()
+    assert (winner.name, winner.confirmed) == ("3", True)
 
 
 def in_a_cell(filename):
