@@ -1,0 +1,1 @@
+"""What is asked of CUDA or OpenCL. A process that forks never starts a driver."""
