@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.tvm_api.modules import tvm
 
@@ -68,6 +70,13 @@ def from_onnx(model: Any, shapes: dict[str, list[int]], path: str) -> Any:
     # TVM would take the version of whichever domain comes first.
     opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 1)
     importer = onnx_frontend.ONNXGraphImporter(shapes, "float32", sanitize=False)
+    convert = importer._convert_operator
+
+    def converted(name: str, inputs: Any, attrs: dict[str, Any], version: int) -> Any:
+        own = _as_operator(name, inputs, attrs)
+        return convert(name, inputs, attrs, version) if own is None else importer.bb.normalize(own)
+
+    importer._convert_operator = converted
     # When an operator fails to convert, TVM prints its name, and raises an error without it.
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         try:
@@ -76,6 +85,27 @@ def from_onnx(model: Any, shapes: dict[str, list[int]], path: str) -> Any:
             raise _refusal(
                 path, printed.getvalue().partition(", with inputs")[0].strip()[-200:], error
             ) from None
+
+
+def _as_operator(name: str, inputs: Any, attrs: dict[str, Any]) -> Any:
+    """TVM imports Clip and Pad as finished TIR functions, which could neither be fused nor change layout."""
+    if name not in ("Clip", "Pad"):
+        return None
+    x, others = inputs[0], [inputs[n] for n in (1, 2, 3)]
+    if not all(each is None or isinstance(each, tvm.ir.GenericConst) for each in others):
+        return None
+    first, second, axes = (None if each is None else each.value.numpy() for each in others)
+    if name == "Clip":
+        limits = (relax.op.maximum, attrs.get("min", first)), (relax.op.minimum, attrs.get("max", second))
+        for operator, limit in limits:
+            if limit is not None and not np.isnan(limit):
+                x = operator(x, relax.const(limit, str(inputs[0].ty.dtype.dtype)))
+        return x
+    pads = np.asarray(attrs.get("pads", () if first is None else first), int)
+    if attrs.get("mode", b"constant") != b"constant" or axes is not None or not pads.size or pads.min() < 0:
+        return None
+    value = float(attrs.get("value", 0) if second is None else second.item())
+    return relax.op.nn.pad(x, pads.reshape(2, -1).T.ravel().tolist(), "constant", value)
 
 
 def from_torch(program: Any, name: str) -> Any:

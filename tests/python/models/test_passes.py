@@ -52,11 +52,13 @@ def batch_norm(graph, x, channels):
 def test_a_residual_network_keeps_its_layout_and_folds_its_norms(tmp_path):
     graph = Graph(1, 3, 6, 5)
     x = graph.node("Relu", batch_norm(graph, convolution(graph, "x", 3, 8), 8))
-    y = batch_norm(graph, convolution(graph, x, 8, 8, side=3, group=8), 8)
+    x = graph.node("Clip", x, "", graph.constant(1.5))
+    y = graph.node("Pad", x, graph.constant([0, 0, 2, 1, 0, 0, 0, 1], "int64"))
+    y = batch_norm(graph, graph.node("Conv", y, graph.weight(8, 1, 3, 3, fan_in=9), group=8), 8)
     y = graph.node("Concat", graph.node("Relu", graph.node("Sum", x, y)), x, axis=1)
     y = graph.node("Flatten", graph.node("GlobalAveragePool", graph.node("MaxPool", y, kernel_shape=[2, 2])))
     kernels = compiled(graph.model(y), tmp_path)
-    assert [name.count("conv2d_add_relu") for name in kernels] == [1, 1, 0]
+    assert [name.count("conv2d_add") for name in kernels] == [1, 1, 0]
     assert not any("permute" in name for name in kernels[1:])
 
 
