@@ -10,6 +10,8 @@ from tunefarm.cli.options import JsonOption, SizeOption, emit_json, parse_sizes,
 from tunefarm.support.errors import TunefarmError
 from tunefarm.support.text import read_text
 
+_QUICK_SECONDS = 0.05
+
 
 def measure(
     workload: Annotated[str, typer.Argument(help="A workload file, or a built-in such as matmul.")],
@@ -28,6 +30,7 @@ def measure(
     as_json: JsonOption = False,
 ) -> None:
     """Check and race rival sources of one workload, and rank them."""
+    from tunefarm.apply.remeasure import MAX_PAIRED
     from tunefarm.kernels.candidates import MAX_NAME_CHARACTERS, MAX_SOURCE_BYTES
     from tunefarm.report.rivals import rivals_text
     from tunefarm.service.answers import best_answer, trial_answer
@@ -48,6 +51,10 @@ def measure(
     ):
         futures = [session.submit(source=path, name=name) for path, name in zip(files, names, strict=True)]
         trials = [future.result() for future in futures]
+        # Clear losers were only screened, and paired rounds give them intervals too.
+        quick = [each.trial for each in session.ranking() if each.seconds < _QUICK_SECONDS]
+        if len(quick) > 1 and not any(each.result.caveats for each in quick):
+            session.confirm(quick[:MAX_PAIRED])
         best = best_answer(session)
         places = {place.trial.id: place for place in session.ranking()}
         answers = [  # The confirmation may have revised them.
