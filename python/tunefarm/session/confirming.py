@@ -44,9 +44,7 @@ class Confirming:
         self._measuring.wait()
         with self._turn:
             self._ledger.recall()
-            if self._trials and not self._leader() and self._untuned and self.untuned_seconds():
-                self._measuring.submit(self._untuned).result()
-            while self._leader() and (finalists is not None or not self._is_settled()):
+            while self._has_leader() and (finalists is not None or not self._is_settled()):
                 with self._ledger.lock:
                     chosen_at = time.time()
                     field = [each for each in finalists or () if each.id in self._board]
@@ -54,6 +52,12 @@ class Confirming:
                 clean = self._without_caveats(field, widen=finalists is None)
                 if self._meet(clean or field, bool(clean), chosen_at):
                     break
+
+    def _has_leader(self) -> bool:
+        """If every candidate has failed, here or before, the workload's own kernel leads."""
+        if self._trials and not self._leader() and self._untuned and self.untuned_seconds():
+            self._measuring.submit(self._untuned).result()
+        return self._leader() is not None
 
     def _rough_seconds(self, repeat: int) -> float:
         """Of the untuned kernel; zero if it fails."""
