@@ -25,7 +25,7 @@ from tunefarm import (
 from tunefarm.kernels.spec import BUILT_INS
 
 KERNELS = Path(__file__).with_name("kernels")
-LABELLED = Path(__file__).with_name("labelled") / "kernels.py"
+LABELLED = [Path(__file__).with_name("labelled") / name for name in ("kernels.py", "blind.py")]
 
 
 def ties(builder, comparisons, report):
@@ -110,10 +110,11 @@ def verdict(runner, candidate, build):
     return "limited" if result.caveats else "right", " ".join(result.caveats)
 
 
-def labelled(path, seeds, verbose, report):
+def labelled(paths, seeds, verbose, report):
     by_workload, counts = defaultdict(list), Counter()
-    for workload, *rest in runpy.run_path(str(path))["KERNELS"]:
-        by_workload[workload].append(rest)
+    for path in paths:
+        for workload, *rest in runpy.run_path(str(path.resolve()))["KERNELS"]:
+            by_workload[workload].append(rest)
     with LocalBuilder() as builder, LocalRunner() as runner:
         for seed in range(seeds):
             for workload, kernels in by_workload.items():
@@ -129,6 +130,7 @@ def labelled(path, seeds, verbose, report):
                         print(f"    {message}", flush=True)
     for name, label, missed in (
         ("wrong kernels not refused", "wrong", ("right", "limited", "unchecked")),
+        ("of those, called checked with no caveat", "wrong", ("right",)),
         ("right kernels refused", "right", ("wrong",)),
         ("right kernels with a caveat, or unchecked", "right", ("limited", "unchecked")),
         ("limited kernels with no caveat", "limited", ("right",)),
@@ -147,8 +149,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNEFARM_CACHE_DIR"] = folder
         if only in (None, "labelled"):
-            path = (options.kernels or LABELLED).resolve()
-            labelled(path, 1 if options.quick else 5, options.verbose, Report("labelled"))
+            paths = [options.kernels] if options.kernels else LABELLED
+            labelled(paths, 1 if options.quick else 5, options.verbose, Report("labelled"))
         if only in (None, "timing"):
             report = Report("verdicts")
             with LocalBuilder() as builder:

@@ -195,7 +195,9 @@ add_numerics(
     right={
         "exp_by_exp2": "the rounded exponent costs |x| u",
         "exp_fifth_degree": "the series' remainder is below 0.347^6 / 6! = 40 u",
+        "exp_cut_at_87": "what it drops is below 2e-38, at the end of float32's range",
     },
+    wrong={"exp_cut_at_14": "x = -15 gives 0 and not 3e-7"},
 )
 add_numerics(
     "quantise",

@@ -25,6 +25,8 @@ static float fifth_degree(float x) {
 }
 MAP(exp_by_exp2, float, exp2f(x * 1.44269504f))
 MAP(exp_fifth_degree, float, fifth_degree(x))
+MAP(exp_cut_at_14, float, x < -14 ? 0 : expf(x))
+MAP(exp_cut_at_87, float, x < -87 ? 0 : expf(x))
 MAP(by_reciprocal, int8_t, fmaxf(fminf(roundf(x * (1 / 0.03f)), 127), -127))
 MAP(truncates, int8_t, fmaxf(fminf(x / 0.03f, 127), -127))
 MAP(wraps, int8_t, (int)rintf(x / 0.03f))

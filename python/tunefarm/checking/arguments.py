@@ -11,6 +11,9 @@ Blobs = Mapping[str, bytes]
 # returned: not passed, but filled from what a Python kernel returns. free: nothing is known of it.
 Role = Literal["input", "output", "inout", "returned", "free", "scalar"]
 
+# An allowance fits the unluckiest of many roundings, so honest errors are mostly far below it.
+TYPICAL_SHARE = 1 / 3
+
 
 def blob_name(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
@@ -28,6 +31,7 @@ class Argument(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # These two replace rtol and atol, which then only enclose them for a device of release 0.1.
     allowed: str | None = None  # Blob with each element's allowed error.
     other: str | None = None  # Blob with a second right answer, for elements at the edge between two.
+    typical_share: float = TYPICAL_SHARE  # How much of `allowed` the errors may use, in root mean square.
     terms: int = 0  # How many numbers an element is taken to be summed from.
     doubt: str = ""  # Why a wrong answer could pass. With a doubt, no result is called checked.
 

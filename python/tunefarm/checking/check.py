@@ -14,8 +14,6 @@ from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 
 Array = NDArray[Any]
 
-# An allowance fits the unluckiest of many roundings, so honest errors are mostly far below it.
-TYPICAL_SHARE = 1 / 3
 _MANY_ELEMENTS = 64
 
 
@@ -75,7 +73,7 @@ class Answer:
 
     def accepts(self, got: Array) -> bool:
         good, share = self.compare(got)
-        return bool(good.all()) and share <= TYPICAL_SHARE
+        return bool(good.all()) and share <= self.argument.typical_share
 
     def compare(self, got: Array) -> tuple[NDArray[np.bool_], float]:
         """Which elements are right, and the root mean square of the errors as shares of those allowed."""
@@ -121,11 +119,11 @@ def check_output(index: int, got: Array, answer: Answer, inputs: Iterable[tuple[
     subject = "The returned value" if argument.role == "returned" else f"Argument {index}"
     good, share = answer.compare(got)
     if good.all():
-        if share > TYPICAL_SHARE:
+        if share > argument.typical_share:
             raise wrong_answer(
                 Cause.MISMATCH,
                 f"{subject} is slightly wrong throughout: a typical element uses {share:.0%} of its allowed "
-                f"error, and rounding explains at most {TYPICAL_SHARE:.0%}.",
+                f"error, and rounding explains at most {argument.typical_share:.0%}.",
             )
         return
     where = _first(~good)

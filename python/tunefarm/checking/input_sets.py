@@ -10,14 +10,25 @@ from tunefarm.checking.arguments import Argument, InputSet
 from tunefarm.checking.precision import is_float, widened
 from tunefarm.checking.problem import INPUT_SEED, Checking, Describer, as_arguments
 from tunefarm.checking.reference import Answers, Reference
+from tunefarm.checking.small_elements import has_many_small
 from tunefarm.checking.stress import NEAR_COPIES, STRESSES, Stress
 
 Draw = Callable[[np.random.Generator], Sequence[Any]]
 Made = tuple[InputSet, dict[str, bytes]]
 
 EXACT = "the same inputs, against their answer in double precision"
+SMALL = "the answer's smallest elements, each held to its own size"
 # In the order in which they are made. A number is a further draw.
-PLAN: tuple[int | str | Stress, ...] = (1, EXACT, *STRESSES[:3], 2, *STRESSES[3:], *NEAR_COPIES, *range(3, 9))
+PLAN: tuple[int | str | Stress, ...] = (
+    1,
+    EXACT,
+    *STRESSES[:3],
+    2,
+    *STRESSES[3:],
+    *NEAR_COPIES,
+    SMALL,
+    *range(3, 9),
+)
 _SET_SECONDS = 0.4  # Of the reference's time, beyond the two calls that every set needs.
 _STRESS_SLACK = 8.0  # Stress looks for gross failures, and honest code may be less accurate there.
 _FEW_ELEMENTS = 1 << 12  # Outputs this small show a rare fault rarely, and get the last six draws.
@@ -45,7 +56,9 @@ class InputSets:
         with np.errstate(all="ignore"):
             if isinstance(step, Stress):
                 return self._stressed(step, np.random.default_rng(position))
-            return self._another_draw(step) if isinstance(step, int) else self._exact()
+            if isinstance(step, int):
+                return self._another_draw(step)
+            return self._exact() if step == EXACT else self._small_elements()
 
     def _drawn(self, number: int) -> list[Any]:
         return as_arguments(self._draw(np.random.default_rng(INPUT_SEED + number)), self._draw)
@@ -100,6 +113,14 @@ class InputSets:
         describer = Describer(self._first, self._roles, self._checking)
         arguments = describer.against_exact_answer(self._reference, self._answers)
         return InputSet(name=EXACT, arguments=arguments, stress=True), describer.blobs
+
+    def _small_elements(self) -> Made | None:
+        if self._checking.is_given or not any(map(has_many_small, self._answers.values())):
+            return None
+        describer = Describer(self._first, self._roles, self._checking)
+        if (arguments := describer.for_small_elements(self._reference, self._answers)) is None:
+            return None
+        return InputSet(name=SMALL, arguments=arguments, stress=True), describer.blobs
 
     def _described(
         self, name: str, values: list[Any], answers: Answers, slack: float = 1.0, near: bool = False

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from tunefarm.checking import decoys, tolerance
+from tunefarm.checking import decoys, small_elements, tolerance
 from tunefarm.checking.arguments import Argument, Role, blob_name
 from tunefarm.checking.check import Answer, Array, allowance_dtype, poison_byte
 from tunefarm.checking.precision import is_float, sample, widened
@@ -135,6 +135,13 @@ class Describer:
         bounds = tolerance.exact_bounds(experiments, answers, terms)
         return self.arguments({index: self._derived(index, each, terms) for index, each in bounds.items()})
 
+    def for_small_elements(self, reference: Reference, answers: Answers) -> tuple[Argument, ...] | None:
+        experiments = Experiments(reference, self._values, self._read, answers, widen=True)
+        if (bounds := small_elements.relative_bounds(experiments, answers)) is None:
+            return None
+        terms = self._checking.reduction_length or 1
+        return self.arguments({index: self._bounded(index, each, terms) for index, each in bounds.items()})
+
     def arguments(self, outputs: dict[int, Argument]) -> tuple[Argument, ...]:
         return tuple(
             outputs.get(index) or self._plain(index, self._values[index]) for index in sorted(self._roles)
@@ -181,6 +188,7 @@ class Describer:
             expected=self._stored(bounds.expected),
             allowed=None if bounds.allowed is None else self._stored(np.asarray(bounds.allowed, kind)),
             other=None if bounds.other is None else self._stored(bounds.other),
+            typical_share=bounds.typical_share,
             terms=terms,
         )
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tunefarm.checking.arguments import TYPICAL_SHARE
 from tunefarm.checking.check import Array
 from tunefarm.checking.precision import (
     SINGLE_ROUNDOFF,
@@ -29,6 +30,9 @@ _APPROXIMATION = 64  # Roundoffs that a polynomial exp, or a reciprocal in place
 _SUM_OF_ANSWER, _SUM_OF_SENSITIVITY = 2, 4  # Times u sqrt(n).
 _NARROW_OF_ANSWER, _NARROW_OF_SENSITIVITY = 3, 5  # Roundoffs of a 16-bit or 8-bit output type.
 _WRITTEN_ERRORS = 8  # Times the typical error of the reference in its own precision.
+# A 16-bit sum of both signs that is rounded at a few steps uses under 0.09 of its allowance. One that is
+# rounded at each of 64 steps uses 0.15, and yet no single element of it is out of bounds.
+_SHARE_OF_WIDE_SUM, _LONG_SUM = 1 / 8, 32
 _NUDGE, _INTEGER_NUDGE = 2.0**-10, 2.0**-12
 _LIFT = 16  # How far the other elements may raise one's sensitivity, which a few nudges can underrate.
 _JUMP = 16  # A nudge that moves an element this much more one way than the other has crossed a step.
@@ -66,12 +70,14 @@ class Bounds:
     expected: Array
     allowed: Array | None = None
     other: Array | None = None
+    typical_share: float = TYPICAL_SHARE
 
     def scaled(self, factor: float) -> "Bounds":
         """A float keeps the room of one rounding."""
         assert self.allowed is not None
         least = 2 * roundoff(self.expected.dtype) * _sizes(self.expected) if is_float(self.expected) else 0
-        return replace(self, allowed=np.maximum(self.allowed * factor, np.minimum(self.allowed, least)))
+        allowed = np.maximum(self.allowed * factor, np.minimum(self.allowed, least))
+        return replace(self, allowed=allowed, typical_share=TYPICAL_SHARE)
 
 
 def derived_bounds(
@@ -95,7 +101,7 @@ def exact_bounds(experiments: Experiments, written: Answers, terms: int) -> dict
     exact = {index: experiments.centre[index].astype(each.dtype) for index, each in written.items()}
     bounds = derived_bounds(experiments, exact, Summing(terms), 2)
     return {
-        index: replace(each, allowed=each.allowed + _sizes(each.expected) / 8)
+        index: replace(each, allowed=each.allowed + _sizes(each.expected) / 8, typical_share=TYPICAL_SHARE)
         if each.allowed is not None and is_float(each.expected)
         else each
         for index, each in bounds.items()
@@ -141,15 +147,25 @@ def _float_bounds(
     summing = summing if experiments.is_wide else replace(summing, slack=2 * summing.slack)
     of_answer, of_sensitivity = summing.factors(written.dtype)
     allowed = of_answer * sizes + of_sensitivity * _pooled(own, sizes, experiments.input_size)
+    typical_share = TYPICAL_SHARE
     if experiments.is_wide:
         # The function as it was written is right by definition, and so is its like in another order.
         errors = _sizes(widened(written) - widened(expected))
         shares = sample(errors) / np.maximum(sample(allowed), np.finfo(np.float64).tiny)
         excess = _WRITTEN_ERRORS * math.sqrt(np.mean(np.minimum(shares, 1e6) ** 2)) if shares.size else 0
         allowed = allowed * max(excess, 1)
+        if _is_wide_sum(centre, written.dtype, summing):
+            typical_share = max(_SHARE_OF_WIDE_SUM, TYPICAL_SHARE * min(excess, 1))
     allowed = allowed + underflow(written.dtype)
     other = np.where(_sizes(widened(other) - widened(expected)) > allowed / 4, other, expected)
-    return Bounds(expected, allowed, None if other.tobytes() == expected.tobytes() else other)
+    return Bounds(expected, allowed, None if other.tobytes() == expected.tobytes() else other, typical_share)
+
+
+def _is_wide_sum(centre: Array, dtype: np.dtype[Any], summing: Summing) -> bool:
+    """Whether 16-bit answers of both signs come from long sums that are to be kept in float32."""
+    if dtype.itemsize != 2 or summing.narrow or summing.slack > 1 or summing.terms < _LONG_SUM:
+        return False
+    return bool((centre < 0).any() and (centre > 0).any())
 
 
 def _pooled(own: Array, sizes: Array, input_size: float) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tunefarm.checking.check import numpy_dtype
+from tunefarm.checking.check import Answer, numpy_dtype
 from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
 from tunefarm.device.arena import Arena
 from tunefarm.protocol.requests import Problem
@@ -61,9 +61,10 @@ def test_a_reduction_may_round_but_not_drop_a_term(dtype, k):
 
     def judged(terms, **checking):
         def kernel(a, b, c):
-            c.fill(0)
+            total = np.zeros(c.shape, np.promote_types(dtype, "float32"))
             for term in range(terms):
-                c += np.outer(a[:, term], b[term])
+                total += np.outer(a[:, term], b[term])
+            c[:] = total
 
         return verdict(values, lambda a, b, c: [a.astype("float64") @ b], kernel, **checking)
 
@@ -93,3 +94,17 @@ def test_arguments_can_lie_as_on_a_heap():
     for as_on_heap, offsets in ((False, [0, 0, 0]), (True, [0, 128, 256])):
         arena = Arena.allocate(Problem(key="", arguments=arguments), blobs, as_on_heap)
         assert [each.address % 4096 for each in arena.buffers.values()] == offsets
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("step", "accepted"), [(1, False), (16, True), (64, True)])
+def test_a_short_sum_may_not_be_rounded_to_16_bits_at_every_term(dtype, step, accepted):
+    rng, dtype = np.random.default_rng(0), numpy_dtype(dtype)
+    a, b = (rng.standard_normal((64, 64)).astype(dtype) for _ in range(2))
+    checking = Checking(reference=lambda a, b: a.astype("float64") @ b.astype("float64"), may_return=True)
+    arguments, blobs = describe_arguments([a, b], checking)
+    total = np.zeros_like(a)
+    for k in range(0, 64, step):
+        part = a[:, k : k + step].astype("float32") @ b[k : k + step].astype("float32")
+        total = (total + part).astype(dtype)
+    assert Answer.of(arguments[-1], blobs).accepts(total) == accepted

@@ -14,6 +14,7 @@ from tunefarm import (
     Log,
     MeasureInput,
     PythonKernel,
+    Session,
     TunefarmError,
     Workload,
     compare,
@@ -150,3 +151,39 @@ def test_the_winners_time_is_taken_on_ordinary_arrays(rig):
     job = candidate.job(rig.builder.build([candidate])[0])
     ((_, on_the_arena),) = rig.runner.measure([job])
     assert rig.runner.confirm([job])[0].seconds > 20 * on_the_arena.seconds
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel", "caveats"),
+    [
+        (np.exp, lambda x: np.where(x < -14, 0, np.exp(x)), 1),
+        (np.exp, lambda x: np.where(x < -87, 0, np.exp(x)), 0),
+        (lambda x: 1 + np.tanh(x), lambda x: 2 - 2 / (1 + np.exp(2 * x)), 0),  # Both lose them.
+    ],
+)
+def test_losing_small_elements_is_a_caveat(rig, reference, kernel, caveats):
+    workload = Workload(
+        "w",
+        PythonKernel(lambda: kernel),
+        inputs=lambda rng: [rng.uniform(-20, 20, 5000).astype("float32")],
+        reference=lambda x: [reference(x)],
+    )
+    candidate = MeasureInput(load_task(workload))
+    verdict = rig.runner.deep_check(candidate.job(rig.builder.build([candidate])[0]))
+    assert verdict.seal
+    assert ["smallest elements" in each for each in verdict.caveats] == [True] * caveats
+
+
+def test_the_workloads_own_kernel_wins_if_the_only_candidate_fails_in_confirmation(tmp_path):
+    path, _ = files(tmp_path, "x[i]", values=[0])
+    marker = tmp_path / "broken"
+    source = f"""#include <unistd.h>
+        void run(const float *x, float *y) {{
+          int factor = access("{marker}", F_OK) ? 2 : 3;
+          for (int i = 0; i < 256; i++) y[i] = factor * x[i];
+        }}"""
+    with Session(path) as session:
+        assert session.measure(source=source).result.ok
+        marker.touch()
+        winner = session.confirm()
+    assert (winner.source, winner.config, winner.checked) == (None, {"N": 0}, True)
