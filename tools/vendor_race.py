@@ -27,17 +27,18 @@ Call = Callable[[], object]
 def race(calls: dict[str, Call], threads: int, seconds: float) -> dict[str, float]:
     """The least time for a call of each, from short samples taken in turns."""
     least = dict.fromkeys(calls, math.inf)
+    clock = time.thread_time if threads == 1 else time.perf_counter  # The first ignores other processes.
     deadline, rounds = time.monotonic() + seconds, 0
-    while rounds < 3 or time.monotonic() < deadline:
+    while rounds < 5 or time.monotonic() < deadline:
         rounds += 1
         for name, call in calls.items():
             time.sleep(PAUSE_SECONDS if threads > 1 else 0)
             call()
             for _ in range(1 if threads == 1 else 8):
-                count, began = max(int(SAMPLE_SECONDS / least[name]), 1), time.perf_counter()
+                count, began = max(int(SAMPLE_SECONDS / least[name]), 1), clock()
                 for _ in range(count):
                     call()
-                least[name] = min(least[name], (time.perf_counter() - began) / count)
+                least[name] = min(least[name], (clock() - began) / count)
     return least
 
 
