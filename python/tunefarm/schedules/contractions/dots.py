@@ -28,6 +28,11 @@ class _Plan:
     column: Var
     row: Var | None
 
+    def lanes(self, cpu: Cpu) -> int:
+        """A short row gets a narrow vector, which takes fewer shuffles to add up."""
+        lanes = cpu.lanes(self.problem.dtype)
+        return lanes if self.product.group > 1 else min(lanes, 1 << (self.depth.extent - 1).bit_length())
+
 
 @dataclass(frozen=True)
 class _Tile:
@@ -65,7 +70,7 @@ def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
 
 def _tiles(plan: _Plan, cpu: Cpu) -> Iterator[_Tile]:
     problem, (small, large) = plan.problem, plan.problem.operands
-    width = cpu.lanes(problem.dtype) * plan.product.group
+    width = plan.lanes(cpu) * plan.product.group
     extent = 1 if plan.row is None else plan.row.extent
     steps = (
         volume(problem.reduced)
@@ -74,7 +79,10 @@ def _tiles(plan: _Plan, cpu: Cpu) -> Iterator[_Tile]:
     )
     small_bytes = extent * volume(problem.reduced) * size_of(small.value.dtype)
     small_load = 1 if small_bytes <= cpu.l1_bytes else 3 if small_bytes <= cpu.l2_bytes // 2 else 6
-    large_load = 1.5 + (source_step(large.inlined, plan.depth) == 1 and large.value.dtype == "int16")
+    narrowing = max(plan.lanes(cpu) / cpu.lanes(problem.dtype), 0.5)
+    large_load = 1.5 * narrowing + (
+        source_step(large.inlined, plan.depth) == 1 and large.value.dtype == "int16"
+    )
     for columns in sorted({min(n, plan.column.extent) for n in (1, 2, 3, 4, 8)}):
         if (most := min((cpu.registers - 1 - plan.product.spare_registers) // columns - 1, 6)) < 1:
             continue
@@ -84,7 +92,7 @@ def _tiles(plan: _Plan, cpu: Cpu) -> Iterator[_Tile]:
         loads = large_load * columns + small_load * rows * (columns if plan.column in small.axes else 1)
         each = max(sums, SUMS_TO_HIDE_LATENCY / 2 / unroll, loads) + 0.1 * loads + 0.5
         count = volume(problem.axes) / plan.column.extent / rows * ceiling(plan.column.extent, columns)
-        cost = count * (steps * each + 4 * sums + 12 * rows + 10)
+        cost = count * (steps * each + narrowing * (4 * sums + 12 * rows + 10))
         yield _Tile(ceiling(extent, ceiling(extent, most)), columns, unroll, cost)
 
 
@@ -107,7 +115,7 @@ def _emit(plan: _Plan, cpu: Cpu, tiles: list[_Tile], body: Body, settings: Setti
 def _accumulate(
     body: Body, cpu: Cpu, plan: _Plan, block: Contraction, cells: list[Point], unroll: int
 ) -> list[Expr]:
-    lanes, depth = cpu.lanes(block.dtype), plan.depth
+    lanes, depth = plan.lanes(cpu), plan.depth
     width = lanes * plan.product.group
     totals: list[list[Read]] = [
         [body.register(Const(0, block.dtype, lanes)) for _ in cells] for _ in range(unroll)

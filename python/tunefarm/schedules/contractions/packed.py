@@ -234,6 +234,13 @@ class _Task:
             start += depth_block * panels.block_size
         start = self.body.let(start)
         vectors = [Read(self.packed, start + n, self.lanes) for n in range(0, columns, self.lanes)]
+        if (
+            plan.cpu.vector_bytes == 64
+            and plan.product.group == 1
+            and 0 < columns % self.lanes <= self.lanes // 2
+        ):
+            # Some CPUs take two cycles for 64 bytes.
+            vectors[-1] = Read(self.packed, vectors[-1].args[0], self.lanes // 2)
         return multiply(self.body, plan.product, plan.problem.dtype, scalars, vectors, loops, ahead)
 
     def write(
@@ -274,6 +281,6 @@ class _Task:
         if panels.depth_blocks > 1:
             with body.when(depth_block > 0):
                 for total, place in places.items():
-                    body.assign(total, total + Read(sums.buffer, place, self.lanes))
+                    body.assign(total, total + Read(sums.buffer, place, total.lanes))
         for total, place in places.items():
             body.store(sums.buffer, place, total)

@@ -143,13 +143,16 @@ def estimate(plan: Plan) -> float:
     if plan.constant is not None:
         packing = 0.0
     elif abs(source_step(value, plan.column) or 0) in (1, 2):
-        packing = 3.0 + 1.5 * group * (group > 1) + 3 * bool(b.windows)
+        packing = 3.0 + group * (group > 1) + 3 * bool(b.windows)
     else:
         is_turned = any(source_step(value, axis) in (1, -1) for axis in plan.reduced)
         packing = 6.0 if is_turned else 2.0 * lanes * group
     writing = 8 if plan.turn else 2 if first_step(plan.problem.place, plan.column) == 1 else 2 * lanes
     each = volume(plan.repeats) * (plan.tiles[0].cost * steps + plan.row.extent * (vectors * writing + 4))
-    staging = 0 if plan.scalars is not None else 3 * volume(a.coordinates) / lanes / group
+    is_turned = abs(source_step(a.value, a.coordinates[-1]) or 0) > 2
+    staging = (
+        0 if plan.scalars is not None else (3 + 6 * group * is_turned) * volume(a.coordinates) / lanes / group
+    )
     return volume(plan.batch) * (each + packing * steps * vectors) + staging
 
 

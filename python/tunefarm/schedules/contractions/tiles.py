@@ -98,7 +98,7 @@ def multiply(
 ) -> list[list[Read]]:
     """The sums for each row and vector, from the reads at the first step. A row of None is all ones."""
     lanes, group = panel[0].lanes, product.group
-    totals = [[body.register(Const(0, dtype, lanes)) for _ in panel] for _ in scalars]
+    totals = [[body.register(Const(0, dtype, each.lanes)) for each in panel] for _ in scalars]
     starts = [None if each is None else body.let(each.args[0]) for each in scalars]
 
     wanted = [(each, body.let(each.start)) for each in lookaheads]
@@ -113,7 +113,7 @@ def multiply(
         for ahead, origin in wanted:
             for line in range(0, ahead.count, LINE_BYTES // size_of(ahead.buffer.dtype)):
                 body.prefetch(ahead.buffer, origin + done * ahead.step + line, 2)
-        vectors = [body.let(Read(each.buffer, each.args[0] + vector, lanes)) for each in panel]
+        vectors = [body.let(Read(each.buffer, each.args[0] + vector, each.lanes)) for each in panel]
         for row, start, sums in zip(scalars, starts, totals, strict=True):
             if row is None or start is None:
                 value = product.ones(0, lanes)
@@ -121,7 +121,8 @@ def multiply(
                 element = reinterpret(Read(row.buffer, start + scalar, group), dtype)
                 value = body.let(broadcast(element, lanes))
             for total, each in zip(sums, vectors, strict=True):
-                body.assign(total, product.step(total, value, each))
+                spread = value if each.lanes == lanes else leading_lanes(value, each.lanes)
+                body.assign(total, product.step(total, spread, each))
 
     steps(loops, Const(0), Const(0), Const(0))
     return totals
