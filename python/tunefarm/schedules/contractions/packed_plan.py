@@ -22,6 +22,7 @@ from tunefarm.schedules.contractions.panels import Panels
 from tunefarm.schedules.contractions.products import Product, choose_product
 from tunefarm.schedules.contractions.recognition import Contraction
 from tunefarm.schedules.contractions.staging import (
+    ALIASING_BYTES,
     plain_read,
     staged_offset,
 )
@@ -43,6 +44,7 @@ from tunefarm.tvm_api.expressions import (
 )
 
 MOST_SCATTERED_ROWS = 9  # Each needs an address register.
+FEWEST_COLUMNS_TO_TURN = 128  # To repay a transposed copy of the scalars.
 CACHE_WAY_BYTES = 4096
 MOST_ALIASED_ROWS = 6  # Rows that lie whole ways apart share one set of the first cache.
 
@@ -92,6 +94,13 @@ def plan_product(
     problem = replace(problem, result=at(problem.result, rows), place=at(problem.place, rows))
 
     product, reduced, scalars = _scalar_layout(product, problem.reduced)
+    if scalars is not None and column.extent >= FEWEST_COLUMNS_TO_TURN and _is_strided(cpu, scalars, reduced):
+        narrowed = product.operands[0]
+        order = sorted(narrowed.coordinates, key=lambda each: each in reduced)
+        product = replace(
+            product, operands=(replace(narrowed, coordinates=tuple(order)), product.operands[1])
+        )
+        scalars = None
     offset = staged_offset(product.operands[0]) if scalars is None else scalars.args[0]
     pitch = stride(at(offset, rows), row)
     most_rows = MOST_ROWS if pitch is not None else MOST_SCATTERED_ROWS
@@ -129,6 +138,12 @@ def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list
         order = sorted(a.coordinates, key=lambda each: last in variables(a.index(each)))
         a, scalars = replace(a, coordinates=tuple(order)), None
     return replace(product, operands=(a, b)), [*(n for n in reduced if n is not last), last], scalars
+
+
+def _is_strided(cpu: Cpu, scalars: Read, reduced: Sequence[Var]) -> bool:
+    """Whether each step of the reduction would miss the caches and defeat their prefetchers."""
+    step = abs(stride(scalars.args[0], reduced[-1]) or 0) * size_of(scalars.dtype)
+    return len(reduced) == 1 and step >= ALIASING_BYTES and step * reduced[0].extent > cpu.l2_bytes // 2
 
 
 def _steps(plan: Plan) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 
+from tunefarm.schedules.contractions.bands import in_bands
 from tunefarm.schedules.contractions.direct import direct_methods
 from tunefarm.schedules.contractions.dots import dot_methods
 from tunefarm.schedules.contractions.methods import Method, Settings
@@ -104,7 +105,7 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
     packable = set(constants) - {each.buffer for each in reads(problem.result)}
 
     def methods(each: Contraction) -> Iterator[Method]:
-        yield from packed_methods(each, cpu, packable)
+        yield from in_bands(each, cpu, packable, packed_methods)
         yield from direct_methods(each, cpu)
         yield from dot_methods(each, cpu)
         yield from stream_methods(each, cpu)

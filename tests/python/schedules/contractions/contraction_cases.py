@@ -160,7 +160,8 @@ def convolution(rng, types=FLOATS, **fixed):
         return te.sum(te.if_then_else(is_inside, product, te.const(0, dtype)), [c, *ks])
 
     tensor = te.compute(answer.shape, lambda *indices: element(*indices))
-    text = f"conv {[a.shape for _, a in pairs]} {groups=} {strides=} {dilation=} {before=} {after=} {has_pad_stage=}"
+    text = f"conv {[a.shape for _, a in pairs]} {groups=} {strides=} {dilation=} {before=} {after=}"
+    text += f" {has_pad_stage=}"
     return finish(
         rng, f"{text} {is_last=} {is_filter_last=} {x_type} {w_type} {dtype}", pairs, tensor, answer
     )

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from tunefarm.schedules import spaces
-from tunefarm.schedules.contractions import blocks, filling, packed_plan, space
+from tunefarm.schedules.contractions import bands, blocks, filling, packed_plan, space
 from tunefarm.schedules.cpu import describe_cpu
 from tunefarm.tvm_api.expressions import Const, Expr, Read, nodes
 from tunefarm.tvm_api.modules import tvm
@@ -56,6 +56,7 @@ def random_program(rng, case, target, method=None, check_bounds=True):
         mock.patch.object(space, "SLOWEST_RIVAL", math.inf),
         mock.patch.object(blocks, "SMALLEST_PARALLEL_WORK", 0),
         mock.patch.object(packed_plan, "SMALLEST_PARALLEL_WORK", 0),
+        mock.patch.object(bands, "FEWEST_POSITIONS", 4),
         mock.patch.object(filling, "SMALLEST_PARALLEL_FILL", 0),
     ):
         found = spaces.match(function, target, constants)

@@ -143,3 +143,16 @@ def test_winograd_spreads_no_infinity_and_no_nan(constants):
     tvm.tirx.build(found.build(config), tvm.target.Target(HOST))["main"](*tensors)
     views = np.lib.stride_tricks.sliding_window_view(cases.wide(xs), (3, 3), (1, 2))
     np.testing.assert_allclose(tensors[2].numpy(), np.einsum("nyxcuv,uvcf->nyxf", views, ws), atol=1e-3)
+
+
+@pytest.mark.parametrize(("method", "threads"), [("packed", 2), ("packed_swapped", 1)])
+def test_an_image_larger_than_the_cache_is_done_in_bands(method, threads):
+    rng = generator("bands", method)
+    (x, xs), (w, ws) = pairs = [
+        cases.draw(rng, shape, "float32") for shape in [(2, 9, 201, 160), (5, 9, 3, 3)]
+    ]
+    padded = np.pad(cases.wide(xs), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    views = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2]
+    answer = np.einsum("ncyxuv,fcuv->nfyx", views, ws)
+    case = cases.finish(rng, "bands", pairs, topi.nn.conv2d_nchw(x, w, 2, 1, 1), answer)
+    check_on_host(rng, case, {**HOST, "num-cores": threads}, method)
