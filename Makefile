@@ -7,13 +7,29 @@ BENCHES ?= $(filter-out replay,$(patsubst tools/bench_%.py,%,$(sort $(wildcard t
 WITH_TORCH := studies
 LOGS ?=
 
-.PHONY: demo test lint bench bench-full bytecode
+# PoCL runs OpenCL on the CPU. Once `make pocl` has installed it, the tests and benchmarks use it.
+POCL ?= .pocl
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+ifneq ($(wildcard $(POCL)/etc/OpenCL/vendors/*.icd),)
+export OCL_ICD_VENDORS ?= $(abspath $(POCL))/etc/OpenCL/vendors
+endif
+
+.PHONY: pocl gpu-check demo test lint bench bench-full bytecode
 
 demo: $(VENV)/installed
 	$(BIN)/tunefarm tune matmul --trials 32 --log demo.jsonl
 
 test: $(VENV)/installed-dev bytecode
 	$(BIN)/pytest -n 2 --dist loadfile
+
+pocl: $(POCL)/etc/OpenCL/vendors/pocl.icd
+
+$(POCL)/etc/OpenCL/vendors/pocl.icd:
+	$(if $(CONDA),,$(error Installing PoCL takes micromamba, mamba or conda, and none is on PATH))
+	$(CONDA) create --yes --quiet --prefix $(abspath $(POCL)) --override-channels --channel conda-forge pocl-cpu
+
+gpu-check: $(VENV)/installed-dev bytecode
+	$(BIN)/python tools/gpu_check.py
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
