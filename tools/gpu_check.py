@@ -95,7 +95,7 @@ def main():
         ours = steps.tune("matmul", ["matmul", "--size", f"n={MATMUL_N}"], 120)
         if (theirs := steps.run("cuBLAS", [*EVENT_LOOP, "cublas", MATMUL_N], 20, optional=True)) and ours:
             steps.say(
-                f"- cuBLAS: {float(theirs) * 1e6:.1f} us. Our matmul takes {ours / float(theirs):.2f} of that."
+                f"- cuBLAS: {float(theirs) * 1e6:.1f} us. Ours takes {ours / float(theirs):.2f} of that."
             )
     print(f"The report is in {REPORT}.")
     return int(steps.failed)

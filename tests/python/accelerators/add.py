@@ -10,6 +10,7 @@ def add(A: T.Buffer((128,), "float32"), B: T.Buffer((128,), "float32")):
     for i in range(128):
         with T.sblock("B"):
             v = T.axis.spatial(128, i)
+            T.reads(A[v])  # TVM would refuse to bind a block that says it reads what it writes.
             B[v] = B[v] + A[v]
 
 
