@@ -113,7 +113,7 @@ def test_the_deep_check_applies(rig):
 def test_an_in_place_kernel_timed_cold_then_from_source_then_exported(rig, tmp_path):
     write(tmp_path / "scale.cl", SCALE)
     workload, log = write(tmp_path / "scale.py", IN_PLACE), tmp_path / "log.jsonl"
-    with Session(workload, log, cold=True, builder=rig.builder, runner=rig.runner) as session:
+    with Session(workload, log, cold=True, builder=rig.builder) as session:
         result = session.measure({"TERMS": [1, 2]}).result
         assert result.checked and result.flush == "cache overwrite"
         assert session.measure(source=SCALE.replace("+ terms", "- terms")).result.cause == "mismatch"
