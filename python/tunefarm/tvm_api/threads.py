@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from tunefarm.support.errors import InputError
+from tunefarm.support.errors import InputError, InvalidConfig
 from tunefarm.tvm_api.modules import tvm, tvm_ffi
 
+_GROUP = 256
 _COOPERATIVE = ("sync", "barrier", "shuffle", "allreduce", "mma")
 _DEVICE_SCOPE = re.compile(r'"(?:shared|shared\.dyn|warp)"')
 
@@ -24,11 +25,33 @@ def binds_threads(module: Any) -> bool:
 
 
 def with_threads(module: Any, target: dict[str, Any]) -> Any:
-    """TVM's plain mapping of loops to threads, for a function that has none. A GPU runs nothing else."""
+    """One thread for each element of each block, if the function has no threads. A GPU runs nothing else.
+
+    TVM's DefaultGPUSchedule does much the same, but fails on a function of several blocks.
+    """
     if binds_threads(module):
         return module
-    with tvm.target.Target(target):
-        return tvm.s_tir.transform.DefaultGPUSchedule()(module)
+    schedule = tvm.s_tir.Schedule(module, error_render_level="fast")
+    most = min(int(target.get("max_num_threads", _GROUP)), _GROUP)
+    try:
+        for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+            axes = zip(schedule.get_loops(block), schedule.get(block).iter_vars, strict=True)
+            kinds = [(loop, axis.iter_type == axis.DataPar) for loop, axis in axes]
+            if spatial := [loop for loop, is_spatial in kinds if is_spatial]:
+                schedule.reorder(*spatial, *(loop for loop, is_spatial in kinds if not is_spatial))
+            fused = (
+                schedule.fuse(*spatial)
+                if spatial
+                else schedule.add_unit_loop(kinds[0][0] if kinds else block)
+            )
+            groups, threads = schedule.split(fused, [None, min(int(schedule.get(fused).extent), most)])
+            schedule.bind(groups, "blockIdx.x")
+            schedule.bind(threads, "threadIdx.x")
+    except (tvm.s_tir.ScheduleError, ValueError) as error:
+        raise InvalidConfig(
+            f"Its loops cannot be given to threads as they stand. Bind them. {error}"
+        ) from None
+    return schedule.mod
 
 
 def without_threads(module: Any) -> Any:
