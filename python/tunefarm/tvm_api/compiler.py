@@ -137,8 +137,11 @@ def compile_objects(
 ) -> list[Path]:
     """The module's object files, left in `folder`.
 
-    On a host with no CUDA driver, `pack_gpu_code(packed imports, CUDA source)` makes the GPU's object.
+    For CUDA, `pack_gpu_code(packed imports, CUDA source)` makes the GPU's object.
     """
+    if on_cuda := target["kind"] == "cuda":
+        # Given a driver, TVM would make a real CUDA module, and freeing that opens a context on the GPU.
+        os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
     with _target_of(msgspec.json.encode(target)) as current, _lowering_for(module, target):
         built = tvm.tirx.build(module, current)
 
@@ -147,8 +150,7 @@ def compile_objects(
         with current:
             return pack_gpu_code(packed, built.imports[0].inspect_source("cuda"))
 
-    driverless = target["kind"] == "cuda" and not tvm.get_global_func("ffi.Module.create.cuda", True)
-    return objects_of(built, folder, pack_imports if driverless else None)
+    return objects_of(built, folder, pack_imports if on_cuda else None)
 
 
 def _lowering_for(module: Any, target: targets.Target) -> Any:

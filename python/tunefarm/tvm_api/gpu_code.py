@@ -1,7 +1,7 @@
-"""Compiling a TIR kernel's GPU code on a host that has no CUDA driver.
+"""Compiling a TIR kernel's GPU code without the CUDA driver.
 
-There TVM packs the CUDA source into the library and leaves it to whoever loads that, which takes TVM's
-compiler and nvcc on the device. We put the binary in its place, as TVM does on a host with a driver.
+TVM then packs the CUDA source into the library and leaves it to whoever loads that, which takes TVM's
+compiler and nvcc on the device. We put the binary in its place, as TVM does when it uses the driver.
 """
 
 import re
@@ -25,7 +25,7 @@ def with_binary(packed: bytes, source: bytes, binary: bytes) -> bytes:
         if is_last and record.startswith(_sized(b"cuda")) and record.endswith(_sized(source)):
             signatures = record.removeprefix(_sized(b"cuda")).removesuffix(_sized(source))
             return _sized(body[: match.end()] + _sized(_sized(b"cubin") + signatures + _sized(binary)))
-    raise SetupError("This release of TVM packs CUDA code in an unknown way. Build on a host with a GPU.")
+    raise SetupError("This release of TVM packs CUDA code in an unknown way. Install apache-tvm 0.27.")
 
 
 def c_source(packed: bytes, source: str, binary: bytes) -> str:
