@@ -25,7 +25,7 @@ class Model:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> list[Array]:
         if len(arrays) == 1 and isinstance(arrays[0], Mapping):
-            arrays, named = (), {**arrays[0], **named}
+            named, arrays = {**arrays[0], **named}, ()
         ordered = self._signature.ordered(arrays, named)
         with self._lock:
             return self._machine.run(ordered)

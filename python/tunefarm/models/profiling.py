@@ -3,7 +3,7 @@
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from tunefarm.checking.check import Array, as_array
@@ -33,7 +33,8 @@ def _profiles(libraries: Sequence[Path], arrays: list[Array], seconds: float) ->
     from tunefarm.tvm_api.relax_machine import Machine
 
     machines = [Machine(os.fspath(each)) for each in libraries]
-    rounds, deadline = [], time.monotonic() + seconds
+    rounds: list[list[Mapping[str, float]]] = []
+    deadline = time.monotonic() + seconds
     while len(rounds) < _LEAST_ROUNDS or (len(rounds) < _MOST_ROUNDS and time.monotonic() < deadline):
         # The first call takes the caches back from the other library.
         rounds.append([[each.seconds_by_function(arrays) for _ in range(2)][-1] for each in machines])

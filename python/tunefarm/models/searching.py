@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
+from tunefarm.kernels.task import Task
 from tunefarm.models.allocation import ROUND_TRIALS, TRIVIAL_SHARE, Account, spend, trials_of
 from tunefarm.models.parts import Network, Part
 from tunefarm.models.results import TaskResult
@@ -56,7 +57,7 @@ class ModelSearch:
         logged = {each.name for each in log.workloads()} if log and log.path.exists() else set()
         room = math.inf if self._trials is None or (warm and self._trials) else self._trials / ROUND_TRIALS
         until = monotonic() + _LOADING_SHARE * (self.deadline - monotonic())
-        tasks = {}
+        tasks: dict[Part, Task] = {}
         for part in self._parts:
             if part.name not in logged and not warm and costs[part] < TRIVIAL_SHARE * max(costs.values()):
                 self._reasons[part] = "too small to matter"

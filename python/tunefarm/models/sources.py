@@ -67,7 +67,7 @@ def _examples(given: Any) -> dict[str, Array] | list[Array] | None:
         return None
     if isinstance(given, str | os.PathLike):
         try:
-            with np.lib.npyio.NpzFile(os.fspath(given)) as archive:
+            with open(given, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
                 return {name: archive[name] for name in archive.files}
         except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
             raise InputError(

@@ -30,7 +30,7 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
     given = [each for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
     names = [str(given[n].arg.name) for n in places]
 
-    class OnTensors(torch.nn.Module):
+    class OnTensors(torch.nn.Module):  # type: ignore[misc]
         """Takes and returns plain tensors, whatever the program nests them in."""
 
         def __init__(self) -> None:

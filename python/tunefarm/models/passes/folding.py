@@ -42,6 +42,9 @@ def _value(node: Node, arrays: list[Any]) -> Any:
         return np.broadcast_to(arrays[0], node.shape)
     if node.op == "take" and node.template is None:
         return np.take(
-            *arrays, axis=node.attrs["axis"], mode="clip" if node.attrs["mode"] == "clip" else "wrap"
+            arrays[0],
+            arrays[1],
+            axis=node.attrs["axis"],
+            mode="clip" if node.attrs["mode"] == "clip" else "wrap",
         )
     return evaluate(node)
