@@ -36,6 +36,7 @@ _KEY_GRACE_SECONDS = 5.0  # For devices that were started together with the job.
 _SURVEY_SECONDS = 1.0
 _SILENT_WAIT_SECONDS = 10.0  # Any longer with no word, and waiting for a device looks like a hang.
 _LINGER_SECONDS = 10.0  # How long an idle lease that nobody else wants is kept for the next batch.
+_LINGER_FACTOR = 5  # Or so many times its longest request, if that is more.
 _STOCK_TURN_SECONDS = 3.0
 _STOCK_LINGER_SECONDS = 0.25
 _PAUSE_SECONDS = 0.25
@@ -275,9 +276,9 @@ class Dispatcher:
     def _serve(self, link: Link, device: Description) -> int:
         """Works until the lease should go back. Counts the candidates that the device will not report."""
         backlog, measured, busy_at = self._backlog, 0, time.monotonic()
+        linger = _STOCK_LINGER_SECONDS if link.is_stock else _LINGER_SECONDS
         while not backlog.closed:
             if (pending := backlog.take(link.lease.address, _PAUSE_SECONDS)) is None:
-                linger = _STOCK_LINGER_SECONDS if link.is_stock else _LINGER_SECONDS
                 if time.monotonic() - busy_at > linger or link.lease.address in backlog.useless():
                     break
                 if link.renew(0).demand is not Demand.NONE:
@@ -287,7 +288,10 @@ class Dispatcher:
             if link.is_stock and pending.stock_seconds > (link.seconds_left if measured else link.seconds):
                 backlog.requeue(pending)
                 break
+            began = time.monotonic()
             goes_on = self._attempts.make(pending, link, device)
+            if not link.is_stock:  # A new session would have to be sent large arguments again.
+                linger = max(linger, _LINGER_FACTOR * (time.monotonic() - began))
             measured += link.is_stock and not isinstance(pending.request, Describe)
             busy_at = time.monotonic()
             if not goes_on:
