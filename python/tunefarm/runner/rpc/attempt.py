@@ -6,7 +6,7 @@ import msgspec
 
 from tunefarm.farm.wire import Demand
 from tunefarm.protocol import description
-from tunefarm.protocol.requests import Describe, Description, Measure, Measured, Met, Reply, Work
+from tunefarm.protocol.requests import Describe, Description, Measure, Measured, Met, Refused, Reply, Work
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, Depth, MeasureErrorNo, Stage
@@ -71,7 +71,9 @@ class Attempts:
                 backlog.requeue(pending)
                 return goes_on
             reply = Measured(result=farm_fault(Cause.DEVICE_LOST, "The device kept stalling.", address))
-        elif _lost_its_rival(request, reply) and self._may_move(pending, address):
+        elif (isinstance(reply, Refused) or _lost_its_rival(request, reply)) and self._may_move(
+            pending, address
+        ):
             backlog.requeue(pending, rather_than=address)
             return goes_on
         results = list(reply.results.values()) if isinstance(reply, Met) else []
