@@ -75,7 +75,7 @@ def matmul_log(nothing_left_behind, tmp_path_factory):
     log = tmp_path_factory.mktemp("matmul") / "log.jsonl"
     with Worker(preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT) as keeps_tvm_loaded:
         keeps_tvm_loaded.start()
-        tune("matmul", sizes={"n": 32}, trials=6, strategy="random", log=log)
+        tune("matmul", sizes={"n": 32}, trials=6, strategy="metaschedule", log=log)
         yield log
 
 

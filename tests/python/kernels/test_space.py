@@ -79,7 +79,7 @@ def test_targets_in_every_spelling():
         == wanted
     )
     assert machine_of({"kind": "cuda", "host": "llvm -mtriple=arm64-linux-gnu"}) == "aarch64"
-    for wrong in ("", "{", "opencl", "llvm -mcpu", "llvm '"):
+    for wrong in ("", "{", "vulkan", "llvm -mcpu", "llvm '"):
         with pytest.raises(InputError):
             buildable_target(wrong)
 
