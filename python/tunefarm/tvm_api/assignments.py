@@ -103,7 +103,7 @@ class Assignments:
     def program(self, parameters: tuple[Buffer, ...]) -> Program:
         last = {self._latest[each].buffer: each for each in parameters if each in self._latest}
         require(last and all(version.shape == each.shape for version, each in last.items()))
-        needed, stages = set(last), []
+        needed, stages = set(last), list[Stage]()
         for stage in reversed(self._stages):
             if needed.intersection(stage.outputs):
                 needed.update(stage.inputs)
