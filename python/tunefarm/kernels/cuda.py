@@ -123,9 +123,15 @@ class CudaKernel(Kernel):
             tool_version(nvcc),
             [*map(blob_name, spec.files.values())],
         )
+        # nvcc does not mark its own headers as the system's, and they are none of the user's files.
+        found = self._source.live_includes(unit, files)
+        toolkit = tuple(
+            name.removesuffix("cuda_runtime.h") for name in found if name.endswith("/cuda_runtime.h")
+        )
+        includes = {name: digest for name, digest in found.items() if not name.startswith(toolkit)}
         recipe = {
             "flags": [*flags, *defines(config)],
-            **({"includes": found} if (found := self._source.live_includes(unit, files)) else {}),
+            **({"includes": includes} if includes else {}),
             "function": self._function,
             "grid": grid,
             "block": block,
