@@ -66,7 +66,7 @@ class Journal:
                     self.codes.add(line)
                 if not isinstance(line, Run | WorkloadInfo):
                     self._unseen[line.workload].append(slimmed(line) if isinstance(line, Trial) else line)
-            return self._unseen.pop(workload, ())
+            return self._unseen.pop(workload, PackedLines()).drain()
 
     def write(self, info: WorkloadInfo, line: Line) -> None:
         """The run's line goes before its first record, so that a run with nothing to do adds nothing."""

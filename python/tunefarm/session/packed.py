@@ -26,8 +26,12 @@ class PackedLines:
     def __len__(self) -> int:
         return len(self._chunks) * _CHUNK_LINES + len(self._latest)
 
-    def __iter__(self) -> Iterator[Line]:
-        return map(self.__getitem__, range(len(self)))
+    def drain(self) -> Iterator[Line]:
+        """Gives up every line, freeing each chunk as it goes, or the reader's copy would double them."""
+        chunks, latest, self._chunks, self._latest = self._chunks[::-1], self._latest, [], []
+        while chunks:
+            yield from _decode_chunk(zlib.decompress(chunks.pop()))
+        yield from latest
 
     def __getitem__(self, position: int) -> Line:
         chunk, place = divmod(position, _CHUNK_LINES)

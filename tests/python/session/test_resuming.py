@@ -5,7 +5,7 @@ import msgspec
 from rig import EXAMPLES
 from tunefarm import Log, MeasureInput, MeasureResult, load_task, tune
 from tunefarm.records.lines import Trial
-from tunefarm.session.packed import Trials
+from tunefarm.session.packed import PackedLines, Trials
 
 
 def test_failed_records_are_measured_again_only_on_request(tmp_path):
@@ -30,3 +30,7 @@ def test_packed_trials_read_back_with_the_mean_of_their_samples():
     assert len(trials) == len(list(trials)) == 5000 and "5000" not in trials
     assert (trials["7"].run, trials["8"].config, trials["8"].result.costs) == ("later", {"N": 8}, (9,))
     assert trials["4999"].result.costs == (4999, 5001)
+    lines = PackedLines()
+    for trial in trials.values():
+        lines.append(trial)
+    assert [line.id for line in lines.drain()] == list(trials) and not lines
