@@ -41,7 +41,7 @@ void run(float* x, float* y) {
     if (file && fscanf(file, "%d", &server) == 1 && server > 1) kill(server, SIGKILL);
     pause();
   }
-  usleep((IS_BEST ? 400 : 1100) * atoi(getenv("DRILL_SLOWNESS")));
+  usleep((IS_BEST ? MICROSECONDS * 4 / 10 : MICROSECONDS) * atoi(getenv("DRILL_SLOWNESS")));
   for (int i = 0; i < 1024; i++) y[i] = 2 * x[i] + wrong;
 }
 """
@@ -54,12 +54,17 @@ def plan(count: int, seed: int) -> list[str]:
     ]
     verdicts = planted + ["good"] * (count - 1 - len(planted))
     random.Random(seed).shuffle(verdicts)
+    # Equals race each other at length, so the best comes early and makes the rest clear losers.
+    verdicts.remove(BEST)
+    verdicts.insert(random.Random(seed).randrange(count // 10), BEST)
     return ["good", *verdicts]
 
 
 def workload(folder: Path, verdicts: list[str]) -> Workload:
     tests = {name: [f"ID=={n}" for n, each in enumerate(verdicts) if each == name] for name in SHARES}
     macros = "".join(f"#define IS_{name.upper()} ({'||'.join(tests[name])})\n" for name in SHARES)
+    # A short drill can afford calls that are long beside the delays of a busy machine.
+    macros += f"#define MICROSECONDS {max(3_000_000 // len(verdicts), 1500)}\n"
     (folder / "drill.c").write_text(macros + SOURCE)
     return Workload(
         name="drill",
