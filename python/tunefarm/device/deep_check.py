@@ -24,7 +24,7 @@ _RACE_REPEATS, _RACE_SECONDS = 400, 0.3
 # A kernel that does this much less work on values that it has just seen is not computing their answer.
 _RECALL_FACTOR, _RECALL_SECONDS, _RECALL_SETS = 4.0, 2e-5, 4
 _MEMORY_FAULTS, _FROM_OUTSIDE = (signal.SIGSEGV, signal.SIGBUS), (signal.SIGKILL, signal.SIGTERM)
-_NEEDED_STEPS = 3  # For hand-written code, however slow.
+_NEEDED_STEPS = 3  # For hand-written code, however slow. It also meets every draw.
 
 
 class DeepCheck:
@@ -49,7 +49,7 @@ class DeepCheck:
 
     def run(self) -> Checked | Measured:
         began, limit = self._clock(), self._request.seconds
-        needed = 1 if self._request.program.generated else _NEEDED_STEPS
+        needed = 1 if self._request.program.generated else max(_NEEDED_STEPS, 1 + len(self._draws))
         try:
             for done, step in enumerate(self._steps()):
                 if (

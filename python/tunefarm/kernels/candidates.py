@@ -1,5 +1,6 @@
 """Candidates as a user gives them: knob values, a source or a scheduled module, each with a name."""
 
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -62,7 +63,7 @@ class Given(MeasureInput):
     def job(self, build: BuildResult) -> Job:
         job = super().job(build)
         if SOURCE not in self.config:
-            return job
+            return dataclasses.replace(job, given_module=MODULE in self.config)
         # Written by hand, so it may never return, which only the timeout can tell from slowness.
         return Job(
             job.problem, msgspec.structs.replace(job.program, generated=False), job.blobs, job.build_seconds

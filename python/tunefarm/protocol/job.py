@@ -35,6 +35,7 @@ class Job:
     build_seconds: float = 0.0
     devices_lost: int = 0  # How many went down under it in earlier runs.
     layouts: tuple[Repacker, ...] = ()  # How the program's repackings were made, for other inputs.
+    given_module: bool = False  # TIR from the user, which need not compute what the workload's does.
 
     @property
     def seal(self) -> str:

@@ -272,7 +272,8 @@ class Runner(Closable):
         if result.checked and not job.problem.checked:  # A device of release 0.1 knows nothing of doubts.
             result = msgspec.structs.replace(result, checked=False)
         if self._would_lead(job, result):
-            result = self._examiner.check(job, timing, self._deliver, whole=False).applied_to(result)
+            verdict = self._examiner.check(job, timing, self._deliver, whole=job.given_module)
+            result = verdict.applied_to(result)
         with self._incumbents_lock:
             # Timed alone while another became the incumbent, perhaps on a device of another speed.
             off_scale = held is None and result.depth == Depth.FULL and job.problem.key in self._incumbents

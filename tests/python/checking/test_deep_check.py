@@ -15,6 +15,7 @@ from tunefarm import (
     MeasureInput,
     PythonKernel,
     Session,
+    TirKernel,
     TunefarmError,
     Workload,
     compare,
@@ -187,3 +188,18 @@ def test_the_workloads_own_kernel_wins_if_the_only_candidate_fails_in_confirmati
         marker.touch()
         winner = session.confirm()
     assert (winner.source, winner.config, winner.checked) == (None, {"N": 0}, True)
+
+
+def test_a_given_module_that_leads_has_met_every_draw():
+    from tvm import te
+
+    def copy(floor):
+        x = te.placeholder((8,), "float32")
+        return te.create_prim_func([x, te.compute((8,), lambda i: te.max(x[i], floor))])
+
+    def inputs(rng):  # Only the last draw goes below zero.
+        is_last = rng.bit_generator.seed_seq.entropy == 8
+        return [rng.random(8, "float32") - np.float32(is_last), np.zeros(8, "float32")]
+
+    with Session(Workload("w", TirKernel(lambda: copy(-1e9)), inputs=inputs)) as session:
+        assert session.measure(module=copy(0.0)).result.error_msg.startswith("On draw 9 ")
