@@ -20,6 +20,12 @@ EXTENSION_VERSION = 1
 
 # What our device server adds to an RPC session.
 HANDLE_FUNCTION = "tunefarm.handle"
+# TVM copies an argument byte by byte, at some 40 MB a second. So a large message may instead travel as a
+# packet of its own, with BULK_FLAG set in its length, and this function then handles it.
+HANDLE_BULK_FUNCTION = "tunefarm.handle_bulk"
+BULK_FLAG = 1 << 63
+BULK_BYTES = range(16 << 10, 2 << 20)
+PACKET_LENGTH = struct.Struct("<Q")
 RENEW_FUNCTION = "tunefarm.renew"
 
 MAX_REQUEST_BYTES = 64 << 10

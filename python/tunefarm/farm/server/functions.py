@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,12 @@ class SessionFunctions:
         self._control = control
 
     def serve(self, stream: socket.socket) -> None:
-        rpc.serve(stream, self, {wire.HANDLE_FUNCTION: self.handle, wire.RENEW_FUNCTION: self.renew})
+        own: dict[str, Callable[..., bytes]] = {
+            wire.HANDLE_FUNCTION: self.handle,
+            wire.HANDLE_BULK_FUNCTION: self.handle_bulk,
+            wire.RENEW_FUNCTION: self.renew,
+        }
+        rpc.serve(stream, self, own)
 
     def handle(self, message: bytes) -> bytes:
         try:
@@ -35,6 +41,14 @@ class SessionFunctions:
         except (OSError, SetupError) as error:
             return msgspec.msgpack.encode(Refused(message=explained(error), surroundings=True))
         return supervisor.handle(message)
+
+    def handle_bulk(self) -> bytes:
+        """Handles the message that the server has just passed on as a file in memory."""
+        _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
+        with open(descriptor, "rb") as file:
+            file.seek(0)
+            message = file.read()
+        return self.handle(message)
 
     def renew(self, renewal: bytes) -> bytes:
         """An encoded Renewal in, an encoded Renewed out."""

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import os
 import socket
-import struct
 import time
 from collections.abc import Callable
 
@@ -15,7 +15,6 @@ from tunefarm.farm.server.settings import DeviceSettings, Share
 from tunefarm.farm.wire import Demand
 from tunefarm.tvm_api.rpc import error_packet
 
-_LENGTH = struct.Struct("<Q")
 _CHUNK_BYTES = 1 << 18
 _PACKET_OVERHEAD_BYTES = 4096
 _TICK_SECONDS = 0.25
@@ -57,7 +56,7 @@ class Relay:
         trouble = ""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._relay_requests(writer))
+                tasks.create_task(self._relay_requests(writer, session.control))
                 tasks.create_task(self._relay_replies(reader))
                 tasks.create_task(self._renew(session.control))
                 tasks.create_task(self._watch_the_clock())
@@ -78,11 +77,14 @@ class Relay:
                 while await self._reader.read(_CHUNK_BYTES):
                     pass
 
-    async def _relay_requests(self, session: asyncio.StreamWriter) -> None:
+    async def _relay_requests(self, session: asyncio.StreamWriter, control: socket.socket) -> None:
         limit = self._settings.max_upload_bytes
         while True:
-            head = await self._reader.readexactly(_LENGTH.size)
-            (left,) = _LENGTH.unpack(head)
+            head = await self._reader.readexactly(wire.PACKET_LENGTH.size)
+            (left,) = wire.PACKET_LENGTH.unpack(head)
+            if left - wire.BULK_FLAG in wire.BULK_BYTES:
+                await self._pass_on_bulk(left - wire.BULK_FLAG, control)
+                continue
             if left > limit + _PACKET_OVERHEAD_BYTES:
                 raise _Ended(
                     f"ValueError: A message of {left:,} bytes is over the limit of {limit >> 20} MiB. "
@@ -97,10 +99,18 @@ class Relay:
                 head = b""
                 await session.drain()
 
+    async def _pass_on_bulk(self, left: int, control: socket.socket) -> None:
+        with open(os.memfd_create("tunefarm-message"), "wb") as file:
+            while left:
+                left -= file.write(await _some(self._reader, left))
+                net.acknowledge_now(self._connection)
+            file.flush()
+            socket.send_fds(control, [b"m"], [file.fileno()])
+
     async def _relay_replies(self, session: asyncio.StreamReader) -> None:
         while True:
-            head = await session.readexactly(_LENGTH.size)
-            (left,) = _LENGTH.unpack(head)
+            head = await session.readexactly(wire.PACKET_LENGTH.size)
+            (left,) = wire.PACKET_LENGTH.unpack(head)
             while left:
                 chunk = await _some(session, left)
                 left -= len(chunk)

@@ -33,7 +33,8 @@ class _Connection:
         host, port = (lease.host, lease.port) if self._tls is None else _tunnel(lease, self._tls)
         expires = time.monotonic() + seconds
         remote = rpc.Remote(host, port, lease.matchkey, seconds)
-        _tune_native_socket(port)
+        self._socket = _native_socket(port)
+        self._handle_bulk: Any = None
         self._renew: Any = None
         self._handle: Callable[[bytes], bytes]
         try:
@@ -42,6 +43,8 @@ class _Connection:
             self._handle = StockDevice(remote, lease.address, expires).handle
         else:
             self._handle = remote.function(wire.HANDLE_FUNCTION)
+            with contextlib.suppress(AttributeError):  # A device of release 0.1 has none.
+                self._handle_bulk = remote.function(wire.HANDLE_BULK_FUNCTION)
             threading.Thread(target=self._watch, daemon=True).start()
 
     @property
@@ -53,6 +56,9 @@ class _Connection:
         try:
             if not self.is_stock:
                 self._renew(msgspec.json.encode(wire.Renewal(seconds + IDLE_SECONDS)))
+            if self._handle_bulk and self._socket and len(message) in wire.BULK_BYTES:
+                self._socket.sendall(wire.PACKET_LENGTH.pack(wire.BULK_FLAG + len(message)) + message)
+                return bytes(self._handle_bulk())
             return bytes(self._handle(message))
         finally:
             self._asked_at = None
@@ -97,16 +103,18 @@ def ready() -> None:
     """Returns once the worker has started."""
 
 
-def _tune_native_socket(port: int) -> None:
-    """The native client leaves Nagle's algorithm on, which holds the tail of a message back for 40 ms."""
+def _native_socket(port: int) -> socket.socket | None:
+    """A copy of the native client's, with Nagle's algorithm off: that holds a message's tail for 40 ms."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             candidate = socket.socket(fileno=int(name))
             try:
                 if candidate.family != socket.AF_UNIX and candidate.getpeername()[1] == port:
                     net.tune_socket(candidate)
+                    return candidate.dup()
             finally:
                 candidate.detach()
+    return None
 
 
 def _tunnel(lease: Lease, tls: ssl.SSLContext) -> tuple[str, int]:
