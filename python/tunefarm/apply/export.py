@@ -42,10 +42,10 @@ class Parameter(msgspec.Struct, frozen=True, kw_only=True):
     shape: tuple[int, ...] | None  # None for a scalar.
     written: bool  # True also where that is not known.
 
-    @property
-    def argument(self) -> Argument:
-        role: Role = "scalar" if self.shape is None else "inout" if self.written else "input"
-        return Argument(role=role, dtype=self.dtype, shape=self.shape or ())
+
+def _as_argument(parameter: Parameter) -> Argument:
+    role: Role = "scalar" if parameter.shape is None else "inout" if parameter.written else "input"
+    return Argument(role=role, dtype=parameter.dtype, shape=parameter.shape or ())
 
 
 class Export(msgspec.Struct, frozen=True, kw_only=True):
@@ -149,7 +149,7 @@ def _loaded(best: Best, workload_file: WorkloadLike | None) -> Callable[..., Any
     program = Program(
         blob=exported.sha256, format=FORMAT if is_opencl else "so", generated=info.kind == "tir"
     )
-    arguments = tuple(each.argument for each in exported.arguments)
+    arguments = tuple(map(_as_argument, exported.arguments))
     return LoadedKernel(
         data, program, Problem(key="", arguments=arguments, **targets.requirements_of(info.target))
     )
@@ -216,7 +216,7 @@ def _built(
         if name:
             if (compiler := Toolchain(cross_compiler=cross_compiler).compiler(info.target)) is None:
                 raise no_linker
-            data = library_of(program, [each.argument for each in parameters], compiler)
+            data = library_of(program, list(map(_as_argument, parameters)), compiler)
     return data, Export(
         library=name or "",
         sha256=hashlib.sha256(data).hexdigest(),

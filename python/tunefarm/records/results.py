@@ -43,9 +43,7 @@ class MeasureResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     lower_bound: bool = False
     checked: bool = False  # Its answer matched the reference's, in every call that was looked at.
     basis: str = ""  # Fingerprint of the inputs, reference and tolerances that it was judged by.
-    seal: str = (
-        ""  # Fingerprint of that basis and the program's bytes, once it has passed the whole deep check.
-    )
+    seal: str = ""  # Fingerprint of that basis and the program, once it has passed the whole deep check.
     caveats: tuple[str, ...] = ()  # What the deep check found that does not make it wrong.
     noisy: bool = False
     calls: int = 1

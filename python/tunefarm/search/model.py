@@ -80,7 +80,7 @@ class CostModel(Closable):
     def __init__(self, task: Task | None = None, *, build_pool: BuildPool | None = None) -> None:
         self._task = task
         self.inspector = Inspector(task, build_pool) if task and task.info.kind == "tir" else None
-        self.favourites: list[Config] = []  # What earlier logs suggest trying first.
+        self.favourites: list[Config] = []  # To be tried first, such as what earlier logs suggest.
         self.samples: list[Sample] = []
         self._fits: dict[bool, tuple[_Fit, list[str]]] = {}
         self._earlier: CostModel | None = None

@@ -73,5 +73,8 @@ class SearchPlanner:
         model = CostModel(task, build_pool=self.pipeline.build_pool)
         if self._earlier and (earlier := self._earlier.results_for(task.info)):
             model.warm_start(earlier)
+        if task.info.kind != "tir" and task.baseline is not None:
+            # It meets the finalists anyway, and a win without a record would add a trial beyond the budget.
+            model.favourites.append(task.baseline)
         measurer = LiveMeasurer(session, task, model, self._impatient and task.space.size > _AMPLE_SPACE)
         return Tuner(task, session, self._factory(task.space, model, self._seed), measurer, progress)

@@ -13,7 +13,7 @@ from tunefarm.builder.local import LocalBuilder
 from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.device.meters.callgrind import Counts
 from tunefarm.device.meters.instructions import countable_cpu
-from tunefarm.kernels.task import MeasureInput
+from tunefarm.kernels.task import Job, MeasureInput
 from tunefarm.pool import Scratch
 from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.description import describe
@@ -158,15 +158,19 @@ class Study(contextlib.ExitStack):
 
     def instructions(self, candidate: StudyCandidate) -> Counts:
         """A compiled kernel is counted on one thread, and built for a CPU that valgrind can run."""
-        job, target = candidate.job(), candidate.info.target
-        cpu = countable_cpu(job.problem.cpu_features)
-        if isinstance(candidate, CompiledCandidate) and (cpu or candidate.threads > 1):
-            if cpu:
-                target = {**{key: target[key] for key in target if key != "mattr"}, "mcpu": cpu}
-            task = self.pipeline.load(candidate.source, candidate.info.sizes, target, threads=1)
-            countable = MeasureInput(task, candidate.knobs)
-            job = countable.job(successful(self.pipeline.builder.build([countable])[0]))
-        return dict(self.runner.read(job, "instructions", self._timing))
+        return dict(self.runner.read(self._countable(candidate), "instructions", self._timing))
+
+    def _countable(self, candidate: StudyCandidate) -> Job:
+        if not isinstance(candidate, CompiledCandidate):
+            return candidate.job()
+        target, cpu = candidate.info.target, countable_cpu(candidate.input.task.problem.cpu_features)
+        if not cpu and candidate.threads == 1:
+            return candidate.job()
+        if cpu:
+            target = {**{key: target[key] for key in target if key != "mattr"}, "mcpu": cpu}
+        task = self.pipeline.load(candidate.source, candidate.info.sizes, target, threads=1)
+        countable = MeasureInput(task, candidate.knobs)
+        return countable.job(successful(self.pipeline.builder.build([countable])[0]))
 
     @contextlib.contextmanager
     def side_by_side(self, calls: Sequence[Callable[[], T]]) -> Iterator[list[Future[T]]]:

@@ -139,7 +139,7 @@ def test_a_hang_and_a_crash_cost_no_worker(cluster):
 
 
 def test_a_worker_of_another_release_is_named(cluster, monkeypatch):
-    monkeypatch.setattr(dask, "__version__", "0.0.0")
+    monkeypatch.setattr(dask, "software_here", lambda: "tunefarm 0.0.0")
     with (
         DaskBuilder(cluster.client) as builder,
         pytest.raises(SetupError, match=r"tuner has tunefarm 0\.0\.0"),

@@ -233,8 +233,11 @@ def test_with_no_gpu_the_architecture_must_be_named(rig):
 
 
 @needs_nvcc
-def test_a_cuda_candidates_faults(rig):
+def test_a_cuda_candidates_faults(rig, tmp_path):
     task = load_task(EXAMPLES / "saxpy_cuda.py", sizes={"n": 64}, target="cuda -arch=sm_80")
     assert rig.causes(task, [{"THREADS": 2048, "ITEMS": 1}]) == ["invalid_config"]
-    (result,) = rig.measure(task, [{"THREADS": 32, "ITEMS": 1, "item": "("}])
-    assert result.cause == "compile_error" and result.error_msg.startswith(str(EXAMPLES / "saxpy_cuda.cu"))
+    source = write(tmp_path / "saxpy_cuda.cu", "__global__ void saxpy(float a) { a = (; }")
+    workload = write(tmp_path / "saxpy_cuda.py", (EXAMPLES / "saxpy_cuda.py").read_text())
+    task = load_task(workload, sizes={"n": 64}, target="cuda -arch=sm_80")
+    (result,) = rig.measure(task, [{"THREADS": 32, "ITEMS": 1}])
+    assert result.cause == "compile_error" and result.error_msg.startswith(str(source))

@@ -127,6 +127,7 @@ def test_killed_frozen_and_drained_devices_and_a_new_tracker_lose_nothing(jobs):
             runner_on(farm, n_parallel=1, number=3, wait_timeout=60) as runner,
             ThreadPoolExecutor() as threads,
         ):
+            measure(runner, [jobs[GOOD]])  # Else the slow one may lead, and need a device for its deep check.
             for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
                 results = threads.submit(measure, runner, [jobs[SLEEP]])
                 server = busy_server(farm)
@@ -185,7 +186,7 @@ def test_retries_are_bounded_and_spare_the_last_device(losses, left, expected):
 
 
 def test_a_sick_device_is_set_aside_and_tried_again_and_the_last_one_ends_the_run(jobs):
-    with LocalFarm(1) as farm, runner_on(farm, wait_timeout=1.5) as runner:
+    with LocalFarm(1) as farm, runner_on(farm, wait_timeout=3.5) as runner:
         server, unlimited = psutil.Process(farm.devices[0].pid), resource.getrlimit(resource.RLIMIT_FSIZE)
         server.rlimit(resource.RLIMIT_FSIZE, (4096, unlimited[1]))
         with pytest.raises(SetupError, match=r"fails its control.*ulimit -f.*No candidate was blamed"):

@@ -78,7 +78,8 @@ def test_a_built_in_is_tuned_checked_confirmed_and_resumed(tmp_path, warm_server
     resumed = list(Log(log).trials())[12:]
     assert len(resumed) == 4
     assert all(trial.predicted is not None for trial in resumed if "generator" in trial.config)
-    assert all(trial.result.depth != "full" for trial in resumed)
+    # Only the first trial is timed alone, and those that compile to its code share its result.
+    assert len({trial.recipe["program"] for trial in Log(log).trials() if trial.result.depth == "full"}) == 1
 
     tune("matmul", sizes={"n": 128}, trials=4, log=tmp_path / "warm.jsonl", warm_start=log)
     fastest = min(

@@ -167,7 +167,10 @@ class Dispatcher:
         backlog, farm = self._backlog, self._farm
         failing = backlog.roster.failing_everywhere(backlog.scope)
         self._failing_seconds = self._failing_seconds + seconds if failing else 0.0
-        if self._failing_seconds > min(2 * surroundings.LASTING_SECONDS, farm.wait_seconds):
+        waited = max(self._failing_seconds, backlog.waited_seconds + seconds)
+        if failing and (
+            self._failing_seconds > 2 * surroundings.LASTING_SECONDS or waited > farm.wait_seconds
+        ):
             self._failing_seconds = backlog.waited_seconds = 0.0
             backlog.fail_all(
                 SetupError(
