@@ -150,9 +150,9 @@ class CostModel(Closable):
 
     def prior(self, configs: Sequence[Config]) -> Vector:
         """What is believed before any result, from 0 to 1: from how CPUs work, and from earlier logs."""
-        prior = np.array(cpu_prior(self._task, configs) if self._task else [0.0] * len(configs))
+        prior: Vector = np.array(cpu_prior(self._task, configs) if self._task else [0.0] * len(configs))
         if self._earlier and self._earlier.trained and configs:
-            return (prior + self._earlier.predict(configs)) / 2
+            prior = (prior + self._earlier.predict(configs)) / 2
         return prior
 
     def for_part(self, belongs: Callable[[Config], bool], inspects: bool) -> "CostModel":

@@ -55,7 +55,7 @@ def cache_folder() -> Path:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tunefarm").absolute()
     except RuntimeError:
         raise SetupError(
-            "This user has no home folder to keep built files in. Set TUNEFARM_CACHE_DIR to a writable folder."
+            "This user has no home folder for built files. Set TUNEFARM_CACHE_DIR to a writable folder."
         ) from None
 
 

@@ -82,14 +82,10 @@ def test_a_built_in_is_tuned_checked_confirmed_and_resumed(tmp_path, warm_server
     assert len({trial.recipe["program"] for trial in Log(log).trials() if trial.result.depth == "full"}) == 1
 
     tune("matmul", sizes={"n": 128}, trials=4, log=tmp_path / "warm.jsonl", warm_start=log)
-    fastest = min(
-        (each for each in Log(log).trials() if each.result.ok), key=lambda each: each.result.seconds
-    ).config
-    inner = [
-        [trial.config[knob][1:] for knob in ("tile_i", "tile_j")]
-        for trial in Log(tmp_path / "warm.jsonl").trials()
-    ]
-    assert [fastest[knob][1:] for knob in ("tile_i", "tile_j")] in inner
+    earlier = [each.config for each in Log(log).trials() if each.result.ok]
+    warm = [each.config for each in Log(tmp_path / "warm.jsonl").trials()]
+    # The analytic choice is one of them, and the other was suggested.
+    assert len(warm) == 4 and sum(config in earlier for config in warm) >= 2
     with pytest.raises(InputError, match="no successful trial of 'softmax'"):
         tune("softmax", warm_start=log)
 

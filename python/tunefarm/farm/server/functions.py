@@ -43,10 +43,9 @@ class SessionFunctions:
         return supervisor.handle(message)
 
     def handle_bulk(self) -> bytes:
-        """Handles the message that the server has just passed on as a file in memory."""
+        """Handles the message that the server has just passed on through a socket of its own."""
         _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
         with open(descriptor, "rb") as file:
-            file.seek(0)
             message = file.read()
         return self.handle(message)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import socket
 import time
 from collections.abc import Callable
@@ -45,6 +44,7 @@ class Relay:
         self._on_measured = on_measured
         self._asked_until = self.began + (seconds or settings.max_lease_seconds)
         self._evicted = self._stalled = self._mid_reply = False
+        self._bulk: asyncio.Task[None] | None = None
 
     def evict(self) -> None:
         self._evicted = True
@@ -100,12 +100,18 @@ class Relay:
                 await session.drain()
 
     async def _pass_on_bulk(self, left: int, control: socket.socket) -> None:
-        with open(os.memfd_create("tunefarm-message"), "wb") as file:
-            while left:
-                left -= file.write(await _some(self._reader, left))
-                net.acknowledge_now(self._connection)
-            file.flush()
-            socket.send_fds(control, [b"m"], [file.fileno()])
+        """Through a socket, since a limit on the size of files holds for one in memory too."""
+        message = bytearray()
+        while len(message) < left:
+            message += await _some(self._reader, left - len(message))
+            net.acknowledge_now(self._connection)
+        if self._bulk:
+            await self._bulk  # One message is held at a time.
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(control, [b"m"], [theirs.fileno()])
+        # The session reads it only in the call that follows, which must be relayed meanwhile.
+        self._bulk = asyncio.create_task(_send_and_close(ours, message))
 
     async def _relay_replies(self, session: asyncio.StreamReader) -> None:
         while True:
@@ -156,6 +162,12 @@ class Relay:
         self._stalled |= now - self._ticked > _STALL_SECONDS
         self._ticked = now
         return now
+
+
+async def _send_and_close(stream: socket.socket, message: bytearray) -> None:
+    with stream, contextlib.suppress(OSError):  # The session's end is noticed elsewhere.
+        stream.setblocking(False)
+        await asyncio.get_running_loop().sock_sendall(stream, message)
 
 
 async def _some(reader: asyncio.StreamReader, most: int) -> bytes:

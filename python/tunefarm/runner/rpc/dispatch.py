@@ -168,9 +168,8 @@ class Dispatcher:
         failing = backlog.roster.failing_everywhere(backlog.scope)
         self._failing_seconds = self._failing_seconds + seconds if failing else 0.0
         waited = max(self._failing_seconds, backlog.waited_seconds + seconds)
-        if failing and (
-            self._failing_seconds > 2 * surroundings.LASTING_SECONDS or waited > farm.wait_seconds
-        ):
+        has_lasted = self._failing_seconds > 2 * surroundings.LASTING_SECONDS
+        if failing and (has_lasted or waited > farm.wait_seconds):
             self._failing_seconds = backlog.waited_seconds = 0.0
             backlog.fail_all(
                 SetupError(

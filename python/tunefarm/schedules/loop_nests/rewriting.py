@@ -185,7 +185,7 @@ def _with_shared_terms(program: Program) -> Program:
                     kept = Buffer("terms", term.dtype, tuple(axis.extent for axis in axes))
                     uses = {term: Load(kept, [same[axis] for axis in own]), twin: Load(kept, own)}
                     stages = [
-                        _with_values(each, uses.get) if each in (stage, later) else each  # type: ignore[arg-type]
+                        _with_values(each, uses.get) if each in (stage, later) else each
                         for each in program.stages
                     ]
                     value = substitute(twin, dict(zip(own, axes, strict=True)))
