@@ -62,7 +62,7 @@ class ModelSearch:
             if part.name not in logged and not warm and costs[part] < TRIVIAL_SHARE * max(costs.values()):
                 self._reasons[part] = "too small to matter"
             elif part.name not in logged and (len(tasks) >= room or monotonic() > until):
-                self._reasons[part] = "the budget ran out"
+                self._reasons[part] = self._why_unsearched()
             else:
                 self.report("loading tasks")
                 try:
@@ -103,7 +103,7 @@ class ModelSearch:
                 elif result.trials or result.farm_faults:
                     reason = result.diagnosis or "no candidate succeeded"
                 else:
-                    reason = "the budget ran out"
+                    reason = self._why_unsearched()
                 task = TaskResult(part.name, part.weight, untuned, result, not reason, reason)
             tasks.append(task)
         tried = [
@@ -113,6 +113,9 @@ class ModelSearch:
             causes = [result.diagnosis for result in tried] + [kind.message for kind in tried[0].failures]
             raise TunefarmError(f"No candidate of any task succeeded. {next(filter(None, causes), '')}")
         return tasks, choices
+
+    def _why_unsearched(self) -> str:
+        return "no search was asked for" if self._trials == 0 else "the budget ran out"
 
     @property
     def statuses(self) -> dict[str, int]:
