@@ -1,5 +1,6 @@
 """What each element type can hold, and which of an array's values are marks and not measurements."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -9,6 +10,7 @@ from tunefarm.checking.check import Array, is_inexact
 
 SINGLE_ROUNDOFF = 2.0**-24
 _SMALLEST_MASK = 1e4
+_BLOCK = 1 << 13  # Elements. The temporary arrays of one block stay in the cache.
 
 
 def roundoff(dtype: np.dtype[Any]) -> float:
@@ -41,6 +43,15 @@ def masks(values: Array) -> Array:
         if np.count_nonzero(peaks) > 1 and np.max(sizes, where=~(found | peaks), initial=0) < largest / 64:
             found |= peaks
     return found
+
+
+def in_blocks(function: Callable[..., Array], *arrays: Array) -> Array:
+    """An element-wise `function` of arrays of one shape, with no temporary array of their size."""
+    flat = [np.reshape(each, -1) for each in arrays]
+    result = np.empty(flat[0].size, function(*(each[:1] for each in flat)).dtype)
+    for start in range(0, result.size, _BLOCK):
+        result[start : start + _BLOCK] = function(*(each[start : start + _BLOCK] for each in flat))
+    return result.reshape(np.shape(arrays[0]))
 
 
 def sample(values: Array, most: int = 1 << 13) -> Array:

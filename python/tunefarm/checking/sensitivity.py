@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunefarm.checking.check import Array
-from tunefarm.checking.precision import is_float, masks, roundoff, sample, widened
+from tunefarm.checking.precision import in_blocks, is_float, masks, roundoff, sample, widened
 from tunefarm.checking.reference import Answers, Reference
 
 _PROBED_ELEMENTS = 6
@@ -66,14 +66,19 @@ class Experiments:
         size = max(size, self.smallest_nudge)
         table = self._rng.uniform(0.5, 1.5, 1 << 16) * self._rng.choice([-size, size], 1 << 16)
         multiplier = self._rng.integers(1 << 62, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+
+        def step_by_value(values: Array, masked: Array) -> Array:
+            bits = np.ascontiguousarray(values.real).view(np.uint64)
+            places = ((bits ^ bits >> np.uint64(29)) * multiplier >> np.uint64(48)).view(np.int64)
+            return np.where(masked, 0, values * table[places])
+
         steps = {}
         for index, each in self._floats.items():
             if self._keeps_ties[index]:
-                bits = np.ascontiguousarray(each.real).view(np.uint64)
-                places = ((bits ^ bits >> np.uint64(29)) * multiplier >> np.uint64(48)).view(np.int64)
+                steps[index] = in_blocks(step_by_value, each, self._masks[index])
             else:
                 places = self._rng.integers(0, 1 << 16, each.size)
-            steps[index] = np.where(self._masks[index], 0, each * table[places].reshape(each.shape))
+                steps[index] = np.where(self._masks[index], 0, each * table[places].reshape(each.shape))
         forth = self._answers({index: self._floats[index] + step for index, step in steps.items()})
         if forth is None or not both_ways:
             return None if forth is None else Nudge(size, forth, None)

@@ -16,6 +16,7 @@ from tunefarm.checking.arguments import TYPICAL_SHARE
 from tunefarm.checking.check import Array
 from tunefarm.checking.precision import (
     SINGLE_ROUNDOFF,
+    in_blocks,
     is_float,
     masks,
     roundoff,
@@ -133,32 +134,38 @@ def _float_bounds(
     sizes, other = _sizes(expected), written
     squares = np.zeros(written.shape)
     for nudge in nudges:
-        moved = _sizes(nudge.forth[index] - centre)
+        moved = _distances(nudge.forth[index], centre)
         if nudge.back is not None:
-            back = _sizes(nudge.back[index] - centre)
+            back = _distances(nudge.back[index], centre)
             less, more = np.minimum(moved, back), np.maximum(moved, back)
             if (jumped := more > _JUMP * less).any():
                 beyond = np.where(moved > back, nudge.forth[index], nudge.back[index]).astype(written.dtype)
-                other = np.where(jumped & (more > _sizes(widened(other) - centre)), beyond, other)
+                other = np.where(jumped & (more > _distances(other, centre)), beyond, other)
             moved = np.where(jumped, less, more)
-        squares += (moved / nudge.size) ** 2
+        moved /= nudge.size
+        squares += np.square(moved, out=moved)
     own = np.sqrt(squares / len(nudges)) if nudges else np.where(masks(widened(expected)), 0, sizes)
     # Without a wider answer, the reference's rounding adds to the kernel's.
     summing = summing if experiments.is_wide else replace(summing, slack=2 * summing.slack)
     of_answer, of_sensitivity = summing.factors(written.dtype)
-    allowed = of_answer * sizes + of_sensitivity * _pooled(own, sizes, experiments.input_size)
+    pooled = _pooled(own, sizes, experiments.input_size)
+    allowed = in_blocks(lambda size, each: of_answer * size + of_sensitivity * each, sizes, pooled)
     typical_share = TYPICAL_SHARE
     if experiments.is_wide:
         # The function as it was written is right by definition, and so is its like in another order.
-        errors = _sizes(widened(written) - widened(expected))
-        shares = sample(errors) / np.maximum(sample(allowed), np.finfo(np.float64).tiny)
+        errors = _distances(sample(written), sample(expected))
+        shares = errors / np.maximum(sample(allowed), np.finfo(np.float64).tiny)
         excess = _WRITTEN_ERRORS * math.sqrt(np.mean(np.minimum(shares, 1e6) ** 2)) if shares.size else 0
-        allowed = allowed * max(excess, 1)
+        allowed *= max(excess, 1)
         if _is_wide_sum(centre, written.dtype, summing):
             typical_share = max(_SHARE_OF_WIDE_SUM, TYPICAL_SHARE * min(excess, 1))
-    allowed = allowed + underflow(written.dtype)
-    other = np.where(_sizes(widened(other) - widened(expected)) > allowed / 4, other, expected)
+    allowed += underflow(written.dtype)
+    other = in_blocks(_if_far, other, expected, allowed)
     return Bounds(expected, allowed, None if other.tobytes() == expected.tobytes() else other, typical_share)
+
+
+def _if_far(other: Array, expected: Array, allowed: Array) -> Array:
+    return np.where(_sizes(widened(other) - widened(expected)) > allowed / 4, other, expected)
 
 
 def _is_wide_sum(centre: Array, dtype: np.dtype[Any], summing: Summing) -> bool:
@@ -177,7 +184,11 @@ def _pooled(own: Array, sizes: Array, input_size: float) -> Array:
     median, high = np.quantile(seen, [0.5, 0.9])
     # No nudge shows a cancellation inside the function, such as that of 1 + erf(x) far below zero.
     floor = max(median, min(seen.mean(), input_size))
-    return np.asarray(np.maximum(np.maximum(own, floor), np.minimum(_LIFT * (own + sizes), high)))
+    return in_blocks(
+        lambda each, size: np.maximum(np.maximum(each, floor), np.minimum(_LIFT * (each + size), high)),
+        own,
+        sizes,
+    )
 
 
 def _integer_bounds(
@@ -204,6 +215,10 @@ def _integer_bounds(
             other = np.where(answers[index] != written, answers[index], other)
     other = other.astype(written.dtype)
     return Bounds(written, allowed if allowed.any() else None, other if (other != written).any() else None)
+
+
+def _distances(first: Array, second: Array) -> Array:
+    return in_blocks(lambda one, other: _sizes(widened(one) - widened(other)), first, second)
 
 
 def _sizes(values: Array) -> Array:

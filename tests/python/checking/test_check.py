@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tunefarm.checking.check import Answer, numpy_dtype
+from tunefarm.checking.precision import in_blocks
 from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
 from tunefarm.device.arena import Arena
 from tunefarm.protocol.requests import Problem
@@ -108,3 +109,9 @@ def test_a_short_sum_may_not_be_rounded_to_16_bits_at_every_term(dtype, step, ac
         part = a[:, k : k + step].astype("float32") @ b[k : k + step].astype("float32")
         total = (total + part).astype(dtype)
     assert Answer.of(arguments[-1], blobs).accepts(total) == accepted
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (5,), (129, 257)])
+def test_work_in_blocks_equals_work_on_the_whole(shape):
+    first, second = np.random.default_rng(0).random((2, *shape[::-1])).transpose(0, *range(len(shape), 0, -1))
+    np.testing.assert_array_equal(in_blocks(np.greater, first, second), first > second, strict=True)
