@@ -1,6 +1,7 @@
 """Who is incumbent, finalist and winner of one workload, in a live run and in a log. No I/O."""
 
 import bisect
+import math
 from dataclasses import dataclass
 
 import msgspec
@@ -112,11 +113,13 @@ class Leaderboard:
 
     @property
     def finalists(self) -> list[Trial]:
-        """Those that may be the fastest, one for each program, and the confirmed winner."""
+        """Those that may be the fastest, one for each program, the incumbent and the confirmed winner."""
         programs: dict[str, Trial] = {}
         for trial in self._fastest:
-            if len(programs) < FINALISTS and _seconds(trial) <= _seconds(self._fastest[0]) * FINALIST_RATIO:
+            if len(programs) < FINALISTS and _seconds(trial) <= self._bar:
                 programs.setdefault(trial.recipe.get("program") or trial.id, trial)
+        if self.incumbent and (held := self._kept.get(self.incumbent.id)):
+            programs.setdefault(held.recipe.get("program") or held.id, held)
         for trial in filter(None, (self._kept.get(each.trial) for each in self._confirmed[:1])):
             programs[trial.recipe.get("program") or trial.id] = trial
         return list(programs.values())
@@ -125,8 +128,13 @@ class Leaderboard:
         if not is_rankable(result) or not (finalists := self.finalists):
             return is_rankable(result)
         times = sorted(map(_seconds, finalists))
-        bar = times[-1] if len(times) >= FINALISTS else times[0] * FINALIST_RATIO
-        return (result.seconds or 0) <= bar
+        return (result.seconds or 0) <= (times[-1] if len(times) >= FINALISTS else self._bar)
+
+    @property
+    def _bar(self) -> float:
+        """On a noisy machine the lowest of many times is far too low, so it cannot set the bar alone."""
+        lowest = _seconds(self._fastest[0]) if self._fastest else math.inf
+        return max(lowest * FINALIST_RATIO, _seconds(self.incumbent) if self.incumbent else 0)
 
     @property
     def _confirmed(self) -> list[Finalist]:
@@ -157,7 +165,7 @@ class Leaderboard:
         bisect.insort(self._fastest, trial, key=_seconds)
         if len(self._fastest) > self._size:
             slowest = self._fastest.pop()
-            if all(each.trial != slowest.id for each in self._confirmed):
+            if slowest is not self.incumbent and all(each.trial != slowest.id for each in self._confirmed):
                 del self._kept[slowest.id]
 
     def _drop(self, trial_id: str) -> Trial | None:

@@ -299,7 +299,7 @@ class Routine(Generic[Key]):
     def _race(
         self, candidate: Sampler, incumbent: Sampler, recorded_seconds: float, limit_seconds: float
     ) -> MeasureResult:
-        began = self._clock()
+        began, usual_seconds = self._clock(), statistics.median(incumbent.recent)
         own: list[float] = []
         rival: list[float] = []
         while not own or not (
@@ -312,6 +312,8 @@ class Routine(Generic[Key]):
             if not candidate_first:
                 own.append(candidate.sample())
         candidate.sampled_at = incumbent.sampled_at = self._clock()
+        if len(rival) == 1:  # Time ran out, perhaps since the machine stood still in the incumbent's turn.
+            rival = [min(rival[0], usual_seconds)]
         noisy = not candidate.settled or rules.is_noisy(
             [mine / theirs for mine, theirs in zip(own, rival, strict=True)]
         )

@@ -102,7 +102,7 @@ def test_each_fault_gets_its_record_and_the_next_candidate_is_not_blamed(rig):
     *results, last = rig.measure(HERE / "faulty.py", configs, timeout=2)
     for result, (cause, number, words) in zip(results, expected.values(), strict=True):
         assert (result.cause or "right", result.error_no) == (cause, number) and words in result.error_msg
-    assert last.checked and last.depth == "raced" and "Portable Computing Language" in last.device
+    assert last.checked and last.incumbent_costs and "Portable Computing Language" in last.device
 
 
 def test_the_deep_check_applies(rig):

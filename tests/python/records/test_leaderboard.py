@@ -48,6 +48,15 @@ def test_finalists_are_close_distinct_programs_and_the_confirmed_winner():
     assert not board.is_confirmed
 
 
+@given(st.integers(1, 20))
+def test_lucky_times_never_keep_the_incumbent_from_the_final(count):
+    lucky = MeasureResult(costs=(2.0,), seconds=0.5, interval=(0.2, 4.0))
+    others = [Trial(id=str(each), workload="k", config={}, result=lucky) for each in range(count)]
+    board = board_of(trial("slow", 2.0), trial("best", 1.0), trial("close", 0.95), *others, size=10)
+    finalists = [each.id for each in board.finalists]
+    assert finalists[-1] == "best" and ("close" in finalists) == (count < 8) and "slow" not in finalists
+
+
 def test_a_later_confirmation_stands_only_if_it_met_the_winner_or_is_faster():
     lines = [trial("a", 1.0), trial("b", 1.05), confirmation(1, a=1.0)]
     assert board_of(*lines, confirmation(2, b=5.0)).winner.trial.id == "a"

@@ -8,7 +8,7 @@ import pytest
 from tunefarm.kernels.task import Job
 from tunefarm.protocol.requests import Measured, Problem, Program
 from tunefarm.records.failures import CandidateFailure
-from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.leaderboard import Leaderboard, replaces_incumbent
 from tunefarm.records.lines import Trial
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
@@ -160,6 +160,14 @@ def test_the_records_alone_tell_a_resumed_run_its_incumbent(machine):
     runner.results(["5-next"])
     assert (board.incumbent.id, board.incumbent.result.seconds) == runner.rivals[-1]
     assert board.winner.seconds < board.incumbent.result.seconds
+
+
+@pytest.mark.parametrize("turn", range(45))
+def test_a_machine_that_stands_still_once_makes_no_new_incumbent(machine, turn):
+    machine.measure("2")
+    slowdowns = iter([1.0] * turn + [1e4])
+    machine.slowdown = lambda now: next(slowdowns, 1.0)
+    assert not replaces_incumbent(machine.measure("2.2", against="2"), 2e-3)
 
 
 def test_drift_within_a_race_cancels(machine):
