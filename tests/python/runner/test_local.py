@@ -100,9 +100,13 @@ def test_what_a_crashed_candidate_leaves_is_ended(rig):
 
 
 def test_a_fork_that_returns_twice_answers_once(rig):
+    in_child = []  # A child that forked too would double the processes with every call of a batch.
+
     def twice(x):
-        if pid := os.fork():
+        if not in_child and (pid := os.fork()):
             os.waitpid(pid, 0)
+        else:
+            in_child.append(True)
         return 2 * x
 
     assert rig.causes(python_workload(twice), number=1, repeat=2, timeout=5) == ["right"]
