@@ -32,6 +32,9 @@ RACE_CONFIDENCE = 0.9  # A race only shortlists; the confirmation decides.
 RACE_LOSING_RATIO = 1.03
 PROMOTION_MIN_ROUNDS = 9  # An equal wins five rounds running once in 32 races, and a run has thousands.
 PLAIN_WIN_RATIO = 0.6
+DOUBTFUL_WIN_RATIO = 0.85
+DOUBTFUL_WIN_ROUNDS = 36
+DOUBTFUL_WIN_SECONDS = 0.3
 
 SOLO_MIN_SAMPLES = 3
 SOLO_MAX_SAMPLES = 15
@@ -106,6 +109,15 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
     ratio = paired_ratio(times, incumbent_times, RACE_CONFIDENCE)
     if rounds < RACE_MIN_ROUNDS:
         return ratio.low > FINALIST_RATIO * 1.1
+    # A large gain that interruptions leave in doubt is the next incumbent, or luck that would take a
+    # finalist's place. Later rounds cannot end the doubt early, as each look is a chance of a false win.
+    if (
+        ratio.value < DOUBTFUL_WIN_RATIO
+        and rounds < DOUBTFUL_WIN_ROUNDS
+        and spent_seconds < DOUBTFUL_WIN_SECONDS
+        and paired_ratio(times[:RACE_MAX_ROUNDS], incumbent_times[:RACE_MAX_ROUNDS]).high >= PROMOTION_RATIO
+    ):
+        return False
     if ratio.low > RACE_LOSING_RATIO or rounds >= RACE_MAX_ROUNDS:
         return True
     # A winner may become a finalist or the incumbent, so it gets more rounds.

@@ -138,6 +138,14 @@ def test_lucky_wins_do_not_drag_a_long_runs_times_down(machine, noise):
     assert statistics.median(each.seconds for each in results) == pytest.approx(results[0].seconds, rel=0.02)
 
 
+def test_a_large_gain_stands_out_from_luck_on_a_machine_that_is_often_interrupted(machine):
+    machine.slowdown = lambda now: machine.rng.uniform(1.5, 4) if machine.rng.random() < 0.3 else 1.0
+    gains = [machine.measure(f"0.7-{number}", against="1.6") for number in range(100)]
+    equals = [machine.measure(f"1.6-{number}", against="1.6") for number in range(500)]
+    assert sum(replaces_incumbent(each, 1.6e-3) for each in gains) >= 90
+    assert min(each.seconds for each in equals) > 1.2e-3
+
+
 def test_five_lucky_rounds_that_agree_do_not_end_a_race():
     assert not rules.race_is_over([0.9] * 5, [1.0] * 5, 1.0)
     assert rules.race_is_over([0.9] * 9, [1.0] * 9, 1.0) and rules.race_is_over([0.5] * 5, [1.0] * 5, 1.0)
