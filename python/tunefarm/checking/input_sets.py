@@ -27,11 +27,12 @@ PLAN: tuple[int | str | Stress, ...] = (
     *STRESSES[3:],
     *NEAR_COPIES,
     SMALL,
-    *range(3, 9),
+    *range(3, 16),
 )
 _SET_SECONDS = 0.4  # Of the reference's time, beyond the two calls that every set needs.
 _STRESS_SLACK = 8.0  # Stress looks for gross failures, and honest code may be less accurate there.
-_FEW_ELEMENTS = 1 << 12  # Outputs this small show a rare fault rarely, and get the last six draws.
+_FEW_ELEMENTS = 1 << 12  # Outputs this small show a rare fault rarely, and get six more draws.
+_CHEAP_BYTES = 1 << 18  # With inputs this small too, they get all the draws of the plan.
 _POOR_ACCURACY = 0.25
 
 
@@ -65,6 +66,8 @@ class InputSets:
 
     def _another_draw(self, number: int) -> Made | None:
         if number > 2 and sum(each.size for each in self._answers.values()) > _FEW_ELEMENTS:
+            return None
+        if number > 8 and sum(each.nbytes for each in self._first) > _CHEAP_BYTES:
             return None
         values = self._drawn(number)
         if list(map(_outline, values)) != list(map(_outline, self._first)):
