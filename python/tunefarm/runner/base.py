@@ -266,14 +266,16 @@ class Runner(Closable):
         if held := self._incumbents.get(job.problem.key):
             incumbent, blobs = Incumbent(program=held[0].program, seconds=held[1]), {**held[0].blobs, **blobs}
         request = Measure(problem=job.problem, program=job.program, timing=timing, incumbent=incumbent)
-        reply = self._deliver(request, blobs)
-        assert isinstance(reply, Measured)
-        result = msgspec.structs.replace(reply.result, basis=job.problem.basis)
-        if result.checked and not job.problem.checked:  # A device of release 0.1 knows nothing of doubts.
-            result = msgspec.structs.replace(result, checked=False)
-        if self._would_lead(job, result):
-            verdict = self._examiner.check(job, timing, self._deliver, whole=job.given_module)
-            result = verdict.applied_to(result)
+        with self._examiner.expecting(job):
+            reply = self._deliver(request, blobs)
+            assert isinstance(reply, Measured)
+            result = msgspec.structs.replace(reply.result, basis=job.problem.basis)
+            # A device of release 0.1 knows nothing of doubts.
+            if result.checked and not job.problem.checked:
+                result = msgspec.structs.replace(result, checked=False)
+            if self._would_lead(job, result):
+                verdict = self._examiner.check(job, timing, self._deliver, whole=job.given_module)
+                result = verdict.applied_to(result)
         with self._incumbents_lock:
             # Timed alone while another became the incumbent, perhaps on a device of another speed.
             off_scale = held is None and result.depth == Depth.FULL and job.problem.key in self._incumbents

@@ -1,5 +1,6 @@
 """The host's part of the deep check: it makes each problem's input sets once, and remembers verdicts."""
 
+import contextlib
 import logging
 import pickle
 import threading
@@ -18,7 +19,7 @@ from tunefarm.checking.stress import NEAR_COPIES
 from tunefarm.kernels.input_recipe import InputRecipe
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job
-from tunefarm.pool import TaskTimeout, Worker, WorkerDied
+from tunefarm.pool import ForkServer, TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.requests import Check, Checked, Measured, Problem, Refused, Reply, Work
 from tunefarm.records.results import MeasureResult
 from tunefarm.support.allocator import keep_freed_memory
@@ -64,6 +65,15 @@ class Examiner:
         self._sets: OrderedDict[object, _Sets] = OrderedDict()
         self._verdicts: dict[str, Verdict] = {}
         self._warned = False
+        self._expected: set[str] = set()
+
+    def expecting(self, job: Job) -> contextlib.AbstractContextManager[object]:
+        """Around a problem's first measurement: imports what its sets need while the device starts up."""
+        recipe = job.problem.recipe
+        if recipe is None or not job.problem.has_answers or recipe in self._expected:
+            return contextlib.nullcontext()
+        self._expected.add(recipe)
+        return ForkServer.shared(pickle.loads(job.blobs[recipe]).preload, WORKER_ENVIRONMENT)
 
     def check(
         self, job: Job, timing: Timing, deliver: Callable[[Work, Blobs], Reply], *, whole: bool
