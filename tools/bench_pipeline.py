@@ -12,6 +12,8 @@ from pathlib import Path
 import stock
 from benchkit import TUNEFARM, Report, arguments
 from tunefarm import LocalBuilder, Log, MeasureInput, load_task
+from tunefarm.kernels.tir.generated import generate, is_generated
+from tunefarm.schedules.spaces import match
 
 MODULES = []
 
@@ -26,7 +28,11 @@ def building(count, folder, report):
     task = load_task("matmul", sizes={"n": 256})
     warm_up, *configs = task.space.sample(count + 1, seed=0)
     scheduler = task.spec.source.load().kernel.scheduler(task.spec)
-    MODULES[:] = [scheduler.apply(config).mod for config in configs]
+    generator = match(scheduler.module["main"], scheduler.target)
+    MODULES[:] = [
+        generate(generator, config) if is_generated(config) else scheduler.apply(config).mod
+        for config in configs
+    ]
     bare, ours = [], []
     for attempt in range(2):
         with LocalBuilder(cache_dir=folder / f"build{attempt}") as builder:
