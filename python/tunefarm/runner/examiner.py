@@ -64,6 +64,7 @@ class Examiner:
         self._making = threading.Lock()
         self._sets: OrderedDict[object, _Sets] = OrderedDict()
         self._verdicts: dict[str, Verdict] = {}
+        self._hurried: dict[str, Verdict] = {}  # Another hurried check would only try the same sets again.
         self._warned = False
         self._expected: set[str] = set()
 
@@ -82,6 +83,8 @@ class Examiner:
             return Verdict()
         if job.seal in self._verdicts:
             return self._verdicts[job.seal]
+        if not whole and job.seal in self._hurried:
+            return self._hurried[job.seal]
         made = self._sets_of(job.problem, job.blobs, job.program.generated)
         blobs = {**made.blobs, **job.blobs}
         hurried = GENERATED_SECONDS if job.program.generated else HAND_WRITTEN_SECONDS
@@ -107,6 +110,8 @@ class Examiner:
             assert isinstance(reply, Checked)
             verdict = Verdict(caveats=reply.caveats, seal=job.seal if reply.complete else "")
             is_final = reply.complete
+            if not is_final:
+                self._hurried[job.seal] = verdict
         if is_final:
             self._verdicts[job.seal] = verdict
         return verdict

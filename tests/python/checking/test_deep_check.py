@@ -25,6 +25,7 @@ from tunefarm import (
 )
 from tunefarm.records.lines import Trial
 from tunefarm.report.html import write_report
+from tunefarm.runner import examiner
 
 TOOLS = ROOT / "tools"
 CHOSEN = {
@@ -82,6 +83,23 @@ def test_the_process_that_was_timed_is_checked_again(rig, tmp_path):
     path, _ = files(tmp_path, "(calls > 400000 ? 0 : x[i])")
     (result,) = rig.measure(path, [{"N": 1}], number=500_000)
     assert result.cause == "mismatch" and "after its timed calls" in result.error_msg
+
+
+def test_a_hurried_check_runs_once_and_the_whole_check_still_follows(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr(examiner, "HAND_WRITTEN_SECONDS", 1e-6)
+    candidate = MeasureInput(load_task(files(tmp_path, "x[i]")[0]), {"N": 1})
+    job, limits = candidate.job(*rig.builder.build([candidate])), []
+
+    def deliver(request, blobs):
+        limits.append(request.seconds)
+        return rig.runner._deliver(request, blobs)
+
+    check = examiner.Examiner().check
+    seals = [
+        check(job, rig.runner.timing, deliver, whole=whole).seal for whole in (False, False, True, False)
+    ]
+    assert limits == [1e-6, None]
+    assert seals == ["", "", job.seal, job.seal]
 
 
 def test_a_kernel_without_caveats_is_preferred(rig, tmp_path):
