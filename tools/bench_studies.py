@@ -177,7 +177,7 @@ def main() -> None:
     parser.add_argument(
         "--only", choices=["environments", "verdicts", "gate", "predictions", "cliff"], nargs="+"
     )
-    parser.add_argument("--runs", type=int, default=2, help="comparisons of each kind")
+    parser.add_argument("--runs", type=int, help="comparisons of each kind (2, or 20 with --full)")
     options, report, began = parser.parse_args(), Report("studies"), time.monotonic()
     with Scratch() as scratch:
         folder = scratch.path
@@ -185,7 +185,7 @@ def main() -> None:
             old, new = pool.map(make_venv, [folder / "old", folder / "new"], NUMPY_RELEASES)
         parts = {
             "environments": lambda: across_environments(report, old, new),
-            "verdicts": lambda: verdicts(report, folder, new, options.runs),
+            "verdicts": lambda: verdicts(report, folder, new, options.runs or (20 if options.full else 2)),
             "gate": lambda: instruction_gate(report, folder),
             "predictions": lambda: predictions(report),
             "cliff": lambda: cliff(report, folder, new),
