@@ -335,8 +335,9 @@ class Routine(Generic[Key]):
         if len(times) > 1:
             winner = list(times)[rules.leader(list(times.values()))]
             times = {winner: times[winner], **times}
-        # Beaten by a hair is not yet told apart: those take part in the fresh rounds too.
-        close = [index for index, (ratio, _) in beaten.items() if ratio.value < 1 + 3 * rules.RESOLUTION]
+        # Selection looks after every round, so an equal often drops out by chance. Unless its whole
+        # interval is well behind, it takes part in the fresh rounds too.
+        close = [index for index, (ratio, _) in beaten.items() if ratio.low < 1 + 3 * rules.RESOLUTION]
         fresh: dict[int, list[float]] = {index: [] for index in [*times, *close]}
         began = self._clock()
         while fresh and not rules.fresh_rounds_are_over(list(fresh.values()), self._clock() - began):

@@ -262,6 +262,11 @@ def test_confirmation_ties_equals_and_separates_the_rest(machine):
     assert first.interval[0] <= first.seconds <= first.interval[1] and len(first.costs) >= 8
 
 
+def test_noise_rarely_sets_a_kernel_apart_from_its_equal(machine):
+    machine.noise = 0.15
+    assert sum(not machine.confirm("2-a", "2-b")[1].tied for _ in range(200)) <= 4
+
+
 @pytest.mark.parametrize(
     ("name", "generated", "moves"), [("2", True, True), ("2", False, False), ("90", True, False)]
 )
