@@ -11,7 +11,7 @@ from tunefarm import RPCRunner
 from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.kernels.task import Job
 
-SLEEP_MILLISECONDS = 500  # A candidate is two calls: one checked, one timed.
+SLEEP_MILLISECONDS = 500  # A candidate is three calls: checked, timed, and checked again.
 
 
 def throughput(job: Job, devices: int, each: int, folder: str) -> float:

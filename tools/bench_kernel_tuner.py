@@ -18,7 +18,7 @@ import numpy as np
 from benchkit import Report, arguments
 
 WORKLOAD = Path(__file__).resolve().parents[1] / "configs/workloads/matmul_c.py"
-STRATEGIES = ("genetic_algorithm", "dual_annealing", "greedy_ils")  # The strongest here is the last.
+STRATEGIES = ("genetic_algorithm", "dual_annealing", "greedy_ils")  # The quick form runs the last.
 # Kernel Tuner's C backend takes a function that times itself, in milliseconds.
 TIMED = """
 #include <time.h>
