@@ -11,7 +11,7 @@ import msgspec
 from tunefarm.farm import net, wire
 from tunefarm.farm.address import format_address
 from tunefarm.farm.status import FarmStatus
-from tunefarm.farm.tls import Folder, client_context, explain
+from tunefarm.farm.tls import TLS_HANG_UPS, Folder, client_context, explain
 from tunefarm.farm.wire import Code, ProtocolError
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import SetupError
@@ -104,7 +104,7 @@ class TrackerClient(Closable):
             if self._socket is not None:
                 try:
                     return action()
-                except (ConnectionError, ssl.SSLEOFError):  # It may have restarted since the last call.
+                except (ConnectionError, *TLS_HANG_UPS):  # It may have restarted since the last call.
                     self.close()
             self._connect()
             return action()

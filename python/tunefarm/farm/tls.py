@@ -11,6 +11,8 @@ CERTIFICATE_FILE = "cert.pem"
 KEY_FILE = "key.pem"
 
 Folder = str | os.PathLike[str]
+# Some builds of Python, such as Debian 12's, report a hang-up as an orderly end of TLS.
+TLS_HANG_UPS = (ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
 def server_context(folder: Folder | None) -> ssl.SSLContext | None:
@@ -63,13 +65,13 @@ def explain(error: BaseException, *, tls: bool) -> str:
             f"its certificate was not accepted ({error.verify_message}); "
             "both ends need current folders from the same `tunefarm certs`, and correct clocks"
         )
-    if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
-        return f"TLS failed ({error.reason}); both ends need --tls with the same farm's certificates"
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     if isinstance(error, ConnectionRefusedError):
         return "nothing is listening there"
-    if isinstance(error, ConnectionResetError | BrokenPipeError | EOFError | ssl.SSLEOFError):
+    if isinstance(error, (ConnectionResetError, BrokenPipeError, EOFError, *TLS_HANG_UPS)):
         hint = "may not use TLS, or not accept this certificate" if tls else "may require --tls"
         return f"it hung up; it may have stopped, or {hint}"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason}); both ends need --tls with the same farm's certificates"
     return str(getattr(error, "strerror", None) or error or type(error).__name__)

@@ -9,7 +9,7 @@ from farm.peers import HOST, status_of, tracker_thread
 from support import cli_json, run_cli
 from tunefarm.farm import wire
 from tunefarm.farm.client import TrackerError
-from tunefarm.farm.tls import client_context
+from tunefarm.farm.tls import client_context, explain
 from tunefarm.support.errors import InputError
 
 
@@ -62,6 +62,11 @@ def test_each_mismatch_is_explained(ports, port, certificates):
         status_of(port, certificates / "ours/client")
     with pytest.raises(InputError, match=r"Name one of: .*ours/client"):
         client_context(certificates / "ours")
+
+
+@pytest.mark.parametrize("error", [ssl.SSLEOFError, ssl.SSLZeroReturnError])
+def test_a_hang_up_is_explained_however_python_reports_it(error):
+    assert "may not use TLS" in explain(error(), tls=True)
 
 
 def test_the_command_adds_members_and_overwrites_nothing(tmp_path):
