@@ -12,8 +12,8 @@ from pathlib import Path
 import stock
 from benchkit import TUNEFARM, Report, arguments
 from tunefarm import LocalBuilder, Log, MeasureInput, load_task
+from tunefarm.codegen.spaces import match
 from tunefarm.kernels.tir.generated import generate, is_generated
-from tunefarm.schedules.spaces import match
 
 MODULES = []
 

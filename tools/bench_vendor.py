@@ -15,9 +15,9 @@ import tvm
 from tvm import te
 
 from benchkit import TUNEFARM, Report, arguments
+from tunefarm.codegen.spaces import match
 from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.schedules.spaces import match
 from vendor_breadth import BREADTH
 from vendor_operators import DEVELOPED, HELD_OUT
 from vendor_race import least_times

@@ -1,4 +1,4 @@
-"""Fits the coefficients in schedules/vector_math.py, and prints them with each fit's relative error."""
+"""Fits the coefficients in codegen/vector_math.py, and prints them with each fit's relative error."""
 
 import math
 from collections.abc import Callable

@@ -15,6 +15,8 @@ import msgspec
 import numpy as np
 
 from tunefarm.checking.check import Array
+from tunefarm.codegen.spaces import Match
+from tunefarm.ir.graph import Graph
 from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.tir.kernel import UNTUNED
 from tunefarm.kernels.toolchain import Toolchain, run_tool
@@ -30,13 +32,11 @@ from tunefarm.models.sources import Source
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
-from tunefarm.schedules.spaces import Match
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError, TunefarmError
 from tunefarm.tvm_api import compiler, relax_graph, scheduling, targets
 from tunefarm.tvm_api.functions import by_name, estimate_flops, normalised, same_function
 from tunefarm.tvm_api.relax_import import input_tensors
-from tunefarm.tvm_api.relax_nodes import Graph
 from tunefarm.tvm_api.relax_reading import read_graph
 from tunefarm.tvm_api.relax_writing import write_module
 

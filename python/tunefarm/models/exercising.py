@@ -10,8 +10,8 @@ from tunefarm.checking.check import Array, is_inexact, numpy_dtype
 from tunefarm.checking.derived import DerivedInputs, Uses
 from tunefarm.checking.precision import widened
 from tunefarm.checking.problem import INPUT_SEED
+from tunefarm.ir.graph import Graph, Node
 from tunefarm.models.signature import Input
-from tunefarm.tvm_api.relax_nodes import Graph, Node
 
 # Each element may be off by this share of its own size, plus that of the output's root mean square.
 TOLERANCES = {

@@ -16,7 +16,7 @@ from tunefarm.kernels.workload import Analysis, Plan, Spec
 from tunefarm.records.results import Config
 
 if TYPE_CHECKING:
-    from tunefarm.schedules.spaces import Match
+    from tunefarm.codegen.spaces import Match
 
 _logger = logging.getLogger("tunefarm")
 
@@ -53,7 +53,7 @@ class ModelKernel(TirKernel):
 
 @lru_cache(maxsize=64)
 def space_of(function: bytes, constants: tuple[int, ...], target: bytes) -> "Match | None":
-    from tunefarm.schedules.spaces import match
+    from tunefarm.codegen.spaces import match
 
     try:
         return match(_unpickled(function), msgspec.json.decode(target), constants)

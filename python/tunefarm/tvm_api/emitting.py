@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from tunefarm.tvm_api.expressions import (
+from tunefarm.ir.expressions import (
     INDEX,
     Buffer,
     Const,
@@ -18,9 +18,9 @@ from tunefarm.tvm_api.expressions import (
     nodes,
     size_of,
 )
+from tunefarm.ir.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
 from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.reading import BINARY_NODES
-from tunefarm.tvm_api.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
 
 tirx = tvm.tirx
 

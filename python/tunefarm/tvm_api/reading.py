@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tunefarm.tvm_api.assignments import Assignments, Loops, NotUnderstood, require
-from tunefarm.tvm_api.dataflow import Program
-from tunefarm.tvm_api.expressions import (
+from tunefarm.ir.assignments import Assignments, Loops, NotUnderstood, require
+from tunefarm.ir.dataflow import Program
+from tunefarm.ir.expressions import (
     BITS,
     COMPARISONS,
     INDEX,
@@ -22,8 +22,8 @@ from tunefarm.tvm_api.expressions import (
     select,
     variables,
 )
+from tunefarm.ir.scans import scan_stage
 from tunefarm.tvm_api.modules import tvm
-from tunefarm.tvm_api.scans import scan_stage
 
 BINARY_NODES = {
     **{name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod")},

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefarm.tvm_api import relax_nodes as ops
+from tunefarm.ir import graph as ops
+from tunefarm.ir.graph import Graph, Node
 from tunefarm.tvm_api.compiler import plain, program_hash
 from tunefarm.tvm_api.modules import tvm
-from tunefarm.tvm_api.relax_nodes import Graph, Node
 
 # isort: split
 from tvm import relax  # After our own import of TVM, which is the quick one.

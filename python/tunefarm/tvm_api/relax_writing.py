@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tunefarm.checking.check import Array
+from tunefarm.ir.graph import CONVOLUTIONS, Graph, Node
 from tunefarm.tvm_api.functions import by_name
 from tunefarm.tvm_api.modules import tvm
-from tunefarm.tvm_api.relax_nodes import CONVOLUTIONS, Graph, Node
 
 # isort: split
 from tvm import relax, te  # After our own import of TVM, which is the quick one.

@@ -5,12 +5,12 @@ from typing import Any
 
 from tunefarm.checking.derived import DerivedInputs
 from tunefarm.checking.problem import Checking
+from tunefarm.codegen.spaces import Match
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.tir.generated import GENERATOR, GENERATOR_VERSION
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
-from tunefarm.schedules.spaces import Match
 from tunefarm.tvm_api import domains, functions
 from tunefarm.tvm_api.compiler import cpu_features
 from tunefarm.tvm_api.reference import UnscheduledReference

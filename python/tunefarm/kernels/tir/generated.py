@@ -12,7 +12,7 @@ from tunefarm.records.results import Config
 from tunefarm.support.errors import InvalidConfig
 
 if TYPE_CHECKING:
-    from tunefarm.schedules.spaces import Match
+    from tunefarm.codegen.spaces import Match
 
 GENERATOR = "generator"  # The knob that marks such a configuration.
 # Raise this in a release that changes the programs, so that a resumed run tries them afresh.

@@ -18,7 +18,7 @@ from tunefarm.support.mistakes import users_code
 from tunefarm.tvm_api.values import is_ir
 
 if TYPE_CHECKING:
-    from tunefarm.schedules.spaces import Match
+    from tunefarm.codegen.spaces import Match
     from tunefarm.tvm_api.scheduling import Scheduler
 
 UNTUNED: Config = {"untuned": True}
@@ -88,7 +88,7 @@ class TirKernel(Kernel):
 
 @lru_cache(maxsize=64)
 def _match(scheduler: "Scheduler") -> "Match | None":
-    from tunefarm.schedules.spaces import match
+    from tunefarm.codegen.spaces import match
 
     try:
         return match(scheduler.module["main"], scheduler.target)

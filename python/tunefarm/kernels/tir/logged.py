@@ -49,7 +49,7 @@ class GeneratedOrder(msgspec.Struct, frozen=True):
             raise InvalidConfig(message) from None
 
     def _generated_again(self, original: Any) -> Any:
-        from tunefarm.schedules.spaces import match
+        from tunefarm.codegen.spaces import match
         from tunefarm.tvm_api import compiler, scheduling
 
         function = scheduling.Scheduler(original, self.info.target, None).module["main"]

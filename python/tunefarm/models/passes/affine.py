@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tunefarm.checking.check import Array
+from tunefarm.ir.graph import CONVOLUTIONS, Graph, Node, constant, elementwise
 from tunefarm.models.passes.simplifying import simplified
-from tunefarm.tvm_api.relax_nodes import CONVOLUTIONS, Graph, Node, constant, elementwise
 
 Affine = tuple[Node, Array, Array]  # x * factor + shift
 

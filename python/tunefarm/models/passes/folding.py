@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tunefarm.tvm_api.relax_nodes import Node, cast, constant, reshape, transpose
+from tunefarm.ir.graph import Node, cast, constant, reshape, transpose
 from tunefarm.tvm_api.relax_writing import evaluate
 
 # TVM compiles each operator that it folds, which takes far longer.

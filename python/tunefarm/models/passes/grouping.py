@@ -8,7 +8,7 @@ is one kernel however it was spelt, and each kernel has one output.
 from collections import Counter, defaultdict
 from typing import Any
 
-from tunefarm.tvm_api.relax_nodes import (
+from tunefarm.ir.graph import (
     ARITHMETIC,
     CONTRACTIONS,
     ELEMENTWISE,

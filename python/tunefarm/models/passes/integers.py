@@ -4,9 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tunefarm.models.passes.folding import folded
-from tunefarm.models.passes.simplifying import along, number, simplified
-from tunefarm.tvm_api.relax_nodes import (
+from tunefarm.ir.graph import (
     CONVOLUTIONS,
     Graph,
     Node,
@@ -17,6 +15,8 @@ from tunefarm.tvm_api.relax_nodes import (
     reshape,
     transpose,
 )
+from tunefarm.models.passes.folding import folded
+from tunefarm.models.passes.simplifying import along, number, simplified
 
 _BYTES = ("int8", "uint8")
 _LEAST_DEPTH = 3  # A depthwise convolution has no neighbours to multiply at once, and is faster in floats.

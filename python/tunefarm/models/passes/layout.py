@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tunefarm.tvm_api.relax_nodes import (
+from tunefarm.ir.graph import (
     CONVOLUTIONS,
     ELEMENTWISE,
     POOLS,

@@ -1,10 +1,10 @@
 """The passes in order."""
 
+from tunefarm.ir.graph import Graph
 from tunefarm.models.passes.affine import with_folded_factors
 from tunefarm.models.passes.integers import with_extremes_in_one_pass, with_integer_contractions
 from tunefarm.models.passes.layout import with_channels_last
 from tunefarm.models.passes.simplifying import simplified
-from tunefarm.tvm_api.relax_nodes import Graph
 
 
 def optimised(graph: Graph) -> Graph:

@@ -5,8 +5,7 @@ from functools import reduce
 
 import numpy as np
 
-from tunefarm.models.passes.folding import folded
-from tunefarm.tvm_api.relax_nodes import (
+from tunefarm.ir.graph import (
     ARITHMETIC,
     ELEMENTWISE,
     Node,
@@ -16,6 +15,7 @@ from tunefarm.tvm_api.relax_nodes import (
     elementwise,
     reshape,
 )
+from tunefarm.models.passes.folding import folded
 
 
 def simplified(node: Node) -> Node:

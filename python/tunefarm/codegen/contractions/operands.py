@@ -1,0 +1,111 @@
+"""A factor of a contraction, with the windows through which it is read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tunefarm.codegen.contractions.axes import Point, at, divisions, uses
+from tunefarm.codegen.indices import Linear, linear, simplify
+from tunefarm.codegen.vectorize import flatten
+from tunefarm.ir.dataflow import Stage
+from tunefarm.ir.expressions import (
+    COMPARISONS,
+    INDEX,
+    Buffer,
+    Expr,
+    Load,
+    Op,
+    Var,
+    binary,
+    loads,
+    nodes,
+    rewrite,
+    substitute,
+    variables,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """`value` is a function of `coordinates`, listed in the order of the source's layout.
+
+    A coordinate is an axis, or a window: a variable for an index such as 2 * y + ky, as `windows` says.
+    """
+
+    value: Expr
+    coordinates: tuple[Var, ...]
+    windows: Point
+
+    @property
+    def inlined(self) -> Expr:
+        return at(self.value, self.windows)
+
+    @property
+    def axes(self) -> list[Var]:
+        return variables(*map(self.index, self.coordinates))
+
+    def index(self, coordinate: Var) -> Expr:
+        return self.windows.get(coordinate, coordinate)
+
+    def with_value(self, value: Expr) -> "Operand":
+        return replace(self, value=value)
+
+
+def inline(value: Expr, stages: dict[Buffer, Stage]) -> Expr:
+    def change(node: Expr) -> Expr | None:
+        if isinstance(node, Load) and node.buffer in stages:
+            return inline(stages[node.buffer].at(node.args), stages)
+        return None
+
+    return rewrite(value, change)
+
+
+def is_window(index: Expr, reduced: Sequence[Var]) -> bool:
+    form = linear(index)
+    return len(form.terms) > 1 and form.is_affine and not set(reduced).isdisjoint(form.terms)
+
+
+def window_indices(factor: Expr, reduced: Sequence[Var]) -> list[Expr]:
+    """The sums such as y + ky, from the outermost. A transposed convolution divides them."""
+    found: list[Expr] = []
+    for index in (each for load in loads(factor) for each in load.args):
+        inner = [each.args[0] for each in divisions([index]) if not set(variables(each)) <= set(reduced)]
+        found += [each for each in (index, *inner) if is_window(each, reduced)]
+    return found
+
+
+def _in_terms_of(value: Expr, window: Expr, index: Expr) -> Expr:
+    """With the window wherever the index appears, whichever side of a comparison its terms are on."""
+    wanted = linear(index)
+
+    def restated(each: Expr) -> Expr | None:
+        for sign in (1, -1):
+            if not (rest := linear(each).plus(wanted, -sign)).terms:
+                return window * sign + rest.constant
+        return None
+
+    changes: Point = {}
+    for node in nodes(value):
+        if node.dtype == INDEX and (new := restated(node)) is not None:
+            changes[node] = new
+        elif isinstance(node, Op) and node.name in COMPARISONS and node.args[0].dtype == INDEX:
+            difference = restated(node.args[0] - node.args[1])
+            changes |= {} if difference is None else {node: binary(node.name, difference, 0)}
+    return substitute(value, changes)
+
+
+def read_operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Stage]) -> Operand:
+    windows: Point = {}
+    for each in window_indices(factor, reduced):
+        terms = linear(each).terms
+        low, high = Linear(terms).bounds()
+        if all(linear(index).terms != terms for index in windows.values()):
+            windows[Var("window", int(high - low) + 1)] = Linear(terms, -int(low)).expression()
+
+    value = factor
+    for window, index in windows.items():
+        value = _in_terms_of(value, window, index)
+    covered = [axis for index in windows.values() for axis in variables(index)]
+    if len(set(covered)) < len(covered) or uses(value, *covered):
+        value, windows = factor, {}
+    largest = sorted(loads(value), key=lambda load: -load.buffer.size)
+    return Operand(simplify(flatten(inline(value, inlined))), tuple(variables(*largest, value)), windows)

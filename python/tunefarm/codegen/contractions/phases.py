@@ -1,0 +1,138 @@
+"""Transposed convolutions, whose image has zeros between its elements.
+
+With a step of s, the outputs s apart form a phase, and each phase meets the image with every s-th weight.
+So the phases are further filters of a smaller, dense convolution, whose sums are then interleaved.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tunefarm.codegen.contractions.axes import Point, at, ceiling, first_step, flat_index, unflatten, volume
+from tunefarm.codegen.contractions.filling import fill
+from tunefarm.codegen.contractions.methods import Method, Settings
+from tunefarm.codegen.contractions.operands import Operand
+from tunefarm.codegen.contractions.recognition import Contraction
+from tunefarm.codegen.cpu import Cpu
+from tunefarm.codegen.indices import linear
+from tunefarm.ir.expressions import (
+    Buffer,
+    Const,
+    Expr,
+    Read,
+    Var,
+    is_op,
+    nodes,
+    select,
+    substitute,
+    variables,
+)
+from tunefarm.ir.statements import Body
+
+LARGEST_STEP = 32
+
+
+@dataclass(frozen=True)
+class _Spread:
+    """The image is zero unless `window % step == offset`. The window is `position` plus or minus `tap`."""
+
+    window: Var
+    position: Var
+    tap: Var
+    is_flipped: bool
+    step: int
+    offset: int
+
+
+def phase_methods(
+    problem: Contraction, cpu: Cpu, dense_methods: Callable[[Contraction], Iterable[Method]]
+) -> Iterator[Method]:
+    weights, image = sorted(problem.operands, key=lambda operand: len(operand.windows))
+    spreads = [each for each in _spreads(problem, image) if each.position not in weights.axes]
+    if not spreads or weights.windows:
+        return
+    dense, sums = _dense(problem, image, weights, spreads)
+    interleaving = 4 * volume(problem.axes) / cpu.lanes(problem.dtype)
+
+    def emit(method: Method, body: Body, settings: Settings) -> None:
+        body.allocate(dense.output)
+        method.emit(body, settings)
+        axes = sorted(problem.axes, key=lambda axis: -abs(first_step(problem.place, axis) or 0))
+        value = substitute(problem.result, {problem.total: sums})
+        fill(body, cpu, axes, value, problem.output, problem.place, parallel=True)
+
+    for method in dense_methods(dense):
+        yield Method(f"phases_{method.name}", method.cost + interleaving, partial(emit, method))
+
+
+def _spreads(problem: Contraction, image: Operand) -> Iterator[_Spread]:
+    divisors = [node.args[1] for node in nodes(image.value) if is_op(node, "floormod", "mod")]
+    steps = {each.value for each in divisors if isinstance(each, Const) and 1 < each.value <= LARGEST_STEP}
+    for window in (each for each in image.coordinates if each in image.windows):
+        terms = linear(image.index(window)).terms
+        positions, taps = ([a for a in among if a in terms] for among in (problem.axes, problem.reduced))
+        if [terms[each] for each in positions] != [1] or [abs(terms[each]) for each in taps] != [1]:
+            continue
+        for step in sorted(steps, reverse=True):
+            whole = Var("whole", ceiling(window.extent, step)) * step
+            live = [n for n in range(step) if not _is_zero(at(image.value, {window: whole + n}))]
+            if len(live) == 1:
+                yield _Spread(window, positions[0], taps[0], terms[taps[0]] < 0, step, live[0])
+                break
+
+
+def _is_zero(value: Expr) -> bool:
+    if is_op(value, "select", "if"):
+        return all(map(_is_zero, value.args[1:]))
+    return _is_zero(value.args[0]) if is_op(value, "cast") else isinstance(value, Const) and value.value == 0
+
+
+def _dense(
+    problem: Contraction, image: Operand, weights: Operand, spreads: list[_Spread]
+) -> tuple[Contraction, Read]:
+    """The dense convolution, and where it leaves the sum for each point of the problem."""
+    phases = [Var("phase", each.step) for each in spreads]
+    filters = [axis for axis in problem.axes if axis in weights.axes and axis not in image.axes][-1:]
+    joined = [*phases, *filters] if filters == [problem.axes[-1]] else [*filters, *phases]
+    column = Var("filter", volume(joined))
+    renamed = dict.fromkeys(filters, column)
+    source: Point = {}  # The problem's variables in terms of the new ones.
+    back: Point = {}
+    windows = dict(image.windows)
+    in_image: Expr = Const(1, "bool")
+    in_weights = in_image
+    for each, phase in zip(spreads, phases, strict=True):
+        step, shift = each.step, each.step - 1 - each.offset
+        position = renamed[each.position] = Var("position", ceiling(each.position.extent + shift, step))
+        tap = renamed[each.tap] = Var("tap", ceiling(each.tap.extent, step))
+        back |= {position: (each.position + shift) // step, phase: (each.position + shift) % step}
+        del windows[each.window]
+        renamed[each.window] = position
+        if tap.extent > 1:
+            renamed[each.window] = Var("window", position.extent + tap.extent - 1)
+            windows[renamed[each.window]] = position + tap
+        source[each.window] = renamed[each.window] * step + each.offset
+        index = tap * step + (step - 1 - phase)
+        source[each.tap] = each.tap.extent - 1 - index if each.is_flipped else index
+        in_image &= source[each.window] < each.window.extent
+        in_weights &= index < each.tap.extent
+
+    def moved(operand: Operand, is_inside: Expr, windows: Point) -> Operand:
+        value = select(is_inside, substitute(operand.value, source), 0, lazy=True)
+        value = at(value, {**unflatten(column, joined), **units})
+        order = [renamed.get(each, each) for each in operand.coordinates]
+        kept = [each for each in dict.fromkeys([*order, column]) if each in variables(value)]
+        return Operand(value, tuple(kept), windows)
+
+    units: Point = {each: Const(0) for each in renamed.values() if each.extent == 1}
+    axes = [renamed.get(axis, axis) for axis in problem.axes]
+    if not filters:
+        axes.insert(min(problem.axes.index(each.position) for each in spreads), column)
+    axes = [axis for axis in axes if axis not in units]
+    reduced = [renamed.get(axis, axis) for axis in problem.reduced]
+    reduced = [axis for axis in reduced if axis not in units] or reduced[:1]
+    sums = Buffer("phases", problem.dtype, (volume(axes),))
+    operands = moved(image, in_image, windows), moved(weights, in_weights, {})
+    total = problem.total
+    dense = Contraction(tuple(axes), tuple(reduced), operands, total, total, sums, flat_index(axes))
+    return dense, Read(sums, at(dense.place, {**back, column: substitute(flat_index(joined), back)}))

@@ -1,0 +1,118 @@
+"""The instruction that multiplies and adds, and the form in which it takes its operands."""
+
+from dataclasses import dataclass
+
+from tunefarm.codegen.contractions.axes import uses
+from tunefarm.codegen.contractions.operands import Operand
+from tunefarm.codegen.contractions.ranges import type_range, value_range
+from tunefarm.codegen.cpu import Cpu
+from tunefarm.ir.expressions import (
+    BITS,
+    Const,
+    Expr,
+    Var,
+    call_llvm,
+    cast,
+    fma,
+    is_float,
+    is_op,
+    reinterpret,
+)
+
+WORD = "int32"
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """Each operand of the contraction is that of `operands` plus that of `offsets`, if any.
+
+    A lane of the sum gets the products of `group` neighbours. Offsets do not depend on reduced axes.
+    """
+
+    operands: tuple[Operand, Operand]
+    offsets: tuple[Expr | None, Expr | None] = (None, None)
+    group: int = 1
+    intrinsic: str = ""
+
+    @property
+    def spare_registers(self) -> int:
+        return int("pmadd" in self.intrinsic)
+
+    def step(self, total: Expr, a: Expr, b: Expr) -> Expr:
+        """Groups may be given as their elements or as words."""
+        if self.group == 1:
+            return fma(reinterpret(a, total.dtype), reinterpret(b, total.dtype), total)
+        a, b = (reinterpret(each, o.value.dtype) for each, o in zip((a, b), self.operands, strict=True))
+        if self.spare_registers:
+            return total + call_llvm(self.intrinsic, WORD, total.lanes, a, b)
+        if b.dtype == "uint8":
+            a, b = b, a
+        return call_llvm(self.intrinsic, WORD, total.lanes, total, a, b)
+
+    def ones(self, side: int, lanes: int) -> Expr:
+        return Const(1, self.operands[side].value.dtype, lanes * self.group)
+
+
+def choose_product(
+    cpu: Cpu, a: Operand, b: Operand, reduced: tuple[Var, ...], *, shift: bool = True
+) -> Product:
+    """The quickest that is exact. `b` is the cheaper to convert. Without `shift`, there are no offsets."""
+    if a.value.dtype != WORD:
+        return Product((a, b))
+    bits = cpu.vector_bytes * 8
+    is_vnni = cpu.has("avx512vnni") if bits == 512 else bits == 256 and cpu.has("avxvnni")
+    (x, x_offset), (y, y_offset) = (_without_offset(o, reduced) if shift else (o.value, None) for o in (a, b))
+    x_types, y_types = ([t for t in ("int8", "uint8") if _fits(each, t)] for each in (x, y))
+    if x_types and y_types and (is_vnni or cpu.has("dotprod")):
+        other = {"int8": "uint8", "uint8": "int8"}
+        pairs = [(t, other[t] if is_vnni else t) for t in x_types]
+        x_type, y_type = next((pair for pair in pairs if pair[1] in y_types), pairs[0])
+        if y_type not in y_types and shift:
+            moved = 128 if y_type == "uint8" else -128
+            y, y_offset = y + moved, Const(-moved, WORD) if y_offset is None else y_offset - moved
+        if y_type in y_types or shift:
+            on_arm = "aarch64.neon." + ("sdot" if x_type == "int8" else "udot")
+            name = f"x86.avx512.vpdpbusd.{bits}" if is_vnni else on_arm
+            narrowed = a.with_value(_narrow(x, x_type)), b.with_value(_narrow(y, y_type))
+            return Product(narrowed, (x_offset, y_offset), 4, f"llvm.{name}")
+    if cpu.family == "x86" and (bits != 256 or cpu.has("avx2")):
+        by_width = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
+        name = f"llvm.x86.avx512.vpdpwssd.{bits}" if is_vnni else f"llvm.x86.{by_width[bits]}"
+        if _fits(a.value, "int16") and _fits(b.value, "int16"):
+            x, y, x_offset, y_offset = a.value, b.value, None, None
+        if _fits(x, "int16") and _fits(y, "int16"):
+            narrowed = a.with_value(_narrow(x, "int16")), b.with_value(_narrow(y, "int16"))
+            return Product(narrowed, (x_offset, y_offset), 2, name)
+    return Product((a, b))
+
+
+def _fits(value: Expr, dtype: str) -> bool:
+    (low, high), (least, greatest) = value_range(value), type_range(dtype)
+    return least <= low and high <= greatest
+
+
+def _unwidened(value: Expr) -> Expr:
+    """Without the casts that keep its value."""
+    while is_op(value, "cast") and not is_float(value.args[0].dtype) and _fits(value.args[0], value.dtype):
+        value = value.args[0]
+    return value
+
+
+def _narrow(value: Expr, dtype: str) -> Expr:
+    return cast(_unwidened(value), dtype)
+
+
+def _without_offset(operand: Operand, reduced: tuple[Var, ...]) -> tuple[Expr, Expr | None]:
+    """A quantized value less its zero point, as the value and the negated zero point."""
+    value = _unwidened(operand.value)
+    if is_op(value, "add", "sub") and not uses(value.args[1], *reduced, *map(_as_var, operand.windows)):
+        core, offset = (cast(each, WORD) for each in value.args)
+        # In a narrower type the difference must not wrap around.
+        if BITS[value.dtype] >= 32 or value_range(value) != type_range(value.dtype):
+            return core, offset if is_op(value, "add") else 0 - offset
+    return operand.value, None
+
+
+def _as_var(value: Expr) -> Var:
+    assert isinstance(value, Var)
+    return value

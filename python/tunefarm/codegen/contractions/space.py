@@ -1,0 +1,127 @@
+"""The knobs of a program with contractions, and the order in which its parts run."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import asdict
+
+from tunefarm.codegen.contractions.bands import in_bands
+from tunefarm.codegen.contractions.direct import direct_methods
+from tunefarm.codegen.contractions.dots import dot_methods
+from tunefarm.codegen.contractions.methods import Method, Settings
+from tunefarm.codegen.contractions.packed import packed_methods
+from tunefarm.codegen.contractions.phases import phase_methods
+from tunefarm.codegen.contractions.recognition import Contraction, Fused, find_contractions
+from tunefarm.codegen.contractions.streams import stream_methods
+from tunefarm.codegen.contractions.winograd import winograd_methods
+from tunefarm.codegen.cpu import Cpu
+from tunefarm.codegen.parts import Config, Part
+from tunefarm.codegen.vectorize import reads
+from tunefarm.ir.dataflow import Program, Stage
+from tunefarm.ir.expressions import Buffer
+from tunefarm.ir.statements import Body
+
+# Methods that are estimated to be this many times slower than the best are left out.
+SLOWEST_RIVAL = 2.0
+KNOBS = {
+    "tile": [0, 1, 2],
+    "depth": [25, 50, 100, 200],
+    "width": [25, 50, 100, 200, 400],
+    "height": [50, 100, 200],
+    "prefetch": [0, 1, 2],
+}
+
+
+def contraction_part(
+    program: Program, cpu: Cpu, constants: Collection[Buffer], other_stages: Callable[[Program, Cpu], Part]
+) -> Part | None:
+    """None if the program has no contraction. `other_stages` makes the parts for the rest."""
+    found = find_contractions(program)
+    if not found:
+        return None
+    steps = _steps(program, found)
+    parts = []
+    for step in steps:
+        elsewhere = {each for other in steps if other is not step for each in _inputs(other)}
+        if isinstance(step, Contraction):
+            parts.append(_part(step, cpu, set(constants) - elsewhere))
+        else:
+            written = [each for stage in step for each in stage.outputs]
+            outside = [each for each in _inputs(step) if each not in written]
+            outside += [each for each in written if each in elsewhere or each in program.parameters]
+            parts.append(other_stages(Program(tuple(outside), tuple(step)), cpu))
+    shared = [
+        each
+        for each in program.temporaries
+        if any(each in _inputs(step) and each not in _outputs(step) for step in steps)
+        or any(isinstance(step, Contraction) and step.output is each for step in steps)
+    ]
+    prefixes = [""] if len(parts) == 1 else [f"part{n}_" for n in range(len(parts))]
+    named = list(zip(prefixes, parts, strict=True))
+
+    def emit(body: Body, config: Config) -> None:
+        for buffer in shared:
+            body.allocate(buffer)
+        for prefix, part in named:
+            part.emit(body, {name: config[prefix + name] for name in part.knobs})
+
+    knobs = {prefix + name: values for prefix, part in named for name, values in part.knobs.items()}
+    return Part(
+        knobs, {prefix + name: each for prefix, part in named for name, each in part.first.items()}, emit
+    )
+
+
+def _inputs(step: Contraction | list[Stage]) -> list[Buffer]:
+    if isinstance(step, Contraction):
+        return [each.buffer for each in reads(step.result, *(operand.value for operand in step.operands))]
+    return list(dict.fromkeys(each for stage in step for each in stage.inputs))
+
+
+def _outputs(step: Contraction | list[Stage]) -> list[Buffer]:
+    return (
+        [step.output] if isinstance(step, Contraction) else [each for stage in step for each in stage.outputs]
+    )
+
+
+def _steps(program: Program, found: list[Fused]) -> list[Contraction | list[Stage]]:
+    """Contractions, and between them the runs of other stages whose outputs are still needed."""
+    contractions = {each.last: each.contraction for each in found}
+    absorbed = {stage for each in found for stage in each.absorbed}
+    needed = set(program.parameters)
+    steps: list[Contraction | list[Stage]] = []
+    for stage in reversed(program.stages):
+        if needed.isdisjoint(stage.outputs) or (stage in absorbed and stage not in contractions):
+            continue
+        if stage in contractions:
+            steps.insert(0, contractions[stage])
+        elif steps and isinstance(steps[0], list):
+            steps[0].insert(0, stage)
+        else:
+            steps.insert(0, [stage])
+        needed.update(_inputs(steps[0]))
+    return steps
+
+
+def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> list[Method]:
+    """The most promising first."""
+    packable = set(constants) - {each.buffer for each in reads(problem.result)}
+
+    def methods(each: Contraction) -> Iterator[Method]:
+        yield from in_bands(each, cpu, packable, packed_methods)
+        yield from direct_methods(each, cpu)
+        yield from dot_methods(each, cpu)
+        yield from stream_methods(each, cpu)
+        yield from winograd_methods(each, cpu, packable)
+
+    found = [*methods(problem), *phase_methods(problem, cpu, methods)]
+    found.sort(key=lambda method: method.cost)
+    return [method for method in found if method.cost <= SLOWEST_RIVAL * found[0].cost]
+
+
+def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Part:
+    methods = {method.name: method for method in methods_for(problem, cpu, constants)}
+
+    def emit(body: Body, config: Config) -> None:
+        methods[config["method"]].emit(body, Settings(**{name: config[name] for name in KNOBS}))
+
+    return Part(
+        {"method": list(methods), **KNOBS}, {"method": next(iter(methods)), **asdict(Settings())}, emit
+    )

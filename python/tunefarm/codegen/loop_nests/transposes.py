@@ -1,0 +1,100 @@
+"""Element-wise work that reads across the rows it writes. Square tiles are transposed in registers."""
+
+from tunefarm.codegen.cpu import Cpu
+from tunefarm.codegen.indices import simplify, stride
+from tunefarm.codegen.loop_nests.choices import Choices
+from tunefarm.codegen.loop_nests.nests import Nest, for_blocks, power_of_two_below
+from tunefarm.codegen.loop_nests.rewriting import is_costly
+from tunefarm.codegen.loop_nests.vectors import store_lanes, vector_lanes
+from tunefarm.codegen.vectorize import LARGEST_SHUFFLED_STRIDE, may_fault, reads, vectorize
+from tunefarm.ir.expressions import Expr, Read, Var, is_op, minimum, nodes, shuffle, substitute
+from tunefarm.ir.statements import Body
+
+_SMALLEST_SIDE, _LARGEST_SIDE = 4, 16
+_SPAN = 256  # So many lines of the input stay in the cache until the next tile uses the rest of them.
+
+
+def transposed_axis(nest: Nest) -> Var | None:
+    """An axis along which an input is contiguous, while it is far from that along the output's last."""
+    if nest.accumulators or len(nest.axes) < 2 or (last := nest.axes[-1]).extent <= _SMALLEST_SIDE:
+        return None
+    long_enough = (axis for axis in nest.axes[:-1] if axis.extent >= _SMALLEST_SIDE)
+    found = next((axis for axis in long_enough if _crossing_reads(nest, axis, last)), None)
+    return found if stride(nest.offset, last) == 1 else None
+
+
+def _crossing_reads(nest: Nest, across: Var, along: Var) -> list[Read]:
+    guarded = reads(
+        *(node for node in nodes(*nest.values) if is_op(node, "if", "select") and may_fault(node))
+    )
+    return [
+        read
+        for read in reads(*nest.values)
+        if stride(read.args[0], across) == 1
+        and abs(stride(read.args[0], along) or 0) > LARGEST_SHUFFLED_STRIDE
+        and len(reads(read)) == 1
+        and read not in guarded
+    ]
+
+
+def emit_transposed(body: Body, nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> None:
+    """A tile that would pass the end moves back, and so redoes some elements."""
+    along = nest.axes[-1]
+    side = power_of_two_below(
+        min(vector_lanes(nest, cpu, choices), _LARGEST_SIDE, across.extent, along.extent)
+    )
+    others = [axis for axis in nest.axes if axis not in (across, along)]
+
+    def start_of(tile: Expr, axis: Var) -> Expr:
+        last = axis.extent - side
+        return body.let(minimum(tile * side, last), extent=last + 1) if axis.extent % side else tile * side
+
+    with body.loops([axis.extent for axis in others]) as point:
+
+        def emit_strip(first: Expr, count: int) -> None:
+            with body.loops([-(-across.extent // side), count]) as (down, right):
+                corner = {across: start_of(down, across), along: start_of(first + right, along)}
+                _emit_tile(body, nest, across, {**dict(zip(others, point, strict=True)), **corner}, side, cpu)
+
+        for_blocks(body, -(-along.extent // side), choices.scaled("span_scale", _SPAN // side), emit_strip)
+
+
+def _emit_tile(body: Body, nest: Nest, across: Var, corner: dict[Var, Expr], side: int, cpu: Cpu) -> None:
+    along, lane = nest.axes[-1], Var("lane", side)
+    columns: dict[Expr, list[Expr]] = {}
+    for read in _crossing_reads(nest, across, along):
+        starts = [substitute(read.args[0], {**corner, along: corner[along] + n}) for n in range(side)]
+        columns[read] = _transposed(body, [Read(read.buffer, simplify(each), side) for each in starts])
+    names = {read: Var("column", dtype=read.dtype) for read in columns}
+    value = substitute(nest.values[0], names)
+
+    def emit_row(row: Expr | int, vectors: list[Expr]) -> None:
+        place = {**corner, across: corner[across] + row, along: corner[along] + lane}
+        known: dict[Expr, Expr] = dict(zip(names.values(), vectors, strict=True))
+        result = vectorize(body, substitute(value, place), lane, cpu, known)
+        store_lanes(body, nest.outputs[0], simplify(substitute(nest.offset, place)), lane, result)
+
+    if not is_costly(value):
+        for number in range(side):
+            emit_row(number, [each[number] for each in columns.values()])
+        return
+    tiles = [body.scratch(name.dtype, side, side) for name in names.values()]
+    for tile, vectors in zip(tiles, columns.values(), strict=True):
+        for number, vector in enumerate(vectors):
+            body.store(tile, number * side, vector)
+    with body.loop(side) as row:
+        emit_row(row, [Read(tile, row * side, side) for tile in tiles])
+
+
+def _transposed(body: Body, square: list[Expr]) -> list[Expr]:
+    """Swaps the off-diagonal blocks, at each size of block."""
+    side = len(square)
+    rows = [body.let(each) for each in square]
+    block = side
+    while block := block // 2:
+        upper = [lane + (side - block if lane & block else 0) for lane in range(side)]
+        for top in (row for row in range(side) if not row & block):
+            pair = [rows[top], rows[top + block]]
+            rows[top] = body.let(shuffle(pair, upper))
+            rows[top + block] = body.let(shuffle(pair, [lane + block for lane in upper]))
+    return rows

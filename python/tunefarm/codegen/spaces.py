@@ -1,0 +1,74 @@
+"""The entry point: the space of our own programs for a function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunefarm.codegen.contractions.space import contraction_part
+from tunefarm.codegen.cpu import Cpu, describe_cpu
+from tunefarm.codegen.loop_nests.part import loop_nest_part
+from tunefarm.codegen.parts import Config, Part
+from tunefarm.ir.dataflow import Program
+from tunefarm.ir.statements import Body
+from tunefarm.support.errors import InputError
+from tunefarm.tvm_api.emitting import emit_function
+from tunefarm.tvm_api.reading import read_program
+
+
+@dataclass(frozen=True)
+class Match:
+    """Every combination of the knobs' values gives a correct program. `first` is the analytic choice."""
+
+    knobs: dict[str, list[Any]]
+    first: dict[str, Any]
+    _function: Any
+    _program: Program
+    _part: Part
+    _constants: tuple[int, ...] = ()
+    _latest: dict[str, Body] = field(
+        default_factory=dict, compare=False
+    )  # A model packs many arrays for each.
+
+    def build(self, config: Config) -> Any:
+        """A PrimFunc with the parameters of the original, except that constants are as `pack` gives them."""
+        body = self._body(config)
+        taken = [body.packings[p].buffer if p in body.packings else p for p in self._program.parameters]
+        return emit_function(body, taken, self._function)
+
+    def pack(self, config: Config, position: int, array: Any) -> Any:
+        """The NumPy array to pass at this position to what `build` gives for the same configuration.
+
+        Its shape and type may differ from the original's. It is `array` itself if that is read as it is.
+        """
+        parameter = self._program.parameters[position]
+        if (tuple(array.shape), str(array.dtype)) != (parameter.shape, parameter.dtype):
+            raise InputError(
+                f"Parameter {position} is {parameter.dtype}{list(parameter.shape)}, "
+                f"but the array to pack is {array.dtype}{list(array.shape)}."
+            )
+        packing = self._body(config).packings.get(parameter) if position in self._constants else None
+        return array if packing is None else packing.convert(array)
+
+    def _body(self, config: Config) -> Body:
+        if (body := self._latest.get(key := repr(sorted((n, config[n]) for n in self.knobs)))) is None:
+            self._part.emit(body := Body(), config)
+            self._latest.clear()
+            self._latest[key] = body
+        return body
+
+
+def match(function: Any, target: dict[str, Any], constants: Sequence[int] = ()) -> Match | None:
+    """The space for an unscheduled PrimFunc on an LLVM target, or None if it is not understood.
+
+    `constants` are the positions of parameters whose values never change. Pass each through `Match.pack`.
+    """
+    program = read_program(function) if target.get("kind") == "llvm" else None
+    if program is None:
+        return None
+    cpu, fixed = describe_cpu(target), [program.parameters[position] for position in constants]
+    part = contraction_part(program, cpu, fixed, _other_stages) or _other_stages(program, cpu)
+    return Match(part.knobs, part.first, function, program, part, tuple(constants))
+
+
+def _other_stages(program: Program, cpu: Cpu) -> Part:
+    return loop_nest_part(program, cpu)

@@ -1,0 +1,297 @@
+"""Turns a scalar expression into vector code."""
+
+import operator
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from copy import copy
+from functools import reduce
+from itertools import chain, pairwise
+
+from tunefarm.codegen.cpu import Cpu
+from tunefarm.codegen.indices import bounds, linear, simplify, stride
+from tunefarm.codegen.vector_math import expand
+from tunefarm.ir.expressions import (
+    COMPARISONS,
+    INDEX,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Read,
+    Var,
+    binary,
+    broadcast,
+    cast,
+    concatenate,
+    is_float,
+    is_op,
+    maximum,
+    minimum,
+    nodes,
+    ramp,
+    reinterpret,
+    rewrite,
+    select,
+    shuffle,
+    substitute,
+)
+from tunefarm.ir.statements import Body
+
+HALF_FLOATS = ("float16", "bfloat16")
+DIVISIONS = ("div", "mod", "floordiv", "floormod")
+LARGEST_SHUFFLED_STRIDE = 4  # Beyond this, loading each lane is quicker than loading all and picking.
+
+
+def vectorize(body: Body, value: Expr, lane: Var, cpu: Cpu, known: Mapping[Expr, Expr] | None = None) -> Expr:
+    """`value` for each `lane` in range(lane.extent), as one vector. Temporaries are written to `body`.
+
+    Several registers' worth of lanes is fine, and interleaves their work. `known` gives the vectors that
+    stand for some of the subexpressions. Memory is read only where the scalar expression would read it, or
+    between such places in one buffer.
+    """
+    return vectorize_all(body, [value], lane, cpu, known)[0]
+
+
+def vectorize_all(
+    body: Body, values: list[Expr], lane: Var, cpu: Cpu, known: Mapping[Expr, Expr] | None = None
+) -> list[Expr]:
+    """As `vectorize`, computing once what the values share."""
+    names = {old: Var("known", dtype=old.dtype) for old in known or {}}
+    vectors: dict[Expr, Expr] = {names[old]: body.let(new) for old, new in (known or {}).items()}
+    only_lane = {lane: 0} if lane.extent == 1 else {}
+    values = [simplify(flatten(substitute(value, {**names, **only_lane}))) for value in values]
+    vectorizer = _Vectorizer(body, cpu, lane, vectors, values)
+    return [broadcast(vectorizer.value(value), lane.extent) for value in values]
+
+
+def flatten(value: Expr) -> Expr:
+    """With every `Load` as a `Read` at a flat offset."""
+    return rewrite(value, lambda node: Read(node.buffer, node.offset) if isinstance(node, Load) else None)
+
+
+def reads(*values: Expr) -> list[Read]:
+    return [node for node in nodes(*values) if isinstance(node, Read)]
+
+
+def may_fault(value: Expr) -> bool:
+    """Whether it has a read that may be out of bounds, or a division that may trap."""
+    return any(
+        not _is_inside(node.buffer, node.args[0]) if isinstance(node, Read) else _may_trap(node)
+        for node in nodes(value)
+    )
+
+
+def _is_inside(buffer: Buffer, offset: Expr) -> bool:
+    low, high = bounds(offset)
+    return low >= 0 and high < buffer.size
+
+
+def _may_trap(node: Expr) -> bool:
+    if not is_op(node, *DIVISIONS) or is_float(node.dtype):
+        return False
+    return not (isinstance(divisor := node.args[1], Const) and divisor.value > 0)
+
+
+def _fits_int32(index: Expr) -> bool:
+    return all(
+        node.dtype == INDEX and not isinstance(node, Read) and max(map(abs, bounds(node))) < 2**31
+        for node in nodes(index)
+    )
+
+
+def _conjuncts(condition: Expr) -> list[Expr]:
+    if not is_op(condition, "and"):
+        return [condition]
+    return [each for side in condition.args for each in _conjuncts(side)]
+
+
+def _covering(steps: list[int], width: int) -> Iterator[range]:
+    """Loads that cover the sorted steps. None goes beyond the ends of a run of nearby ones."""
+    gaps = [n for n in range(1, len(steps)) if steps[n] - steps[n - 1] > LARGEST_SHUFFLED_STRIDE]
+    for first, end in pairwise([0, *gaps, len(steps)]):
+        low, span = steps[first], steps[end - 1] - steps[first] + 1
+        size = min(width, 1 << span.bit_length() - 1)
+        for each in range(0, span, size):
+            yield range(low + min(each, span - size), low + min(each + size, span))
+
+
+class _Vectorizer:
+    """What is the same in every lane stays a scalar."""
+
+    def __init__(self, body: Body, cpu: Cpu, lane: Var, known: dict[Expr, Expr], roots: list[Expr]) -> None:
+        self.body, self.cpu, self.lane, self.lanes, self.known = body, cpu, lane, lane.extent, known
+        self.uses = Counter([*roots, *(arg for node in nodes(*roots) for arg in node.args)])
+        self.mask: Expr | None = None  # The lanes whose value is wanted, where not all are.
+        self.wanted: list[int] | None = list(range(self.lanes))  # Those lanes, if they are known now.
+        self.done: dict[Expr, Expr] = dict(known)
+        self.widened: dict[Expr, Expr] = {}
+
+    def nested(self, mask: Expr | None, wanted: list[int] | None) -> "_Vectorizer":
+        """For one side of a condition, whose temporaries must not be used outside it."""
+        inner = copy(self)
+        inner.mask, inner.wanted = mask, wanted
+        inner.done, inner.widened = dict(self.done), dict(self.widened)
+        return inner
+
+    def varies(self, node: Expr) -> bool:
+        return any(each is self.lane or each in self.known for each in nodes(node))
+
+    def value(self, node: Expr) -> Expr:
+        if node not in self.done:
+            made = self.convert(node)
+            is_shared = self.uses[node] > 1 and node.dtype != INDEX
+            self.done[node] = self.body.let(made) if is_shared else made
+        return self.done[node]
+
+    def wide(self, node: Expr) -> Expr:
+        """The value, as float32 if it is a 16-bit float."""
+        if node.dtype not in HALF_FLOATS:
+            return self.value(node)
+        if node not in self.widened:
+            # TVM rounds float16 after every operation, but bfloat16 only when it is stored.
+            unrounded = node.dtype == "bfloat16" and is_op(node, "add", "sub", "mul", "div", "math")
+            made = self.arithmetic(node) if unrounded else cast(self.value(node), "float32")
+            self.widened[node] = self.body.let(made)
+        return self.widened[node]
+
+    def convert(self, node: Expr) -> Expr:
+        if node is self.lane:
+            return ramp(0, 1, self.lanes)
+        if isinstance(node, Read):
+            return self.read(node)
+        if not isinstance(node, Op):
+            return node
+        if node.name in ("select", "if"):
+            return self.choose(*node.args)
+        if node.name == "reinterpret":
+            return reinterpret(self.value(node.args[0]), node.dtype)
+        if node.name in (*COMPARISONS, "cast") and self.varies(node) and all(map(_fits_int32, node.args)):
+            args = [self.narrow(each) for each in node.args]
+            return cast(args[0], node.dtype) if node.name == "cast" else binary(node.name, *args)
+        return cast(self.wide(node.args[0]) if node.name == "cast" else self.arithmetic(node), node.dtype)
+
+    def narrow(self, index: Expr) -> Expr:
+        """An index in int32, for which vector units have more instructions."""
+        if index is self.lane:
+            return ramp(Const(0, "int32"), 1, self.lanes)
+        if isinstance(index, Const):
+            return Const(index.value, "int32")
+        if not self.varies(index) or not isinstance(index, Op) or _may_trap(index):
+            return cast(self.value(index), "int32")
+        return binary(index.name, *map(self.narrow, index.args))
+
+    def arithmetic(self, node: Expr) -> Expr:
+        assert isinstance(node, Op)
+        args = [self.wide(each) for each in node.args]
+        if self.mask is not None and _may_trap(node):
+            args[1] = select(self.mask, args[1], 1)
+        lanes = max(each.lanes for each in args)
+        args = [broadcast(each, lanes) for each in args]
+        if node.name == "math":
+            if isinstance(last := node.args[-1], Const):
+                args[-1] = Const(last.value, args[-1].dtype, lanes)
+            dtype = "float32" if node.dtype in HALF_FLOATS else node.dtype
+            return expand(self.body, node.detail, args, dtype, self.cpu.fma)
+        return ~args[0] if node.name == "not" else binary(node.name, *args)
+
+    def choose(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+        if not (may_fault(then) or may_fault(otherwise)):
+            return select(self.value(condition), self.value(then), self.value(otherwise))
+        shared = [each for each in _conjuncts(condition) if not self.varies(each)]
+        by_lane = [each for each in _conjuncts(condition) if self.varies(each)]
+        if not shared:
+            return self.choose_by_lane(condition, then, otherwise)
+        if by_lane:
+            then = select(reduce(operator.and_, by_lane), then, otherwise, lazy=True)
+        test = self.value(reduce(operator.and_, shared))
+        if test.lanes > 1:  # It was computed under a mask.
+            return self.choose_by_lane(reduce(operator.and_, shared), then, otherwise)
+        is_vector = self.mask is not None or self.varies(then) or self.varies(otherwise)
+        result = self.body.register(Const(0, then.dtype, self.lanes if is_vector else 1))
+        with self.body.when(test):
+            self.body.assign(result, self.nested(self.mask, self.wanted).value(then))
+        with self.body.otherwise():
+            self.body.assign(result, self.nested(self.mask, self.wanted).value(otherwise))
+        return self.body.let(result)
+
+    def choose_by_lane(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+        sides = self.settled(condition)
+        if sides is not None and not all(sides):
+            return self.value(then if sides[0] else otherwise)
+        test = self.body.let(self.value(condition))
+        masks = [self.body.let(each if self.mask is None else each & self.mask) for each in (test, ~test)]
+        first, second = map(self.nested, masks, sides or (None, None))
+        return select(test, first.value(then), second.value(otherwise))
+
+    def settled(self, condition: Expr) -> tuple[list[int], list[int]] | None:
+        """The wanted lanes in which it holds and those in which it does not, if that is known now."""
+        if self.wanted is None:
+            return None
+        sides: tuple[list[int], list[int]] = ([], [])
+        for each in self.wanted:
+            answer = simplify(substitute(condition, {self.lane: each}))
+            if not isinstance(answer, Const):
+                return None
+            sides[not answer.value].append(each)
+        return sides
+
+    def read(self, node: Read) -> Expr:
+        buffer, offset = node.buffer, node.args[0]
+        if node.lanes > 1:
+            raise TypeError(f"{node} is a vector already. Give it in `known`.")
+        is_inside = self.mask is None or _is_inside(buffer, offset)
+        wanted = list(range(self.lanes)) if is_inside else self.wanted
+        if not self.varies(offset):
+            return self.gather(buffer, self.value(offset), wanted is not None)
+        if any(each in self.known for each in nodes(offset)):
+            return self.gather(buffer, self.value(offset), is_inside)
+        if (steps := self.steps(offset)) is not None:
+            origin = wanted[0] if wanted else 0
+            start = self.value(simplify(substitute(offset, {self.lane: origin})))
+            is_dense = steps == list(range(self.lanes))
+            if start.lanes == 1 and is_dense and (wanted is None or len(wanted) == self.lanes):
+                return Read(buffer, start, self.lanes, self.mask if wanted is None else None)
+            if start.lanes == 1 and wanted is not None:
+                return self.pick(buffer, start, [steps[n] - steps[origin] for n in self.filled(wanted)])
+        if self.mask is None:
+            places = [simplify(substitute(offset, {self.lane: each})) for each in range(self.lanes)]
+            return concatenate([Read(buffer, self.value(place)) for place in places])
+        return self.gather(buffer, self.value(offset), is_inside)
+
+    def filled(self, wanted: list[int]) -> list[int]:
+        """For each lane, itself or a wanted lane near it."""
+        return [wanted[min(bisect_left(wanted, each), len(wanted) - 1)] for each in range(self.lanes)]
+
+    def steps(self, offset: Expr) -> list[int] | None:
+        """Each lane's distance from the first, if those are constants."""
+        if (step := stride(offset, self.lane)) is not None:
+            return [step * each for each in range(self.lanes)]
+        forms = [linear(substitute(offset, {self.lane: each})) for each in range(self.lanes)]
+        if any(form.terms != forms[0].terms for form in forms):
+            return None
+        return [form.constant - forms[0].constant for form in forms]
+
+    def pick(self, buffer: Buffer, start: Expr, steps: list[int]) -> Expr:
+        """Runs of nearby elements are loaded as vectors and shuffled, a register at a time."""
+        width = self.cpu.lanes(buffer.dtype)
+        pieces = []
+        for first in range(0, self.lanes, width):
+            wanted = steps[first : first + width]
+            loaded = list(_covering(sorted(set(wanted)), width))
+            vectors = [Read(buffer, simplify(start + each.start), len(each)) for each in loaded]
+            places = {step: place for place, step in enumerate(chain(*loaded))}
+            if len(places) == 1:
+                pieces.append(broadcast(vectors[0], len(wanted)))
+            else:
+                pieces.append(self.body.let(shuffle(vectors, [places[step] for step in wanted])))
+        return concatenate(pieces)
+
+    def gather(self, buffer: Buffer, offsets: Expr, is_safe: bool) -> Expr:
+        if not is_safe:  # Lanes that are not wanted read whichever element is nearest.
+            offsets = maximum(minimum(offsets, buffer.size - 1), 0)
+        if offsets.lanes == 1:
+            return Read(buffer, offsets)
+        offsets = self.body.let(offsets)
+        return concatenate([Read(buffer, shuffle([offsets], [each])) for each in range(offsets.lanes)])

@@ -1,0 +1,1 @@
+"""Our expressions, statements and graphs, as plain data. Nothing here loads TVM."""
