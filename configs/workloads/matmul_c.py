@@ -10,10 +10,6 @@ def inputs(rng, n=256):
     return [a, b, np.empty((n, n), "float32"), np.int32(n)]
 
 
-def blocks_fit(c):
-    return c["ROWS"] <= c["TILE_I"] and c["COLUMNS"] <= c["TILE_J"] and c["ROWS"] * c["COLUMNS"] <= 256
-
-
 workload = Workload(
     name="matmul_c",
     kernel=CKernel("matmul_c.c", flags=["-fopenmp-simd"]),
@@ -27,7 +23,7 @@ workload = Workload(
             "COLUMNS": [1, 4, 8, 16, 32, 64],
             "UNROLL": [1, 2, 4],
         },
-        where=blocks_fit,
+        where=["ROWS <= TILE_I", "COLUMNS <= TILE_J", "ROWS * COLUMNS <= 256"],
     ),
     inputs=inputs,
     outputs=[2],

@@ -7,14 +7,12 @@ from tunefarm.kernels.space import Space
 from tunefarm.kernels.task import Task
 from tunefarm.records.naming import target_text
 
-COUNTED_COMBINATIONS = 200_000  # A larger space is not walked to count what `where` admits.
 _SHOWN_VALUES = 12
 
 
 def overview(task: Task) -> dict[str, Any]:
     space, info = task.space, task.info
     knobs = space.knobs if isinstance(space, Space) else {}
-    countable = isinstance(space, Space) and space.size <= COUNTED_COMBINATIONS
     arguments = []
     for argument in task.problem.arguments:
         entry: dict[str, Any] = {
@@ -40,7 +38,7 @@ def overview(task: Task) -> dict[str, Any]:
         "arguments": arguments,
         "space": {
             "combinations": space.size,
-            "admitted": sum(1 for _ in space) if countable else None,
+            "admitted": space.count if isinstance(space, Space) else None,
             "knobs": {
                 name: {"count": len(values), "first": list(itertools.islice(values, _SHOWN_VALUES))}
                 for name, values in knobs.items()

@@ -198,8 +198,10 @@ def _space(workload: Workload, analysis: Analysis, sizes: dict[str, Any]) -> Sea
         return Space({})
     if not isinstance(space, Space):
         raise mistake(place_of(workload.space), f"space= must return a Space, not {type(space).__name__}.")
+    space = space.for_sizes(sizes)
     if not space.sample(1, seed=0):
-        raise mistake(place_of(space.where), "where= refuses every configuration that was tried. Loosen it.")
+        tried = " that was tried" if space.at_most else ""
+        raise mistake(place_of(space.where), f"where= refuses every configuration{tried}. Loosen it.")
     with users_code("where= cannot be sent from the worker that loaded it", space.where):
         cloudpickle.dumps(space)
     return space

@@ -1,16 +1,21 @@
-"""Search spaces. None is ever enumerated unless a grid search walks it."""
+"""Search spaces. Only the knobs that constraints tie together are ever enumerated."""
 
 import itertools
 import math
 import numbers
 import random
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import msgspec
 
-from tunefarm.kernels.admitted import Positions, admitted, config_at
+from tunefarm.kernels.admitted import Predicate
+from tunefarm.kernels.expressions import Expression
+from tunefarm.kernels.solver import solve
+from tunefarm.kernels.valid_set import Table, ValidSet
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.mistakes import blamed_on_user
@@ -29,7 +34,11 @@ class SearchSpace(Protocol):
 
     @property
     def size(self) -> int:
-        """At most this many configurations."""
+        """The number of combinations, valid or not."""
+
+    @property
+    def at_most(self) -> int:
+        """No more than this many are valid."""
 
     def __iter__(self) -> Iterator[Config]: ...
 
@@ -47,26 +56,66 @@ class SearchSpace(Protocol):
 
 
 class Space:
-    """Every combination of the knobs' values for which `where(config)` is true."""
+    """Every combination of the knobs' values that meets `where`: expressions, or a function."""
+
+    # Logs hold pickles of this class, and the older ones lack this attribute.
+    _sizes: Mapping[str, Any] | None = None
 
     def __init__(
-        self, knobs: Mapping[str, Iterable[Any]], where: Callable[[Config], object] | None = None
+        self,
+        knobs: Mapping[str, Iterable[Any]],
+        where: Sequence[str] | Callable[[Config], object] | None = None,
     ) -> None:
         if not isinstance(knobs, Mapping):
             raise InputError(f'Space takes a dict such as {{"TILE": [8, 16]}}, not {type(knobs).__name__}.')
-        if where is not None and not callable(where):
-            raise InputError('where= takes a function of a configuration: lambda c: c["TILE"] > 8.')
+        where = [where] if isinstance(where, str) else where
+        is_listed = isinstance(where, list | tuple) and all(isinstance(each, str) for each in where)
+        if not (where is None or callable(where) or is_listed):
+            raise InputError(
+                'where= takes a list of expressions, such as ["TILE > 8"], '
+                'or a function of a configuration: lambda c: c["TILE"] > 8.'
+            )
         self.knobs = {name: _values_of(name, values) for name, values in knobs.items()}
         self.where = where
         self._steps: dict[tuple[str, bytes], list[Any]] = {}
+        for text in self._texts:
+            Expression(text)  # A mistake is reported at the line that made it.
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A workload's pickle is part of its key, so it must not change with use.
+        if self._sizes is not None:  # A task's own space, which need not be solved again.
+            return self.__dict__
+        return {"knobs": self.knobs, "where": self.where, "_steps": {}}
+
+    def for_sizes(self, sizes: Mapping[str, Any]) -> "Space":
+        """The same space, with values for the sizes that its expressions name."""
+        bound = object.__new__(type(self))
+        bound.__dict__.update(knobs=self.knobs, where=self.where, _steps={}, _sizes=dict(sizes))
+        return bound
 
     @property
     def size(self) -> int:
         """The number of combinations, before `where`."""
         return math.prod(len(values) for values in self.knobs.values())
 
+    @property
+    def at_most(self) -> int:
+        return self._valid.size
+
+    @cached_property
+    def count(self) -> int | None:
+        """The number of valid configurations. None if finding them all would take too long."""
+        if callable(self.where) and not self._valid.is_exact:
+            self._valid = self._solved(even_if_dense=True)
+        return self._valid.size if self._valid.is_exact else None
+
     def __iter__(self) -> Iterator[Config]:
-        return self._admitted(itertools.takewhile(self.size.__gt__, itertools.count()), random.Random(0))
+        if self._valid.is_exact:
+            return itertools.chain.from_iterable(
+                map(self._valid.configs, _batches(iter(range(self.at_most))))
+            )
+        predicate = self._predicate()
+        return predicate.admitted(predicate.in_order(), random.Random(0), in_order=True)
 
     def __contains__(self, config: Config) -> bool:
         listed = config.keys() == self.knobs.keys() and all(
@@ -75,31 +124,41 @@ class Space:
         return listed and self._admits(config)
 
     def shuffled(self, rng: random.Random) -> Iterator[Config]:
-        return self._admitted(_lazy_permutation(self.size, rng), rng)
+        valid, predicate = self._valid, self._predicate()
+        batches = _batches(_lazy_permutation(valid.size, rng))
+        if valid.is_exact:
+            return itertools.chain.from_iterable(map(valid.configs, batches))
+        rows = (
+            row
+            for batch in batches
+            for row in zip(*(each.tolist() for each in valid.positions(batch)), strict=True)
+        )
+        return predicate.admitted(((row, predicate.verdict(row)[0]) for row in rows), rng, in_order=False)
 
     def sample(self, count: int, seed: int | None = None) -> list[Config]:
         """Up to `count` different configurations, at random."""
         return list(itertools.islice(self.shuffled(random.Random(seed)), count))
 
     def neighbours(self, config: Config) -> list[Config]:
-        moved = ({**config, name: step} for name in self.knobs for step in self._steps_of(name, config))
-        return [each for each in moved if self._admits(each)]
+        moved = (
+            self._moved(config, name, step) for name in self.knobs for step in self._steps_of(name, config)
+        )
+        return list({config_key(each): each for each in moved if each is not None}.values())
 
     def mutate(self, config: Config, rng: random.Random) -> Config | None:
-        free = [name for name, values in self.knobs.items() if len(values) > 1]
+        free = [name for name, values in self._choices.items() if len(values) > 1]
         if not free:
             return None
         name = rng.choice(free)
         choices = self._steps_of(name, config) if rng.random() < 0.7 else None
-        value = rng.choice(choices or self.knobs[name])
+        value = rng.choice(choices or self._choices[name])
         if value == config.get(name):
             value = rng.choice(self._steps_of(name, config) or [value])
-        changed = {**config, name: value}
-        return changed if self._admits(changed) else None
+        return self._moved(config, name, value)
 
     def nearest(self, config: Config) -> Config | None:
         matched = {name: _closest(values, config.get(name)) for name, values in self.knobs.items()}
-        return matched if self._admits(matched) else None
+        return matched if self._admits(matched) else self._repaired(matched, self._valid.tables)
 
     def refusal(self, config: Config) -> str | None:
         """Why a configuration from elsewhere may not be measured. Values beyond those listed are fine."""
@@ -108,34 +167,70 @@ class Space:
         is_refused = config.keys() == self.knobs.keys() and not self._admits(config)
         return f"where= refuses {config}. Choose other values, or loosen it." if is_refused else None
 
-    def _admits(self, config: Config) -> bool:
-        return self.where is None or self._where_holds(dict(config))
+    @property
+    def _texts(self) -> Sequence[str]:
+        return () if self.where is None or callable(self.where) else self.where
 
-    def _where_holds(self, config: Config) -> bool:
+    @cached_property
+    def _constraints(self) -> list[Expression]:
+        constraints, known = list(map(Expression, self._texts)), {*self.knobs, *(self._sizes or ())}
+        for each in constraints:
+            if unknown := sorted(each.names - known):
+                hint = " Sizes are known once a workload is loaded." if self._sizes is None else ""
+                raise InputError(f"{each}: {unknown_name('knob or size', unknown[0], known)}{hint}")
+        return constraints
+
+    @cached_property
+    def _valid(self) -> ValidSet:
+        if callable(self.where):
+            return self._solved(even_if_dense=False)
+        return ValidSet(self.knobs, *solve(self.knobs, self._constraints, self._sizes or {}))
+
+    def _solved(self, even_if_dense: bool) -> ValidSet:
+        table = self._predicate().table(even_if_dense)
+        return ValidSet(self.knobs, [table] if table else [], is_exact=table is not None)
+
+    def _predicate(self) -> Predicate:
+        return Predicate(self.knobs, self.where if callable(self.where) else self._admits, self._admits)
+
+    def _admits(self, config: Mapping[str, Any]) -> bool:
+        if not callable(self.where):
+            values = ChainMap(config, self._sizes) if self._sizes else config  # type: ignore[arg-type]
+            return all(each.holds(values) for each in self._constraints)
         try:
-            return self.where is None or bool(self.where(config))
+            return bool(self.where(dict(config)))
         except Exception as error:
             raise blamed_on_user(error, f"where= failed on {config}", self.where) from None
 
-    def _admitted(self, indices: Iterable[int], rng: random.Random) -> Iterator[Config]:
-        backwards = [len(values) for values in reversed(self.knobs.values())]
+    @cached_property
+    def _choices(self) -> Mapping[str, Sequence[Any]]:
+        """Each knob's values, without those that no valid configuration has."""
+        used = {name: positions for table in self._valid.tables for name, positions in table.used.items()}
+        return self.knobs | {name: [self.knobs[name][at] for at in used[name]] for name in used}
 
-        def positions_of(index: int) -> Positions:
-            positions = []
-            for count in backwards:
-                index, position = divmod(index, count)
-                positions.append(position)
-            return tuple(reversed(positions))
+    def _moved(self, config: Config, name: str, value: Any) -> Config | None:
+        """With one knob changed. Where expressions tie others to it, they follow by as little as they can."""
+        moved = {**config, name: value}
+        if self._admits(moved):
+            return moved
+        table = self._valid.table_of.get(name)
+        return self._repaired(moved, [table], name) if table and self._texts else None
 
-        every = map(positions_of, indices)
-        if self.where is None:
-            return (config_at(self.knobs, each) for each in every)
-        return admitted(self.knobs, self._where_holds, every, rng)
+    def _repaired(self, config: Config, tables: Sequence[Table], kept: str | None = None) -> Config | None:
+        if not self.at_most:
+            return None
+        for table in tables:
+            knobs = {name: self.knobs[name] for name in table.names}
+            wanted = {
+                name: values.index(_closest(values, config.get(name))) for name, values in knobs.items()
+            }
+            config = config | {name: knobs[name][at] for name, at in table.nearest(wanted, kept).items()}
+        return config if self._admits(config) else None
 
     def _steps_of(self, name: str, config: Config) -> list[Any]:
         key = (name, msgspec.json.encode(config.get(name)))
         if key not in self._steps:
-            self._steps[key] = _steps_from(self.knobs[name], config.get(name))
+            self._steps[key] = _steps_from(self._choices[name], config.get(name))
         return self._steps[key]
 
 
@@ -169,6 +264,14 @@ def _values_of(name: object, values: Any) -> Sequence[Any]:
 def _holds(values: Sequence[Any], value: Any) -> bool:
     # A range finds an int at once, but walks its whole length for anything else.
     return (type(value) is int or not isinstance(values, range)) and value in values
+
+
+def _batches(numbers: Iterator[int]) -> Iterator[list[int]]:
+    """Small at first, since a caller may want only a few."""
+    length = 16
+    while batch := list(itertools.islice(numbers, length)):
+        yield batch
+        length = min(2 * length, 4096)
 
 
 def _lazy_permutation(size: int, rng: random.Random) -> Iterator[int]:

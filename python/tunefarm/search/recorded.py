@@ -22,7 +22,7 @@ class ListedSpace:
 
     def __init__(self, configs: Sequence[Config]) -> None:
         self._configs = list(configs)
-        self.size = len(self._configs)
+        self.size = self.at_most = len(self._configs)
 
     def __iter__(self) -> Iterator[Config]:
         return iter(self._configs)

@@ -1,9 +1,12 @@
 import itertools
+import json
+import math
+import pickle
 import random
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tunefarm import InputError, Space
@@ -110,3 +113,120 @@ def test_a_refusal_names_the_misspelt_knob_or_the_restriction():
     assert "UNROLL" in space.refusal({"TILE": 16, "UNROL": 1})
     assert "where=" in space.refusal({"TILE": 8, "UNROLL": 1})
     assert space.refusal({"TILE": 64, "UNROLL": 1}) is None
+
+
+atoms = st.sampled_from(["a", "b", "c", "d", "n", "0", "1", "2", "6", "2.5", "2**60"])
+sums = st.recursive(
+    atoms,
+    lambda parts: (
+        st.builds("({} {} {})".format, parts, st.sampled_from([*"+-***/%%", "//"]), parts)
+        | st.builds("{}({}, {})".format, st.sampled_from(["min", "max"]), parts, parts)
+    ),
+    max_leaves=4,
+)
+relations = st.sampled_from(["==", "==", "!=", "<", "<=", ">", ">="])
+conditions = st.recursive(
+    st.builds("{} {} {}".format, sums, relations, sums)
+    | st.builds("{} % ({} * {}) == 0".format, atoms, atoms, atoms)
+    | st.builds("{} * {} * {} {} {}".format, atoms, atoms, atoms, relations, sums)
+    | st.builds("{} < {} <= {}".format, sums, sums, sums)
+    | st.builds("{} not in ({}, {})".format, sums, sums, atoms),
+    lambda parts: (
+        st.builds("({} {} {})".format, parts, st.sampled_from(["and", "or", "and not"]), parts)
+        | st.builds("({} if {} else {})".format, parts, parts, parts)
+    ),
+    max_leaves=3,
+)
+small = st.lists(st.integers(1, 12), min_size=1, max_size=4, unique=True)
+awkward = st.lists(st.sampled_from([-3, 0, 1, 2, 0.5, 2**60 + 1]), min_size=1, max_size=4, unique=True)
+
+
+@settings(max_examples=300)
+@given(st.fixed_dictionaries(dict.fromkeys("abcd", small | awkward)), st.lists(conditions, max_size=3))
+def test_solved_constraints_agree_with_brute_force(knobs, where):
+    code = compile(" and ".join(f"({each})" for each in ["True", *where]), "", "eval")
+
+    def holds(config):
+        try:
+            return eval(code, {"n": 12}, config)
+        except ZeroDivisionError:
+            return False
+
+    every = (dict(zip(knobs, chosen, strict=True)) for chosen in itertools.product(*knobs.values()))
+    expected = list(filter(holds, every))
+    for space in (Space(knobs, where).for_sizes({"n": 12}), Space(knobs, holds)):
+        assert (list(space), space.count) == (expected, len(expected))
+        assert sorted(map(config_key, space.sample(10**6, 1))) == sorted(map(config_key, expected))
+        for config in expected[:2]:
+            assert all(each in expected and each != config for each in space.neighbours(config))
+
+
+def test_text_and_lists_in_constraints():
+    knobs = {"order": ["ij", "ji"], "tile": [(1, 4), (2, 2), (4, 1)]}
+    space = Space(knobs, ["order == 'ij' or tile[0] > 2", "tile != (2, 2)"])
+    assert [(c["order"], c["tile"][0]) for c in space] == [("ij", 1), ("ij", 4), ("ji", 4)]
+
+
+def test_a_product_of_wide_knobs_is_counted_sampled_evenly_and_moved_in():
+    space = Space(dict.fromkeys("abcd", range(1, 1025)), ["a * b * c * d == 1024"])
+    assert space.count == math.comb(13, 3)
+    # 66 of the 286 have a == 1, where choosing one knob after another would give one in 11.
+    assert 0.17 < np.mean([space.sample(1, seed)[0]["a"] == 1 for seed in range(400)]) < 0.29
+    middle = {"a": 4, "b": 8, "c": 8, "d": 4}
+    moves = [*space.neighbours(middle), *(space.mutate(middle, random.Random(seed)) for seed in range(9))]
+    assert len(moves) > 16 and all(each in space and each != middle for each in moves)
+    assert space.nearest(middle | {"d": 5}) == middle
+
+
+def test_groups_that_share_no_knob_are_counted_without_being_listed():
+    names = [f"{kind}{number}" for kind in "xy" for number in range(12)]
+    space = Space(dict.fromkeys(names, range(1, 65)), [f"x{number} % y{number} == 0" for number in range(12)])
+    assert space.count == sum(64 // y for y in range(1, 65)) ** 12
+    assert [(c["x11"], c["y11"]) for c in itertools.islice(space, 3)] == [(1, 1), (2, 1), (2, 2)]
+    assert all(each in space for each in space.sample(20, 0))
+
+
+def test_a_set_too_large_to_solve_is_still_sampled_and_says_that_it_has_no_count():
+    space = Space({"a": range(1, 10**12), "b": range(1, 9)}, ["b % 4 == 0", "a % b == 0"])
+    assert space.count is None and next(iter(space)) == {"a": 4, "b": 4}
+    assert all(each in space for each in space.sample(20, 0))
+
+
+def test_a_sparse_function_is_solved_by_what_it_reads():
+    knobs = dict.fromkeys("abcdef", range(1, 65))
+    space = Space(knobs, lambda c: c["f"] * c["e"] == 64 and c["a"] * c["b"] == 49 and c["c"] == c["d"] + 62)
+    assert space.count == 7 * 3 * 2
+    assert next(iter(space)) == {"a": 1, "b": 49, "c": 63, "d": 1, "e": 1, "f": 64}
+
+
+@pytest.mark.parametrize("where", [lambda c: "2" in json.dumps(c), lambda c: (lambda a, b: a + b == 2)(**c)])
+def test_a_function_may_treat_its_argument_as_any_dict(where):
+    assert list(Space({"a": [0, 2], "b": [0]}, where)) == [{"a": 2, "b": 0}]
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("__import__('os').getpid()", "not allowed"),
+        ("a.__class__", "not allowed"),
+        ("a = 1", "cannot be read"),
+        ("", "empty"),
+        ("a % tile == 0", "Unknown knob or size 'tile'"),
+        ("a < 'x'", "TypeError"),
+        ("a < 9 ** 9 ** 9", "bits"),
+        ("'x' * 10 ** 12", "not both numbers"),
+        ("a in range(10 ** 12)", "1,000,000 values"),
+        ("[[0 for j in range(999999)] for i in range(999999)]", "not allowed"),
+        pytest.param("-" * 5000 + "a", "nested", id="deep"),
+    ],
+)
+def test_bad_expressions_are_refused(text, hint):
+    with pytest.raises(InputError, match=hint):
+        list(Space({"a": [1]}, [text]))
+
+
+def test_a_pickle_does_not_change_with_use():
+    space = Space({"a": [1, 2]}, ["a > 1"])
+    before = pickle.dumps(space)
+    assert space.neighbours({"a": 1}) == list(space) and pickle.dumps(space) == before
+    assert list(pickle.loads(before)) == [{"a": 2}]

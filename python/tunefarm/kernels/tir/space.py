@@ -23,6 +23,10 @@ class ScheduleSpace:
     def size(self) -> int:
         return sum(part.size for part in self._parts)
 
+    @property
+    def at_most(self) -> int:
+        return self.size
+
     def __iter__(self) -> Iterator[Config]:
         return self._after_first(itertools.chain.from_iterable(self._parts))
 
