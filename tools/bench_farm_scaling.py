@@ -5,6 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from bare_jobs import measure_jobs
 from benchkit import Report, arguments
 from drill_kit import SLEEP, build_jobs
 from tunefarm import RPCRunner
@@ -20,9 +21,9 @@ def throughput(job: Job, devices: int, each: int, folder: str) -> float:
             # Each stands for a board of its own, so it must not wait for the others' core leases.
             os.environ["TUNEFARM_LOCK_DIR"] = tempfile.mkdtemp(dir=folder)
             farm.add_device()
-        list(runner.measure([job] * 3 * devices))  # Opens every session.
+        measure_jobs(runner, [job] * 3 * devices)  # Opens every session.
         began = time.perf_counter()
-        results = [result for _, result in runner.measure([job] * each * devices)]
+        results = measure_jobs(runner, [job] * each * devices)
         seconds = time.perf_counter() - began
     assert all(result.ok for result in results)
     return len(results) / seconds

@@ -18,12 +18,11 @@ import numpy as np
 from scipy.stats import spearmanr
 
 import stock
+from bare_jobs import measure_trials, session_of
 from benchkit import Report, arguments
 from truth import true_seconds
 from tunefarm import LocalFarm, LocalRunner, RPCRunner, load_task, metaschedule
 from tunefarm.kernels.task import Job
-from tunefarm.records.leaderboard import Leaderboard
-from tunefarm.records.lines import Trial
 
 WORKLOADS = ("matmul", "conv2d", "dense_bias_relu", "depthwise_conv2d")
 OVER_RPC = "conv2d"
@@ -104,14 +103,10 @@ def our_run(runner, case):
     problem = msgspec.structs.replace(case.task.problem, key=uuid.uuid4().hex)
     began = time.monotonic()
     jobs = [Job.of(problem, case.task.blobs, path, generated=True) for path in case.libraries]
-    board, times = Leaderboard(), np.zeros(len(jobs))
-    for index, result in runner.measure(jobs):
-        assert result.ok, result.error_msg
-        recipe = {"program": jobs[index].program.blob}
-        board.tell(Trial(id=str(index), workload="", config={"index": index}, result=result, recipe=recipe))
-        times[index] = result.seconds
-    finalists = [each.config["index"] for each in board.finalists]
-    winner = finalists[runner.confirm([jobs[index] for index in finalists])[0].index]
+    trials = measure_trials(runner, jobs)
+    assert all(trial.result.ok for trial in trials)
+    times = np.array([trial.result.seconds for trial in trials])
+    winner = [trial.id for trial in trials].index(session_of(runner, problem).confirm().id)
     return winner, times, time.monotonic() - began
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bare_jobs import deep_check
 from benchkit import Report, arguments
 from tunefarm import (
     CKernel,
@@ -33,8 +34,8 @@ def ties(builder, comparisons, report):
     inputs = [MeasureInput(chain, {"STEPS": steps}) for steps in (100_000, 105_000)]
     base, slower = (each.job(build) for each, build in zip(inputs, builder.build(inputs), strict=True))
     with LocalRunner() as runner:
-        alarms = sum(not runner.confirm([base, base])[1].tied for _ in range(comparisons))
-        pairs = (runner.confirm([slower, base]) for _ in range(comparisons))
+        alarms = sum(not runner.confirm([base, base]).standings[1].tied for _ in range(comparisons))
+        pairs = (runner.confirm([slower, base]).standings for _ in range(comparisons))
         found = sum(first.index == 1 and not second.tied for first, second in pairs)
     report.figure(
         "a kernel called different from itself", alarms, f"of {comparisons}", at_most=0.03 * comparisons
@@ -99,10 +100,8 @@ def verdict(runner, candidate, build):
     """What a run with this one candidate would make of it, and the message that says why."""
     assert not build.error_no, build.error_msg + build.output
     job = candidate.job(build)
-    runner.drop_incumbent(job.problem.key)
-    ((_, result),) = runner.measure([job])
-    if result.ok:
-        result = runner.deep_check(job).applied_to(result)
+    if (result := runner.measure(job)).ok:
+        result = deep_check(runner, job).applied_to(result)
     if not result.ok:
         return "wrong", result.error_msg
     if not (result.checked and result.seal):

@@ -85,10 +85,10 @@ class CopyingBuilder(LocalBuilder):
         self._folder, self._verdicts = folder, verdicts
         self._built = {}
 
-    def _submit(self, order, worthwhile_seconds):
+    def _submit(self, order, give_up_seconds):
         verdict = self._verdicts[number := order.config["ID"]]
         if (first := self._built.get(verdict)) is None or number % COMPILED_SHARE == 0:
-            building = super()._submit(order, worthwhile_seconds)
+            building = super()._submit(order, give_up_seconds)
             building.add_done_callback(lambda _: self._keep(verdict, building))
             return building
         copy, future = self._folder / f"{number}.so", Future()

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import psutil
 
+from bare_jobs import measure_jobs
 from tunefarm import CKernel, LocalBuilder, MeasureInput, RPCRunner, Space, Workload, load_task
 from tunefarm.kernels.task import Job
 from tunefarm.pool.scratch import sweep
@@ -64,7 +65,7 @@ def measure_all(runner: RPCRunner, jobs: list[Job], count: int, seed: int) -> Ta
     modes = random.Random(seed).choices(list(expected), [92, 3.5, 0.5, 4], k=count)
     tally, pending = Tally(), modes
     for _ in range(10):
-        results = list(runner.measure([jobs[mode] for mode in pending]))
+        results = list(enumerate(measure_jobs(runner, [jobs[mode] for mode in pending])))
         if sorted(index for index, _ in results) != list(range(len(pending))):
             tally.problems += ("a candidate got no result, or two",)
         for index, result in results:

@@ -17,6 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from bare_jobs import measure_jobs
 from drill_kit import build_jobs, leftovers, measure_all
 from tunefarm import RPCRunner
 from tunefarm.farm.certs import make_certificates
@@ -78,7 +79,7 @@ def drill(candidates: int, seed: int) -> list[str]:
             for number in range(BOARDS):
                 add_board(stack, number, device_tls)
             with RPCRunner("board", TRACKER, PORT, tls=client_tls, timeout=2) as runner:
-                list(runner.measure(jobs[:1]))
+                measure_jobs(runner, jobs[:1])
                 cutting = threads.submit(cut_links, random.Random(seed), done)
                 try:
                     tally = measure_all(runner, jobs, candidates, seed)

@@ -15,6 +15,7 @@ def by_einsum(x, y):
 
 
 def by_product(x, y):
+    x, y = x - y[0], y - y[0]  # Far from the origin, the three terms would cancel.
     return (x * x).sum(axis=1)[:, None] + (y * y).sum(axis=1) - 2 * x @ y.T
 
 

@@ -6,7 +6,4 @@ The names are in __init__.pyi. Each loads on first use, so that importing the pa
 
 import lazy_loader
 
-from tunefarm.support.moved import keep_former_names
-
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-keep_former_names()

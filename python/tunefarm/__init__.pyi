@@ -23,14 +23,14 @@ from .records.results import BuildResult as BuildResult
 from .records.results import MeasureResult as MeasureResult
 from .records.status import MeasureErrorNo as MeasureErrorNo
 from .records.status import StatusKind as StatusKind
-from .runner.local import LocalRunner as LocalRunner
-from .runner.rpc.runner import RPCRunner as RPCRunner
 from .search.model import CostModel as CostModel
 from .search.replay import replay as replay
 from .search.results import Progress as Progress
 from .search.results import TuneResult as TuneResult
 from .search.strategies import Strategy as Strategy
 from .search.tuning import tune as tune
+from .session.runners import LocalRunner as LocalRunner
+from .session.runners import RPCRunner as RPCRunner
 from .session.session import Session as Session
 from .studies.compare import compare as compare
 from .studies.scale import scale as scale

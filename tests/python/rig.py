@@ -4,9 +4,9 @@ import textwrap
 
 from support import ROOT
 from tunefarm import LocalBuilder, LocalRunner, MeasureInput, Task, load_task
-from tunefarm.device import resident
 from tunefarm.kernels.spec import COMPILER_PRELOAD, PLAIN_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.pool import ForkServer
+from tunefarm.runner import local
 
 EXAMPLES = ROOT / "configs" / "workloads"
 FAULTY = ROOT / "tests" / "python" / "samples" / "faulty" / "faulty.py"
@@ -22,7 +22,7 @@ class Rig:
     def __init__(self, with_tvm=False):
         self._servers = [
             ForkServer.shared(PLAIN_PRELOAD, WORKER_ENVIRONMENT),
-            ForkServer.shared(resident.PRELOAD, resident.ENVIRONMENT),
+            ForkServer.shared(local.PRELOAD, local.ENVIRONMENT),
             *([ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT)] if with_tvm else []),
         ]
         self.builder = LocalBuilder(timeout=120)

@@ -39,7 +39,7 @@ SOURCE = ROOT / "python/tunefarm"
 
 # Their keys are the user's data, not ours.
 _DATA = {"config", "sizes", "statuses", "errors", "knobs", "members", "target", "tied"}
-_INTERNAL = {"self", "build_pool"}  # Arguments that only we pass.
+_INTERNAL = {"self", "build_pool", "home"}  # Arguments that only we pass.
 
 
 def entries():
@@ -105,6 +105,11 @@ def parameters(function):
     found = [each for each in inspect.signature(function).parameters.values() if each.name not in _INTERNAL]
     if found and found[-1].name == "timing" and found[-1].kind is inspect.Parameter.VAR_KEYWORD:
         found[-1:] = parameters(Runner)
+    elif found and found[-1].name == "choice":
+        defaults = {"key": None, "objective": None, "limits": ()}
+        found[-1:] = [
+            inspect.Parameter(name, found[-1].KEYWORD_ONLY, default=each) for name, each in defaults.items()
+        ]
     return found
 
 

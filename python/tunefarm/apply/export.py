@@ -1,51 +1,50 @@
 """A log's winner put to use: written as a shared library, or loaded as a Python callable."""
 
+import contextlib
 import hashlib
 import os
 import platform
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Unpack
 
 import msgspec
 
 from tunefarm.apply.by_shape import KernelsByShape, are_sizes_of_one
-from tunefarm.apply.loaded import LoadedKernel
 from tunefarm.apply.rebuild import Rebuilder
-from tunefarm.apply.shipping import verdict_on
+from tunefarm.apply.vetting import Vetted, vetted
 from tunefarm.builder.local import LocalBuilder
-from tunefarm.checking.arguments import Argument, Role
-from tunefarm.kernels.candidates import logged
-from tunefarm.kernels.opencl_library import library_of
-from tunefarm.kernels.spec import WorkloadLike
-from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.protocol import description
+from tunefarm.checking.arguments import Argument
+from tunefarm.device.arena import ALIGNMENT
+from tunefarm.kernels.recorded import recorded_arguments
+from tunefarm.kernels.spec import CandidateOrder, WorkloadLike
+from tunefarm.pool import Scratch
 from tunefarm.protocol.opencl_program import FORMAT, OpenCLProgram
-from tunefarm.protocol.requests import Problem, Program
-from tunefarm.records.log import Best, Log
+from tunefarm.protocol.requests import Problem, Program, mismatch
+from tunefarm.records import naming
+from tunefarm.records.failures import stress_failure
+from tunefarm.records.lines import WorkloadInfo, digest
+from tunefarm.records.log import Best, Choice, Log
 from tunefarm.records.naming import Target, label
-from tunefarm.records.output import refuse_overwriting
-from tunefarm.records.results import Config
+from tunefarm.records.results import ALIGNMENT_CAVEAT, Config
 from tunefarm.session.journal import LogLike, as_log
-from tunefarm.support import machine
+from tunefarm.session.pipeline import Pipeline
+from tunefarm.shipping import entry
+from tunefarm.shipping.files import Destination
+from tunefarm.shipping.interface import Interface, Parameter
+from tunefarm.shipping.kernels import LibraryOrder
+from tunefarm.shipping.loading import LoadedKernel
+from tunefarm.shipping.on_device import DeviceCall
+from tunefarm.support import cpu, machine
 from tunefarm.support.errors import InputError, TunefarmError
-from tunefarm.support.files import whole_file
+from tunefarm.support.options import WORKLOAD_FILE, CrossCompiler, Force, Trust
 from tunefarm.tvm_api import targets
 
 EXPORT_VERSION = 1
-BUILD_SECONDS = 600.0  # It has been built once, so this only has to catch a hang.
-_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cl", ".h", ".hpp", ".cuh", ".py")
-
-
-class Parameter(msgspec.Struct, frozen=True, kw_only=True):
-    dtype: str
-    shape: tuple[int, ...] | None  # None for a scalar.
-    written: bool  # True also where that is not known.
-
-
-def _as_argument(parameter: Parameter) -> Argument:
-    role: Role = "scalar" if parameter.shape is None else "inout" if parameter.written else "input"
-    return Argument(role=role, dtype=parameter.dtype, shape=parameter.shape or ())
+_PATIENCE_SECONDS = 600.0  # It has been built and timed once, so this only has to catch a hang.
+_LEADERS = 16  # Tried in turn, where a log's run ended before they had the whole check.
 
 
 class Export(msgspec.Struct, frozen=True, kw_only=True):
@@ -80,39 +79,38 @@ def export(
     workload: str | None = None,
     target: Target | None = None,
     *,
-    workload_file: WorkloadLike | None = None,
-    cross_compiler: str | None = None,
-    force: bool = False,
+    workload_file: Annotated[WorkloadLike | None, WORKLOAD_FILE] = None,
+    cross_compiler: CrossCompiler = None,
+    force: Force = False,
+    trust: Trust = False,
+    **choice: Unpack[Choice],
 ) -> Export:
-    """Writes the winner to `output`, and how it was made to the same name with .json added."""
-    log, library = as_log(log), Path(output)
-    if library.name in ("", "-", ".."):
-        raise InputError(f"Cannot export to {library}. Name a file, such as kernel.so.")
-    if library.suffix.lower() in _SOURCE_SUFFIXES:
+    """Writes the winner to `output`, its header beside it, and how it was made to the same name with .json
+    added.
+    """
+    log = as_log(log)
+    leaders = _leaders(log, workload, target, choice)
+    info = leaders[0].workload
+    if info.kind == "python":
         raise InputError(
-            f"{library} is a source file's name, and export writes a shared library. "
-            f"Name one, such as {library.with_suffix('.so')}."
+            f"{label(info)!r} is Python code, so it has no library. Its best knobs are "
+            f"{leaders[0].trial.config}, and tunefarm.load_best gives the callable."
         )
-    description = library.with_name(f"{library.name}.json")
-    for path in (library, description):
-        refuse_overwriting(path, [log.path], force)
-    best = _winner(log, workload, target)
-    if best.workload.kind == "python":
-        raise InputError(
-            f"{label(best.workload)!r} is Python code, so it has no library. Its best knobs are "
-            f"{best.trial.config}, and tunefarm.load_best gives the callable."
-        )
-    rebuilder = Rebuilder(best.workload, workload_file)
-    sources = [each for each in (workload_file, best.workload.source) if isinstance(each, str | os.PathLike)]
-    if best.workload.kind != "tir":
-        sources += rebuilder.task.spec.files
-    for path in (library, description):
-        refuse_overwriting(path, map(Path, sources), force)
-    data, exported = _built(best, library.name, rebuilder, cross_compiler)
-    with whole_file(description) as description_file, whole_file(library) as library_file:
-        description_file.write(msgspec.json.format(msgspec.json.encode(exported)) + b"\n")
-        description_file.flush()  # A full disk must show before either file takes its name.
-        library_file.write(data)
+    rebuilder = _rebuilder(leaders, workload_file, trust)
+    named = [each for each in (workload_file, info.source) if isinstance(each, str | os.PathLike)]
+    sources = [*info.kernel.get("sources", ()), *(rebuilder.task.spec.files if rebuilder.task else ())]
+    inputs = map(Path, [log.path, *named, *info.files, *sources])
+    destination = Destination(output, f"{log.path.resolve()} {info.key}", inputs, force, described=True)
+    with _pipeline(cross_compiler) as pipeline, Scratch() as scratch:
+        winner = vetted(leaders, rebuilder, pipeline)
+        order = _library_order(destination.name, winner, rebuilder)
+        destination.seal(library := Path(shutil.copy(_built(order, pipeline), scratch.path)))
+        exported = _description(winner, order, destination.library.name, library.read_bytes())
+        beside = {
+            destination.description: msgspec.json.format(msgspec.json.encode(exported)) + b"\n",
+            destination.header: entry.header(destination.name, order.interface).encode(),
+        }
+        destination.write(library, beside)
     return exported
 
 
@@ -122,119 +120,143 @@ def load_best(
     target: Target | None = None,
     *,
     workload_file: WorkloadLike | None = None,
+    trust: bool = False,
+    **choice: Unpack[Choice],
 ) -> Callable[..., Any]:
     """The winner, loaded into this process. It takes all its arguments, and writes outputs in place.
 
     If the log holds the workload at several sizes, each call picks the winner for its arguments' shapes.
     """
     log = as_log(log)
-    winners = log.winners(workload, target)
+    winners = naming.for_this_machine(log.winners(workload, target, **choice), lambda each: each.workload)
     if are_sizes_of_one(winners):
-        return KernelsByShape(winners, lambda best: _loaded(best, workload_file))
-    return _loaded(_winner(log, workload, target), workload_file)
+        return KernelsByShape(
+            winners,
+            lambda best: _loaded(_leaders(log, best.workload.key, None, choice), workload_file, trust),
+        )
+    return _loaded(_leaders(log, workload, target, choice), workload_file, trust)
 
 
-def _loaded(best: Best, workload_file: WorkloadLike | None) -> Callable[..., Any]:
-    info = best.workload
-    if info.kind == "python":
-        order = logged(task := Rebuilder(info, workload_file).task, best.trial).order
-        kernel: Any = task.spec.source.load().kernel
-        make = kernel.maker_of(order.code, order.config) if order.code else kernel.make
-        made: Callable[..., Any] = make(**best.trial.config)
-        return made
-    _require_runnable_here(best, ())
-    data, exported = _built(best, None, Rebuilder(info, workload_file), None)
-    _require_runnable_here(best, exported.cpu_features)
-    is_opencl = "launches" in exported.recipe
-    program = Program(
-        blob=exported.sha256, format=FORMAT if is_opencl else "so", generated=info.kind == "tir"
+def _loaded(leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: bool) -> Callable[..., Any]:
+    info = leaders[0].workload
+    _require_runnable_here(info, info.kernel.get("cpu_features", ()))
+    rebuilder = _rebuilder(leaders, workload_file, trust)
+    with _pipeline(None) as pipeline:
+        winner = vetted(leaders, rebuilder, pipeline)
+        if info.kind == "python":
+            candidate = rebuilder.order(winner.best.trial)
+            assert isinstance(candidate, CandidateOrder)
+            kernel: Any = candidate.spec.source.load().kernel
+            make = kernel.maker_of(candidate.code, candidate.config) if candidate.code else kernel.make
+            made: Callable[..., Any] = make(**winner.best.trial.config)
+            return made
+        order = _library_order("kernel", winner, rebuilder)
+        _require_runnable_here(info, order.launch.levels[0])
+        if info.target["kind"] not in targets.ACCELERATORS:
+            return LoadedKernel(_built(order, pipeline))
+        data = (artifact := Path(winner.build.filename or "")).read_bytes()
+        program = Program(blob=digest(data), format=artifact.suffix[1:], generated=info.kind == "tir")
+        problem = Problem(key="", arguments=tuple(order.arguments), **targets.requirements_of(info.target))
+        checks = replace(order, choices=(), launch=entry.Launch())
+        return LoadedKernel(_built(checks, pipeline), DeviceCall(data, program, problem))
+
+
+def _leaders(log: Log, workload: str | None, target: Target | None, choice: Choice) -> list[Best]:
+    log.check_choice(workload, target, choice.get("key"))
+    if leaders := log.top(_LEADERS, workload, target, **choice):
+        return leaders
+    raise TunefarmError(
+        stress_failure(log.trials(workload, target))
+        or f"No trial in {log.path} succeeded. `tunefarm log failures` says why."
     )
-    arguments = tuple(map(_as_argument, exported.arguments))
-    return LoadedKernel(
-        data, program, Problem(key="", arguments=arguments, **targets.requirements_of(info.target))
+
+
+def _rebuilder(leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: bool) -> Rebuilder:
+    return Rebuilder(
+        leaders[0].workload, workload_file, trust, max(each.trial.result.timestamp for each in leaders)
     )
 
 
-def _winner(log: Log, workload: str | None, target: Target | None) -> Best:
-    log.check_choice(workload, target)
-    if (best := log.best(workload, target)) is None:
-        raise TunefarmError(f"No trial in {log.path} succeeded. `tunefarm log failures` says why.")
-    return best
+@contextlib.contextmanager
+def _pipeline(cross_compiler: str | None) -> Iterator[Pipeline]:
+    with (
+        LocalBuilder(_PATIENCE_SECONDS, 1, cross_compiler=cross_compiler) as builder,
+        Pipeline("export", None, builder, run_timeout=_PATIENCE_SECONDS) as pipeline,
+    ):
+        yield pipeline
 
 
-def _require_runnable_here(best: Best, features: tuple[str, ...]) -> None:
-    built_for = targets.machine_of(best.workload.target)
-    needs = Problem(key="", arguments=(), machine=built_for, cpu_features=features)
-    here = machine.architecture(platform.machine())
-    if description.mismatch(needs, platform.node(), here, machine.cpu_features()):
+def _require_runnable_here(info: WorkloadInfo, features: Sequence[str]) -> None:
+    built_for = targets.requirements_of(info.target)["machine"]
+    needs = Problem(key="", arguments=(), machine=built_for, cpu_features=tuple(features))
+    if mismatch(needs, platform.node(), cpu.this_machine(), cpu.here()):
+        lacking = sorted(set(features).difference(cpu.here()))
         raise InputError(
-            f"{label(best.workload)!r} was tuned for {' with '.join([built_for, *features[-1:]])}, which "
+            f"{label(info)!r} was tuned for {' with '.join([built_for, *lacking[:1]])}, which "
             "this machine cannot run. Choose another target of the log's, or export it for its own machine."
         )
 
 
-def _built(
-    best: Best, name: str | None, rebuilder: Rebuilder, cross_compiler: str | None
-) -> tuple[bytes, Export]:
-    """The library to be called `name`, or with no name, the artifact as a device loads it."""
-    info = best.workload
-    no_linker = InputError(
-        f"No linker for {targets.machine_of(info.target)} was found. Name one with --cross-compiler."
+def _library_order(name: str, winner: Vetted, rebuilder: Rebuilder) -> LibraryOrder:
+    info, order = rebuilder.info, rebuilder.order(winner.best.trial, as_timed=False)
+    arguments, features = recorded_arguments(info), info.kernel.get("cpu_features", ())
+    if tir := winner.build.recipe.get("interface"):
+        features = tir.cpu_features
+        arguments = tuple(
+            Argument(
+                role="inout" if tir.outputs is None or index in tir.outputs else "input",
+                dtype=dtype,
+                shape=shape,
+            )
+            for index, (dtype, shape) in enumerate(tir.signature)
+        )
+    elif rebuilder.task:
+        arguments, features = rebuilder.task.problem.arguments, rebuilder.task.problem.cpu_features
+    takes_any_address = info.kind == "c" and winner.checked and ALIGNMENT_CAVEAT not in winner.caveats
+    device_type = "cuda" if info.target["kind"] == "cuda" else "cpu"
+    launch = entry.Launch(
+        machine=targets.machine_of(info.target),
+        levels=(features,),
+        alignment=1 if takes_any_address or device_type != "cpu" else ALIGNMENT,
+        threads=int(info.target.get("num-cores", 1)),
+        device_type=device_type,
     )
-    with LocalBuilder(BUILD_SECONDS, 1, cross_compiler=cross_compiler) as builder:
-        build = builder.submit(rebuilder.order(best.trial, as_timed=False)).result()
-        if build.filename is None:
-            raise TunefarmError(f"The winner no longer builds: {build.error_msg}\n{build.output}".strip())
-        if not build.filename.endswith((".so", f".{FORMAT}")):
-            raise no_linker
-        data = Path(build.filename).read_bytes()
-        verdict = verdict_on(best, build, rebuilder)
-    recipe = build.recipe | {
+    interface = Interface(parameters=tuple(map(Parameter.of, arguments)))
+    return LibraryOrder(name, interface, launch, info.target, [("1", order)], order.preload, arguments)
+
+
+def _built(order: LibraryOrder, pipeline: Pipeline) -> Path:
+    if (build := pipeline.builder.submit(order).result()).filename is None:
+        raise TunefarmError(f"The winner's library does not build: {build.error_msg}\n{build.output}".strip())
+    return Path(build.filename)
+
+
+def _description(winner: Vetted, order: LibraryOrder, name: str, data: bytes) -> Export:
+    best, info, artifact = winner.best, winner.best.workload, Path(winner.build.filename or "")
+    recipe = winner.build.recipe | {
         key: best.trial.recipe[key] for key in ("name", "code") if key in best.trial.recipe
     }
-    if interface := recipe.pop("interface", None):
-        features = interface.cpu_features
-        parameters = [
-            Parameter(
-                dtype=dtype, shape=shape, written=interface.outputs is None or index in interface.outputs
-            )
-            for index, (dtype, shape) in enumerate(interface.signature)
-        ]
-    else:
-        features = rebuilder.task.problem.cpu_features
-        parameters = [
-            Parameter(
-                dtype=each.dtype,
-                shape=None if each.role == "scalar" else each.shape,
-                written=each.role not in ("input", "scalar"),
-            )
-            for each in rebuilder.task.problem.arguments
-        ]
-    if build.filename.endswith(FORMAT):
-        program = OpenCLProgram.read(data)
-        recipe |= msgspec.to_builtins(program)
-        if name:
-            if (compiler := Toolchain(cross_compiler=cross_compiler).compiler(info.target)) is None:
-                raise no_linker
-            data = library_of(program, list(map(_as_argument, parameters)), compiler)
-    return data, Export(
-        library=name or "",
+    tir = recipe.pop("interface", None)
+    if artifact.suffix == f".{FORMAT}":
+        recipe |= msgspec.to_builtins(OpenCLProgram.read(artifact.read_bytes()))
+    return Export(
+        library=name,
         sha256=hashlib.sha256(data).hexdigest(),
-        arguments=parameters,
+        arguments=list(order.interface.parameters),
         workload=info.name,
         key=info.key,
         kind=info.kind,
         sizes=info.sizes,
         target=info.target,
-        cpu_features=features,
+        cpu_features=tuple(order.launch.levels[0]),
         id=best.trial.id,
         config=best.trial.config,
         seconds=best.seconds,
         interval=best.interval,
         confirmed=best.confirmed,
-        checked=verdict.checked,
-        caveats=verdict.caveats,
-        repacks_weights=bool(interface and interface.layouts),
+        checked=winner.checked,
+        caveats=winner.caveats,
+        repacks_weights=bool(tir and tir.layouts),
         recipe=recipe,
         tvm=machine.package_version("apache-tvm"),
     )

@@ -60,15 +60,20 @@ def choose(
 
 
 def remeasure(
-    records: list[Best], builder: Builder, runner: Runner, workload_file: WorkloadLike | None = None
+    records: list[Best],
+    builder: Builder,
+    runner: Runner,
+    workload_file: WorkloadLike | None = None,
+    trust: bool = False,
 ) -> Comparison:
     """Builds one workload's `records`, checks their answers, and times them in paired rounds."""
     info = records[0].workload
     if runner.timing.cold != info.cold:
         raise InputError(f"{label(info)!r} needs a runner with enable_cpu_cache_flush={info.cold}.")
-    rebuilder = Rebuilder(info, workload_file)
+    rebuilder = Rebuilder(info, workload_file, trust, max(each.trial.result.timestamp for each in records))
     timing = msgspec.structs.replace(runner.timing, cutoff=NEVER_CUT_OFF)
-    with Pipeline("remeasure", None, builder, runner) as pipeline:
+    with Pipeline("remeasure", None, builder, runner, trust=True) as pipeline:
+        rebuilder.answer_on(pipeline)
         session = Session.on(pipeline, info)
         futures = [session.measuring.submit(Logged(rebuilder, best.trial), timing=timing) for best in records]
         trials = [future.result() for future in futures]

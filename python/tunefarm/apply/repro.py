@@ -1,34 +1,40 @@
 """One record built and run again in the foreground, with nothing cached and nothing hidden."""
 
+import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.builder import worker
-from tunefarm.builder.cache import ArtifactCache
+from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS
 from tunefarm.builder.local import unfinished_build
+from tunefarm.builder.worker import ArtifactCache
 from tunefarm.checking.arguments import Blobs
 from tunefarm.device.supervisor import Supervisor
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, WorkloadLike
-from tunefarm.kernels.toolchain import CompileError, Toolchain
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
 from tunefarm.pool import Scratch, TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
-from tunefarm.protocol.requests import Reply, Work
+from tunefarm.protocol.requests import Description, Reply, Work
 from tunefarm.records import naming
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.runner.base import Runner
+from tunefarm.session.examiner import Examiner
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.support.options import WORKLOAD_FILE, BuildTimeout, RunTimeout, Trust
 from tunefarm.support.text import printable
+from tunefarm.support.tools import CompileError
+from tunefarm.timing.subject import Timing
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -46,7 +52,7 @@ def find_record(
     found: dict[str, Record] = {}
     for number, line in log.numbered_lines():
         if isinstance(line, WorkloadInfo):
-            infos.setdefault(line.key, line)
+            infos[line.key] = line
         elif isinstance(line, Trial):
             record = Record(number, line, infos.get(line.workload) or naming.unknown_workload(line.workload))
             if which == str(number) or not (which or line.result.ok):
@@ -72,22 +78,27 @@ def find_record(
 def reproduce(
     record: Record,
     *,
-    workload_file: WorkloadLike | None = None,
-    build_timeout: float = 30.0,
-    run_timeout: float = 10.0,
+    workload_file: Annotated[WorkloadLike | None, WORKLOAD_FILE] = None,
+    trust: Trust = False,
+    build_timeout: BuildTimeout = None,
+    run_timeout: RunTimeout = None,
 ) -> MeasureResult:
     """The compiler's and the kernel's output go to standard error. It forks, so the caller has no threads."""
     require_positive(build_timeout=build_timeout, run_timeout=run_timeout)
-    rebuilder = Rebuilder(record.info, workload_file)
+    rebuilder = Rebuilder(record.info, workload_file, trust, record.trial.result.timestamp)
     with Scratch() as scratch:
         order = _VerboseOrder(rebuilder.order(record.trial))
         with Worker(preload=order.preload, env=WORKER_ENVIRONMENT, stdout=2, stderr=2) as compiler:
-            build = _build(compiler, order, scratch.path, build_timeout)
+            build = _build(compiler, order, scratch.path, build_timeout or DEFAULT_TIMEOUT_SECONDS)
             if build.error_no:
                 return MeasureResult.of_failed_build(build)
             job = rebuilder.job(record.trial, build)
-    with _ForegroundRunner(timeout=run_timeout, enable_cpu_cache_flush=record.info.cold) as runner:
-        return next(runner.measure([job]))[1]
+    with _ForegroundRunner(
+        timeout=run_timeout or Timing().timeout, enable_cpu_cache_flush=record.info.cold
+    ) as runner:
+        result = runner.measure(job)
+        with contextlib.closing(Examiner(runner)) as examiner:
+            return examiner.check(job).applied_to(result) if result.ok else result
 
 
 def _build(compiler: Worker, order: worker.Order, folder: Path, timeout: float) -> BuildResult:
@@ -112,7 +123,7 @@ class _VerboseOrder:
             plan = self.order.plan(toolchain)
         steps = plan.recipe.get("schedule") or [" ".join(plan.recipe.get("flags", ()))]
         print(printable("\n".join(steps)), file=sys.stderr, flush=True)
-        return Plan(plan.key, _errors_shown()(plan.make), plan.recipe)
+        return replace(plan, make=_errors_shown()(plan.make))
 
 
 @contextmanager
@@ -140,5 +151,8 @@ class _ForegroundRunner(Runner):
     def close(self) -> None:
         self._supervisor.close()
 
-    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
+    def device(self, device_type: str) -> Description:
+        return self._supervisor.describe(device_type)
+
+    def deliver(self, request: Work, blobs: Blobs, devices_lost: int = 0) -> Reply:
         return self._device.ask(request, blobs)

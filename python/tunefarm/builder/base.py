@@ -6,8 +6,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from tunefarm.builder.cache import DEFAULT_MAX_BYTES, ArtifactCache
-from tunefarm.builder.worker import Order
+from tunefarm.builder.worker import DEFAULT_MAX_BYTES, ArtifactCache, Order
 from tunefarm.kernels.task import MeasureInput
 from tunefarm.kernels.toolchain import BuildFunc, Toolchain
 from tunefarm.records.results import BuildResult
@@ -15,7 +14,6 @@ from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, require_positive
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
-_BUILDS_BETWEEN_TRIMS = 512
 
 
 class Builder(Closable):
@@ -38,7 +36,6 @@ class Builder(Closable):
         self.toolchain = Toolchain(build_func, cross_compiler)
         self._cache = ArtifactCache.at(cache_dir, cache_bytes)
         self._cache_hold: int | None = None
-        self._builds_since_trim = 0
 
     def build(self, inputs: Sequence[MeasureInput], verbose: int = 0) -> list[BuildResult]:
         """One result per input, in order. Raises only for a broken set-up, such as a missing compiler."""
@@ -54,21 +51,12 @@ class Builder(Closable):
                 future.cancel()
         return results
 
-    def submit(self, order: Order, worthwhile_seconds: float | None = None) -> "Future[BuildResult]":
-        """Starts one build. One that outlasts `worthwhile_seconds` is given up before the timeout."""
-        if self._cache_hold is None:
-            self._cache_hold = self._cache.join()
-        self._builds_since_trim += 1
-        if self._builds_since_trim >= _BUILDS_BETWEEN_TRIMS:
-            self._builds_since_trim = 0
-            self._cache.trim()
-        return self._submit(order, worthwhile_seconds)
+    @abstractmethod
+    def submit(self, order: Order, give_up_seconds: float | None = None) -> "Future[BuildResult]":
+        """Starts one build. One that outlasts `give_up_seconds` is given up before the timeout."""
 
     def close(self) -> None:
         """Ends its processes and any build under way. It may be repeated."""
         hold, self._cache_hold = self._cache_hold, None
         if hold is not None:
             self._cache.leave(hold)
-
-    @abstractmethod
-    def _submit(self, order: Order, worthwhile_seconds: float | None) -> "Future[BuildResult]": ...

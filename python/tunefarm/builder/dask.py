@@ -14,14 +14,12 @@ import msgspec
 
 from tunefarm._version import __version__
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
-from tunefarm.builder.cache import DEFAULT_MAX_BYTES
 from tunefarm.builder.dask_worker import BuildSettings, software_here
-from tunefarm.builder.worker import Order
+from tunefarm.builder.worker import DEFAULT_MAX_BYTES, Order
 from tunefarm.kernels.toolchain import BuildFunc
-from tunefarm.pool import Scratch
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
-from tunefarm.support import machine
+from tunefarm.support import cpu
 from tunefarm.support.errors import InputError, SetupError, TunefarmError, require_positive
 
 CONNECT_SECONDS = 10.0
@@ -53,9 +51,7 @@ class DaskBuilder(Builder):
         self._address = str(self._client.scheduler.address)
         self.n_parallel = n_parallel or max(sum(self._client.nthreads().values()), 1)
         self._worker_wait = worker_wait
-        self._settings = BuildSettings(
-            uuid.uuid4().hex, timeout, self.toolchain, software_here(), machine.cpu_features()
-        )
+        self._settings = BuildSettings(uuid.uuid4().hex, timeout, self.toolchain, software_here(), cpu.here())
         self._pending: dict[Future[BuildResult], Any] = {}
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="tunefarm-dask", daemon=True)
@@ -80,11 +76,12 @@ class DaskBuilder(Builder):
             self._watcher.join(CONNECT_SECONDS)
         super().close()
 
-    def _submit(self, order: Order, worthwhile_seconds: float | None) -> "Future[BuildResult]":
+    def submit(self, order: Order, give_up_seconds: float | None = None) -> "Future[BuildResult]":
         if self._closed.is_set():
             raise TunefarmError("The DaskBuilder has been closed. Make a new one.")
+        self._cache_hold = self._cache_hold or self._cache.join()
         # As bytes, so that Dask does not look inside, and the scheduler needs none of our types.
-        message = cloudpickle.dumps((self._settings, order, worthwhile_seconds))
+        message = cloudpickle.dumps((self._settings, order, give_up_seconds))
         try:
             task = self._client.submit(_by_value("build_here"), message, key=f"tunefarm-{uuid.uuid4().hex}")
         except Exception as error:
@@ -133,12 +130,9 @@ class DaskBuilder(Builder):
         built: BuildResult = result
         if built.filename is None:
             return built
-        name = Path(Path(built.filename).name)
-        if (kept := self._cache.find(name.stem)) is None:
-            with Scratch() as scratch:
-                (scratch.path / name).write_bytes(artifact)
-                kept = self._cache.add(name.stem, scratch.path / name)
-        return msgspec.structs.replace(built, filename=str(kept))
+        return msgspec.structs.replace(
+            built, filename=str(self._cache.keep(artifact, Path(built.filename).suffix))
+        )
 
     def _watch(self) -> None:
         """Dask would wait for ever for a worker."""

@@ -10,7 +10,7 @@ import cloudpickle
 from tunefarm._version import __version__
 from tunefarm.builder.local import LocalBuilder
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.support import machine
+from tunefarm.support import cpu, machine
 from tunefarm.support.errors import SetupError
 
 IDLE_POOL_SECONDS = 120.0  # A client that was killed never asks for its pools to be closed.
@@ -44,7 +44,7 @@ def software_here() -> str:
 def build_here(message: bytes) -> bytes:
     from distributed import get_worker
 
-    settings, order, worthwhile_seconds = cloudpickle.loads(message)
+    settings, order, give_up_seconds = cloudpickle.loads(message)
     if settings.software != software_here():
         raise SetupError(
             f"The Dask worker on {platform.node()} has {software_here()}, and the tuner has "
@@ -62,7 +62,7 @@ def build_here(message: bytes) -> bytes:
         if pool.expiry is not None:
             pool.expiry.cancel()
     try:
-        result = pool.builder.submit(order, worthwhile_seconds).result()
+        result = pool.builder.submit(order, give_up_seconds).result()
         artifact = Path(result.filename).read_bytes() if result.filename else b""
     finally:
         with _pools_lock:
@@ -72,7 +72,7 @@ def build_here(message: bytes) -> bytes:
                 pool.expiry.daemon = True
                 pool.expiry.start()
     cpus = [flag for flag in result.recipe.get("flags", ()) if flag.startswith(("-march=", "-mcpu="))]
-    if cpus and cpus[-1].endswith("=native") and settings.cpu_features != machine.cpu_features():
+    if cpus and cpus[-1].endswith("=native") and settings.cpu_features != cpu.here():
         raise SetupError(
             f"The kernel is built with {cpus[-1]}, but the Dask worker on {platform.node()} has another CPU "
             "than the tuner. Name the CPU in the target, such as --target 'c -mcpu=haswell'."

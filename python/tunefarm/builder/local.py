@@ -1,23 +1,113 @@
-"""Building on this machine."""
+"""Building in this machine's workers. While any is at work, its cores are closed to timing."""
 
+import contextlib
+import math
 import os
-from collections.abc import Sequence
-from concurrent.futures import Future
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
 
 import msgspec
 import psutil
 
 from tunefarm.builder import worker
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
-from tunefarm.builder.blame import BuildJudge
-from tunefarm.builder.cache import DEFAULT_MAX_BYTES
-from tunefarm.builder.control import build_control
-from tunefarm.builder.pool import BuildPool
+from tunefarm.builder.blame import Build, BuildJudge, build_control, settle
+from tunefarm.builder.worker import DEFAULT_MAX_BYTES
+from tunefarm.device.cores import CoreLease, split_cores
+from tunefarm.kernels.spec import WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import BuildFunc
-from tunefarm.pool import TaskFuture, TaskTimeout, WorkerDied
+from tunefarm.pool import PopenPoolExecutor, TaskFuture, TaskTimeout, WorkerDied
 from tunefarm.records.results import BuildResult
 from tunefarm.records.status import Cause, MeasureErrorNo
 from tunefarm.support.errors import TunefarmError, require_positive
+
+T = TypeVar("T")
+# LLVM and TVM's caches grow with every build; a fresh fork costs about ten milliseconds.
+WORKER_USES = 400
+WORKER_RESIDENT_BYTES = 1 << 30
+
+
+class BuildPool:
+    def __init__(self, size: int | None = None, cores: Sequence[int] | None = None) -> None:
+        self.cores = list(cores or split_cores(1)[0])
+        self.size = size or len(self.cores)
+        self._pools: dict[tuple[str, ...], PopenPoolExecutor] = {}
+        self._lock = threading.RLock()
+        self._busy = 0
+        self._lease = contextlib.ExitStack()
+        self._pauses: deque[tuple[float, float]] = deque(maxlen=256)
+        self._paused_at: float | None = None
+
+    def pool(self, preload: tuple[str, ...]) -> PopenPoolExecutor:
+        """The pool for tasks that need `preload`. Asking for it begins its start-up."""
+        with self._lock:
+            if preload not in self._pools:
+                self._pools[preload] = PopenPoolExecutor(
+                    self.size,
+                    maximum_process_uses=WORKER_USES,
+                    preload=preload,
+                    env=WORKER_ENVIRONMENT,
+                    cores=self.cores,
+                    recycle_above_bytes=WORKER_RESIDENT_BYTES,
+                )
+                self._pools[preload].start()
+            return self._pools[preload]
+
+    def submit(
+        self,
+        preload: tuple[str, ...],
+        function: Callable[..., T],
+        arguments: tuple[Any, ...],
+        timeout: float,
+        memory_limit_bytes: int | None = None,
+    ) -> "TaskFuture[T]":
+        with self._lock:
+            if not (self._busy or self._paused_at):
+                self._lease.enter_context(CoreLease(self.cores, shared=True))
+            self._busy += 1
+        try:
+            future = self.pool(preload).start_task(function, arguments, {}, timeout, memory_limit_bytes)
+        except BaseException:
+            self._finished(None)
+            raise
+        future.add_done_callback(self._finished)
+        return future
+
+    def pause(self, paused: bool) -> None:
+        """Frees the cores for timing, however long the builds under way may take, or takes them back."""
+        with self._lock:
+            if paused == (self._paused_at is not None):
+                return
+            if self._paused_at is not None:
+                self._pauses.append((self._paused_at, time.monotonic()))
+            self._paused_at = time.monotonic() if paused else None
+            self._lease.close()
+            if self._busy and not paused:
+                self._lease.enter_context(CoreLease(self.cores, shared=True))
+            for pool in self._pools.values():
+                pool.pause(paused)
+
+    def paused_within(self, seconds: float) -> float:
+        """How many of the last `seconds` went on pauses."""
+        since = time.monotonic() - seconds
+        return sum(max(ended - max(began, since), 0) for began, ended in list(self._pauses))
+
+    def close(self) -> None:
+        with self._lock:
+            pools, self._pools = list(self._pools.values()), {}
+        for pool in pools:
+            pool.kill()
+            pool.shutdown(cancel_futures=True)
+
+    def _finished(self, _: object) -> None:
+        with self._lock:
+            self._busy -= 1
+            if not self._busy:
+                self._lease.close()
 
 
 class LocalBuilder(Builder):
@@ -40,50 +130,77 @@ class LocalBuilder(Builder):
         self.build_pool = BuildPool(n_parallel, cores)
         self.n_parallel = self.build_pool.size
         self._memory_limit_bytes = memory_limit_bytes or psutil.virtual_memory().total // 2
-        self._judge = BuildJudge(self._attempt, self._control)
+        self._judge = BuildJudge(self._attempt, self.control)
+        self._known_good: dict[tuple[str, ...], tuple[float, worker.Order]] = {}  # The quickest, by preload.
+        self._open: set[Build] = set()
+
+    def submit(self, order: worker.Order, give_up_seconds: float | None = None) -> "Future[BuildResult]":
+        if self._cache_hold is None:
+            self._cache_hold = self._cache.join()
+        self._open.add(build := Build(order, min(self.timeout, give_up_seconds or math.inf), self._judge))
+        build.future.add_done_callback(lambda _: self._forget(build))
+        self._attempt(build)
+        return build.future
+
+    def control(self, preload: tuple[str, ...]) -> "Future[str | None]":
+        """Builds what is known to be good. The value is what went wrong, if anything."""
+        known = self._known_good.get(preload)
+        arguments = (known and known[1], self.toolchain, self._cache)
+        return self.build_pool.submit(
+            preload, build_control, arguments, max(self.timeout, DEFAULT_TIMEOUT_SECONDS)
+        )
 
     def close(self) -> None:
-        judge, self._judge = self._judge, BuildJudge(self._attempt, self._control)
+        judge, self._judge = self._judge, BuildJudge(self._attempt, self.control)
         judge.close()
+        for build in list(self._open):
+            settle(build, TunefarmError("The builder was closed during the build."))
         self.build_pool.close()
         super().close()
 
-    def _submit(self, order: worker.Order, worthwhile_seconds: float | None) -> "Future[BuildResult]":
-        return self._judge.submit(order, worthwhile_seconds)
+    def _forget(self, build: Build) -> None:
+        self._open.discard(build)
+        if build.future.cancelled():
+            build.future.set_running_or_notify_cancel()  # Wakes concurrent.futures.wait.
 
-    def _control(self, preload: tuple[str, ...], known_good: worker.Order | None) -> "Future[str | None]":
-        arguments = (known_good, self.toolchain, self._cache)
-        limit = max(self.timeout, DEFAULT_TIMEOUT_SECONDS)
-        return self.build_pool.submit(preload, build_control, arguments, limit)
+    def _attempt(self, build: Build) -> None:
+        with build.judge.lock:
+            if build.judge.closed.is_set() or build.future.done():
+                return
+            build.period, build.attempts = build.judge.period, build.attempts + 1
+            arguments = (build.order, self.toolchain, self._cache)
+            task = self.build_pool.submit(
+                build.order.preload, worker.build, arguments, build.limit_seconds, self._memory_limit_bytes
+            )
+        build.future.add_done_callback(lambda done: done.cancelled() and task.cancel())
+        task.add_done_callback(lambda _: self._ended(build, task))
 
-    def _attempt(self, order: worker.Order, worthwhile_seconds: float | None) -> "Future[BuildResult]":
-        limit = min(self.timeout, worthwhile_seconds or self.timeout)
-        arguments = (order, self.toolchain, self._cache)
-        task = self.build_pool.submit(order.preload, worker.build, arguments, limit, self._memory_limit_bytes)
-        built: Future[BuildResult] = Future()
-
-        def finish(_: object) -> None:
-            if task.cancelled():
-                built.cancel()
-            if built.set_running_or_notify_cancel():
-                try:
-                    built.set_result(self._result_of(task, limit))
-                except TunefarmError as error:
-                    built.set_exception(error)
-
-        built.add_done_callback(lambda _: built.cancelled() and task.cancel())
-        task.add_done_callback(finish)
-        return built
-
-    def _result_of(self, task: "TaskFuture[BuildResult]", limit: float) -> BuildResult:
-        try:
-            build = task.result()
-            own_seconds = build.time_cost - self.build_pool.paused_within(build.time_cost)
-            return msgspec.structs.replace(build, time_cost=own_seconds)
-        except TunefarmError:
-            raise
-        except BaseException as error:
-            return unfinished_build(error, task.output, task.seconds, limit, given_up=limit < self.timeout)
+    def _ended(self, build: Build, task: "TaskFuture[BuildResult]") -> None:
+        if task.cancelled():
+            build.future.cancel()
+        elif isinstance(error := task.exception(), TunefarmError):
+            build.judge.judge(build, error)
+        elif error:
+            limit = build.limit_seconds
+            build.judge.judge(
+                build, unfinished_build(error, task.output, task.seconds, limit, limit < self.timeout)
+            )
+        else:
+            result = task.result()
+            result = msgspec.structs.replace(
+                result, time_cost=result.time_cost - self.build_pool.paused_within(result.time_cost)
+            )
+            if result.error_no:
+                return build.judge.judge(build, result)
+            seconds, known = (
+                math.inf if result.cached else result.time_cost,
+                self._known_good.get(build.order.preload),
+            )
+            if known is None or seconds < known[0]:
+                self._known_good[build.order.preload] = (seconds, build.order)
+            with contextlib.suppress(InvalidStateError):  # Cancelled or closed meanwhile.
+                build.future.set_result(result)
+        return None
 
 
 def unfinished_build(

@@ -1,5 +1,6 @@
 """Comparing what a kernel wrote with what it should have written."""
 
+import ast
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +18,14 @@ Array = NDArray[Any]
 _MANY_ELEMENTS = 64
 
 
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """A struct is spelt as in a .npy file, which keeps its offsets and padding."""
+    return repr(np.lib.format.dtype_to_descr(dtype)) if dtype.names else dtype.name
+
+
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith("["):
+        return np.lib.format.descr_to_dtype(ast.literal_eval(name))
     try:
         return np.dtype(name)
     except TypeError:
@@ -116,7 +124,7 @@ class Answer:
 def check_output(index: int, got: Array, answer: Answer, inputs: Iterable[tuple[int, Array]] = ()) -> None:
     """Raises CandidateFailure with the first element that is out of tolerance, and `inputs` at its index."""
     argument, expected = answer.argument, answer.expected
-    subject = "The returned value" if argument.role == "returned" else f"Argument {index}"
+    subject = "The returned value" if argument.role == "returned" else _named(index, argument)
     good, share = answer.compare(got)
     if good.all():
         if share > argument.typical_share:
@@ -139,26 +147,34 @@ def check_output(index: int, got: Array, answer: Answer, inputs: Iterable[tuple[
     elif got[where] != got[where]:
         cause, remark = Cause.NOT_A_NUMBER, "not a number"
     held = [f"argument {number} held {each[where]!s}" for number, each in inputs if each.shape == got.shape]
+    values = f": got {got[where]!s}, expected {expected[where]!s}"
+    if argument.private:
+        values, held = "", []
     raise wrong_answer(
         cause,
-        f"{subject} is wrong at {list(where)}: got {got[where]!s}, expected {expected[where]!s} ({remark}). "
+        f"{subject} is wrong at {list(where)}{values} ({remark}). "
         f"{good.size - np.count_nonzero(good)} of {good.size} elements differ."
         + f" At that index, {' and '.join(held[:4])}."
         * bool(held),
     )
 
 
-def check_input(index: int, got: Array, initial: Array) -> None:
+def check_input(index: int, argument: Argument, got: Array, initial: Array) -> None:
     """Raises CandidateFailure if an input has changed by so much as a bit."""
     word = f"u{min(got.itemsize, 8)}"
-    changed = got.reshape(-1).view(word) != initial.reshape(-1).view(word)
+    changed = np.ascontiguousarray(got).reshape(-1).view(word) != initial.reshape(-1).view(word)
     if changed.any():
         where = _first(changed.reshape(*got.shape, -1).any(axis=-1))
+        values = "" if argument.private else f" from {initial[where]!s} to {got[where]!s}"
         raise wrong_answer(
             Cause.ALTERED_INPUT,
-            f"Argument {index} is an input, but changed at {list(where)} from {initial[where]!s} to "
-            f"{got[where]!s}. If the kernel is meant to write it, list it in outputs=.",
+            f"{_named(index, argument)} is an input, but changed at {list(where)}{values}. "
+            "If the kernel is meant to write it, list it in outputs=.",
         )
+
+
+def _named(index: int, argument: Argument) -> str:
+    return f"Field {'.'.join(argument.path)} of argument {index}" if argument.path else f"Argument {index}"
 
 
 def _first(mask: NDArray[np.bool_]) -> tuple[int, ...]:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tunefarm.checking.arguments import Argument, InputSet
+from tunefarm.checking.layout import Layout, as_arguments, flattened
 from tunefarm.checking.precision import is_float, widened
-from tunefarm.checking.problem import INPUT_SEED, Checking, Describer, as_arguments
+from tunefarm.checking.problem import INPUT_SEED, Checking, Describer, in_flat_terms
 from tunefarm.checking.reference import Answers, Reference
 from tunefarm.checking.small_elements import has_many_small
-from tunefarm.checking.stress import NEAR_COPIES, STRESSES, Stress
+from tunefarm.checking.stress import NEAR_COPIES, STRESSES, Stress, is_as_finite
+from tunefarm.checking.sweeps import DOWN, INTEGERS, OFFSET, UP, Stop, Sweeper
 
 Draw = Callable[[np.random.Generator], Sequence[Any]]
 Made = tuple[InputSet, dict[str, bytes]]
@@ -19,14 +22,21 @@ Made = tuple[InputSet, dict[str, bytes]]
 EXACT = "the same inputs, against their answer in double precision"
 SMALL = "the answer's smallest elements, each held to its own size"
 # In the order in which they are made. A number is a further draw.
-PLAN: tuple[int | str | Stress, ...] = (
+PLAN: tuple[int | str | Stress | Stop, ...] = (
     1,
     EXACT,
     *STRESSES[:3],
+    Stop(OFFSET),
+    Stop(INTEGERS),
     2,
     *STRESSES[3:],
+    Stop(UP),
+    Stop(DOWN),
     *NEAR_COPIES,
     SMALL,
+    Stop(UP, 1 / 3),
+    Stop(DOWN, 1 / 4),
+    Stop(INTEGERS, 1 / 2),
     *range(3, 16),
 )
 _SET_SECONDS = 0.4  # Of the reference's time, beyond the two calls that every set needs.
@@ -40,38 +50,56 @@ class InputSets:
     """`arguments` describe the first draw, and every set has their roles and shapes."""
 
     def __init__(self, draw: Draw, checking: Checking, arguments: Sequence[Argument]) -> None:
+        given = as_arguments(draw(np.random.default_rng(INPUT_SEED)), draw)
+        self._draw, self._layout = draw, Layout(given)
+        written = sum(each.role in ("output", "inout") for each in arguments)
+        checking, flat = in_flat_terms(checking, self._layout, given, written), flattened(arguments)
         assert checking.reference is not None
-        self._draw, self._arguments = draw, arguments
-        self._checking = replace(checking, reduction_length=max(each.terms for each in arguments))
-        self._roles = {index: each.role for index, each in enumerate(arguments)}
-        written = [index for index, role in self._roles.items() if role in ("output", "inout")]
-        given = checking.outputs if checking.outputs is not None else checking.inplace
-        self._first = self._drawn(0)
-        order = [index % len(self._first) for index in given or written]
-        self._reference = Reference(checking.reference, order if written else None)
+        self._checking = replace(checking, reduction_length=max(each.terms for each in flat))
+        self._roles = {index: each.role for index, each in enumerate(flat)}
+        self._first, self._outline = self._layout.flat(given), list(map(_outline, given))
+        self._reference = Reference(checking.reference, checking.outputs)
         self._answers = self._reference.answers(self._first)
+        self._changeable = [
+            index
+            for index in range(len(self._first))
+            if self._roles[index] in ("input", "inout") and index not in checking.structural
+        ]
+        self._sweeper = Sweeper(self._reference, self._first, self._changeable, self._answers)
 
     def make(self, position: int) -> Made | None:
         """The set at this place in PLAN, or None if it does not apply."""
         step = PLAN[position]
         with np.errstate(all="ignore"):
             if isinstance(step, Stress):
-                return self._stressed(step, np.random.default_rng(position))
-            if isinstance(step, int):
-                return self._another_draw(step)
-            return self._exact() if step == EXACT else self._small_elements()
+                made = self._stressed(step, np.random.default_rng(position))
+            elif isinstance(step, Stop):
+                made = self._swept(step)
+            elif isinstance(step, int):
+                made = self._another_draw(step)
+            else:
+                made = self._exact() if step == EXACT else self._small_elements()
+        return made and (
+            msgspec.structs.replace(made[0], arguments=self._layout.gathered(made[0].arguments)),
+            made[1],
+        )
 
-    def _drawn(self, number: int) -> list[Any]:
-        return as_arguments(self._draw(np.random.default_rng(INPUT_SEED + number)), self._draw)
+    def _swept(self, stop: Stop) -> Made | None:
+        if (found := self._sweeper.at(stop)) is None:
+            return None
+        # Terms with a common offset round alike, so their errors add up and do not cancel.
+        slack = max(_STRESS_SLACK, (self._checking.reduction_length or 1) ** 0.5 / 4 * (stop.sweep is OFFSET))
+        return self._described(*found, slack, extreme=True)
 
     def _another_draw(self, number: int) -> Made | None:
         if number > 2 and sum(each.size for each in self._answers.values()) > _FEW_ELEMENTS:
             return None
         if number > 8 and sum(each.nbytes for each in self._first) > _CHEAP_BYTES:
             return None
-        values = self._drawn(number)
-        if list(map(_outline, values)) != list(map(_outline, self._first)):
+        given = as_arguments(self._draw(np.random.default_rng(INPUT_SEED + number)), self._draw)
+        if list(map(_outline, given)) != self._outline:
             return None
+        values = self._layout.flat(given)
         values = [new if isinstance(new, np.ndarray) else self._first[at] for at, new in enumerate(values)]
         if self._is_first(values) or not (answers := self._reference.attempt(values, self._answers)):
             return None
@@ -80,22 +108,17 @@ class InputSets:
         )
 
     def _stressed(self, stress: Stress, rng: np.random.Generator) -> Made | None:
-        places = [
-            index
-            for index, value in enumerate(self._first)
-            if self._roles[index] in ("input", "inout") and index not in self._checking.structural
-            if stress.takes(value)
-        ]
+        places = [index for index in self._changeable if stress.takes(self._first[index])]
         if stress.only is not None:
             places = [places[stress.only]] if len(places) > (stress.only == 0) else []
         for attempt in range(len(stress.floats) if places else 0):
             values = list(self._first)
             for index in places:
                 values[index] = stress.applied(values[index], attempt, rng)
-            if self._is_first(values) or not all(_as_finite(values[at], self._first[at]) for at in places):
+            if self._is_first(values) or not all(is_as_finite(values[at], self._first[at]) for at in places):
                 continue
             answers = self._reference.attempt(values, self._answers)
-            if answers and all(_as_finite(answers[index], each) for index, each in self._answers.items()):
+            if answers and all(is_as_finite(answers[index], each) for index, each in self._answers.items()):
                 terms = self._checking.reduction_length or 1
                 slack = max(_STRESS_SLACK, terms**0.5 / 4 if stress.correlated else 0)
                 return self._described(stress.name, values, answers, slack, near=stress.only is not None)
@@ -126,17 +149,23 @@ class InputSets:
         return InputSet(name=SMALL, arguments=arguments, stress=True), describer.blobs
 
     def _described(
-        self, name: str, values: list[Any], answers: Answers, slack: float = 1.0, near: bool = False
+        self,
+        name: str,
+        values: list[Any],
+        answers: Answers,
+        slack: float = 1.0,
+        near: bool = False,
+        extreme: bool = False,
     ) -> Made:
         describer = Describer(values, self._roles, self._checking)
-        arguments = describer.with_answers(self._reference, answers, _SET_SECONDS, slack)
+        arguments = describer.with_answers(self._reference, answers, _SET_SECONDS, slack, extreme)
         return InputSet(name=name, arguments=arguments, stress=slack > 1, near_copy=near), describer.blobs
 
     def _is_first(self, values: list[Any]) -> bool:
         return all(
             new.tobytes() == old.tobytes()
             for index, (new, old) in enumerate(zip(values, self._first, strict=True))
-            if self._roles[index] != "output"
+            if self._roles[index] not in ("output", "free")
         )
 
 
@@ -144,7 +173,3 @@ def _outline(value: Any) -> object:
     """What a kernel was built for. A whole number may be a length, and the arrays may depend on it."""
     counts = not isinstance(value, np.ndarray) and not is_float(value)
     return value.dtype, value.shape, value.item() if counts else None
-
-
-def _as_finite(new: Any, old: Any) -> bool:
-    return not is_float(new) or bool((np.isfinite(new) | ~np.isfinite(old)).all())

@@ -57,3 +57,10 @@ def in_blocks(function: Callable[..., Array], *arrays: Array) -> Array:
 def sample(values: Array, most: int = 1 << 13) -> Array:
     """Enough of the elements for a median. The step is odd, so that it does not follow one column."""
     return values.reshape(-1)[:: values.size // most | 1]
+
+
+def root_mean_square(values: Array) -> float:
+    """Of the finite elements, with no overflow."""
+    sizes = np.abs(widened(values[np.isfinite(values)]))
+    largest = float(sizes.max(initial=0))
+    return largest and largest * float(np.sqrt(np.mean((sizes / largest) ** 2)))

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from tunefarm.checking import decoys, small_elements, tolerance
-from tunefarm.checking.arguments import Argument, Role, blob_name
+from tunefarm.checking.arguments import Argument, Role
 from tunefarm.checking.check import Answer, Array, allowance_dtype, poison_byte
+from tunefarm.checking.layout import Layout
 from tunefarm.checking.precision import is_float, sample, widened
 from tunefarm.checking.reference import Answers, Reference
 from tunefarm.checking.sensitivity import Experiments
 from tunefarm.checking.tolerance import Bounds
-from tunefarm.support.mistakes import mistake, place_of
+from tunefarm.records.lines import digest
+from tunefarm.support.mistakes import mistake
 
 INPUT_SEED = 0  # Fixed, so that a resumed run and every device see the same inputs.
 _EXPERIMENT_SECONDS = 1.0  # Of the reference's time as a workload loads, beyond one nudge.
@@ -36,64 +38,64 @@ class Checking:
     overwrites: bool = False  # The reference is known not to read its outputs.
     sums_narrowly: bool = False  # The reference is known to keep its totals in its output's 16-bit type.
     structural: Sequence[int] = ()  # Inputs that stress must leave alone: indices, divisors and their like.
+    scratch: Sequence[int] = ()  # Arrays that a kernel may leave in any state.
+    private: bool = False  # The inputs may be the user's own data.
 
     @property
     def is_given(self) -> bool:
         return self.rtol is not None or self.atol is not None
 
 
-def as_arguments(values: object, function: object) -> list[Any]:
-    """What an inputs function returned, as NumPy arrays and scalars."""
-    if not isinstance(values, list | tuple):
-        raise mistake(
-            place_of(function), f"inputs must return a list of arguments, not {type(values).__name__}."
-        )
-    arguments = []
-    for index, value in enumerate(values):
-        if (
-            not isinstance(value, np.ndarray | np.generic | int | float)
-            or np.asarray(value).dtype.kind in "OSUMm"
-            or np.asarray(value).dtype.names
-            or isinstance(value, np.complexfloating)
-        ):
-            raise mistake(
-                place_of(function),
-                f"Argument {index} is a {type(value).__name__}. "
-                "inputs must give NumPy arrays of numbers, or real numbers.",
-            )
-        if isinstance(value, np.ndarray):
-            native = value.dtype if value.dtype.isnative else value.dtype.newbyteorder()
-            arguments.append(np.array(value, native, order="C"))
-        else:
-            arguments.append(np.asarray(value)[()])
-    return arguments
-
-
 def describe_arguments(
-    values: list[Any], checking: Checking
+    given: Sequence[Any], checking: Checking
 ) -> tuple[tuple[Argument, ...], dict[str, bytes]]:
     """The arguments with their roles and expected contents, and the blobs that they name."""
-    tensors = [index for index, value in enumerate(values) if isinstance(value, np.ndarray)]
+    layout = Layout(given)
+    values, checking = layout.flat(given), in_flat_terms(checking, layout, given)
     known = checking.outputs is not None or checking.reference is not None
-    roles: dict[int, Role] = dict.fromkeys(range(len(values)), "scalar")
-    roles.update(dict.fromkeys(tensors, "input" if known else "free"))
-    outputs = _positions("outputs", checking.outputs, values, tensors)
-    inplace = _positions("inplace", checking.inplace, values, tensors)
+    roles: dict[int, Role] = {
+        index: "scalar" if not isinstance(value, np.ndarray) else "input" if known else "free"
+        for index, value in enumerate(values)
+    }
+    roles.update(dict.fromkeys(checking.scratch, "free"))
     if checking.reference is None:
         # With no reference to probe, an output may well be read first, so it is not poisoned.
-        roles.update(dict.fromkeys(outputs or (), "free"))
-        roles.update(dict.fromkeys(inplace or (), "inout"))
+        roles.update(dict.fromkeys(checking.outputs or (), "free"))
+        roles.update(dict.fromkeys(checking.inplace or (), "inout"))
         describer = Describer(values, roles, checking)
-        return describer.arguments({}), describer.blobs
-    reference = Reference(checking.reference, outputs if outputs is not None else inplace or None)
-    if reference.outputs is None and not checking.may_return:
-        reference.outputs = tensors[-len(reference.results(values)) :]
-    answers, updated = _answers_and_inplace(reference, values, inplace, checking.overwrites)
+        return layout.gathered(describer.arguments({})), describer.blobs
+
+    reference = Reference(checking.reference, checking.outputs)
+    answers, updated = _answers_and_inplace(reference, values, checking.inplace, checking.overwrites)
     for index in answers:
         roles[index] = "returned" if index >= len(values) else "inout" if index in updated else "output"
     describer = Describer(values, roles, checking)
     with np.errstate(all="ignore"):
-        return describer.with_answers(reference, answers, _EXPERIMENT_SECONDS), describer.blobs
+        arguments = describer.with_answers(reference, answers, _EXPERIMENT_SECONDS)
+    return layout.gathered(arguments), describer.blobs
+
+
+def in_flat_terms(checking: Checking, layout: Layout, given: Sequence[Any], answers: int = 0) -> Checking:
+    """`checking` for the layout's flat arrays, with its outputs worked out.
+
+    `answers` is how many arrays the reference gives, if that is known.
+    """
+    tensors = [position for position, value in enumerate(given) if isinstance(value, np.ndarray)]
+    outputs = _positions("outputs", checking.outputs, given, tensors)
+    inplace = _positions("inplace", checking.inplace, given, tensors)
+    if checking.reference is not None and outputs is None:
+        outputs = inplace or None
+        if outputs is None and not checking.may_return:
+            copies = layout.given(layout.flat(given))
+            outputs = tensors[-(answers or len(Reference(checking.reference, None).results(copies))) :]
+    return replace(
+        checking,
+        outputs=None if outputs is None else layout.indices(outputs),
+        inplace=None if inplace is None else layout.indices(inplace),
+        structural=layout.indices(checking.structural),
+        scratch=layout.indices(checking.scratch),
+        reference=checking.reference and layout.reference(checking.reference),
+    )
 
 
 class Describer:
@@ -102,16 +104,24 @@ class Describer:
     def __init__(self, values: list[Any], roles: dict[int, Role], checking: Checking) -> None:
         self.blobs: dict[str, bytes] = {}
         self._values, self._roles, self._checking = values, roles, checking
-        self._read = [index for index in range(len(values)) if roles[index] != "output"]
+        self._read = [index for index in range(len(values)) if roles[index] not in ("output", "free")]
         self._inputs = [values[index] for index in self._read if roles[index] != "scalar"]
 
     def with_answers(
-        self, reference: Reference, answers: Answers, seconds: float, slack: float = 1.0
+        self,
+        reference: Reference,
+        answers: Answers,
+        seconds: float,
+        slack: float = 1.0,
+        extreme: bool = False,
     ) -> tuple[Argument, ...]:
-        """Spends about `seconds` more of the reference's time on the tolerances."""
+        """Spends about `seconds` more of the reference's time on the tolerances.
+
+        On `extreme` values a function may be ill-conditioned, which no given tolerance allows for.
+        """
         checking, elements = self._checking, sum(each.size for each in answers.values())
         terms = checking.reduction_length or _likely_reduction(elements, self._inputs)
-        if checking.is_given:
+        if checking.is_given and not extreme:
             return self.arguments(
                 {index: self._given(index, each, terms, slack) for index, each in answers.items()}
             )
@@ -126,6 +136,13 @@ class Describer:
         runs = max(min(wanted, affordable - 1), 1 if floats else 2)
         summing = tolerance.Summing(terms, slack, checking.sums_narrowly)
         bounds = tolerance.derived_bounds(experiments, answers, summing, runs)
+        if extreme:
+            bounds = tolerance.with_conditioning(bounds, experiments, terms)
+        if checking.is_given:
+            bounds = {
+                index: tolerance.at_least(each, *self._given_tolerances(each.expected, terms, slack))
+                for index, each in bounds.items()
+            }
         describe = self._derived if slack == 1 else self._bounded  # The user's own inputs check the check.
         return self.arguments({index: describe(index, each, terms) for index, each in bounds.items()})
 
@@ -150,14 +167,24 @@ class Describer:
     def _plain(self, index: int, value: Any) -> Argument:
         role = self._roles[index]
         if role == "scalar":
-            return Argument(role=role, dtype=value.dtype.name, value=value.item())
+            number = value.item()
+            real, imaginary = (number.real, number.imag) if isinstance(number, complex) else (number, 0.0)
+            return Argument(role=role, dtype=value.dtype.name, value=real, imaginary=imaginary)
         initial = None if role in ("output", "returned") else self._stored(self._values[index])
-        return Argument(role=role, dtype=value.dtype.name, shape=value.shape, initial=initial)
+        private = self._checking.private
+        return Argument(
+            role=role, dtype=value.dtype.name, shape=value.shape, initial=initial, private=private
+        )
 
-    def _given(self, index: int, expected: Array, terms: int, slack: float) -> Argument:
+    def _given_tolerances(self, expected: Array, terms: int, slack: float) -> tuple[float, float]:
         rtol, atol = tolerance.given_tolerances(expected, terms, self._checking.rtol, self._checking.atol)
         if slack > 1 and is_float(expected):  # The user's atol was chosen for answers of the usual size.
-            atol = max(atol, tolerance.given_tolerances(expected, terms, None, None)[1] * slack)
+            usual = tolerance.given_tolerances(expected, terms, None, None)[1] * slack
+            atol = max(atol, usual, tolerance.given_tolerances(expected, terms, max(rtol, atol), None)[1])
+        return rtol, atol
+
+    def _given(self, index: int, expected: Array, terms: int, slack: float) -> Argument:
+        rtol, atol = self._given_tolerances(expected, terms, slack)
         argument = msgspec.structs.replace(
             self._plain(index, expected), expected=self._stored(expected), rtol=rtol, atol=atol, terms=terms
         )
@@ -194,7 +221,7 @@ class Describer:
 
     def _stored(self, array: Array) -> str:
         data = array.tobytes()
-        self.blobs[name := blob_name(data)] = data
+        self.blobs[name := digest(data)] = data
         return name
 
 
@@ -214,7 +241,7 @@ def _enclosing(bounds: Bounds) -> tuple[float, float]:
 
 
 def _answers_and_inplace(
-    reference: Reference, values: list[Any], inplace: list[int] | None, overwrites: bool
+    reference: Reference, values: list[Any], inplace: Sequence[int] | None, overwrites: bool
 ) -> tuple[Answers, Sequence[int]]:
     outputs = reference.outputs or ()
     probe = [
@@ -228,8 +255,15 @@ def _answers_and_inplace(
         return answers, ()
     # If the poison changed the answer, the kernel works in place. A comparison leaves no NaN to show it.
     unpoisoned = reference.answers(values)
-    differs = any(unpoisoned[index].tobytes() != answers[index].tobytes() for index in outputs)
-    return unpoisoned, outputs if differs else ()
+
+    def is_changed(found: Answers) -> bool:
+        return any(unpoisoned[index].tobytes() != found[index].tobytes() for index in outputs)
+
+    def is_read(output: int) -> bool:
+        return is_changed(reference.answers([*values[:output], probe[output], *values[output + 1 :]]))
+
+    read = [each for each in outputs if len(outputs) == 1 or is_read(each)] if is_changed(answers) else []
+    return unpoisoned, read
 
 
 def _has_poison(array: Array) -> bool:
@@ -237,7 +271,7 @@ def _has_poison(array: Array) -> bool:
 
 
 def _positions(
-    option: str, given: Sequence[int] | None, values: list[Any], tensors: list[int]
+    option: str, given: Sequence[int] | None, values: Sequence[Any], tensors: list[int]
 ) -> list[int] | None:
     if given is None:
         return None

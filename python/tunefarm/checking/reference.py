@@ -21,11 +21,12 @@ class Reference:
         self._function, self.outputs = function, outputs
         self.seconds = 0.0  # Of processor time in the latest call, which a busy machine does not lengthen.
 
-    def results(self, values: Sequence[Any]) -> list[Array]:
+    def results(self, values: Sequence[Any], **traps: Any) -> list[Array]:
+        """`traps` are floating-point events, as np.errstate takes them."""
         began = time.process_time()
-        with users_code("The reference failed", self._function), np.errstate(all="ignore"):
+        with users_code("The reference failed", self._function), np.errstate(all="ignore", **traps):
             result = self._function(
-                *(value.copy() if isinstance(value, np.ndarray) else value.item() for value in values)
+                *(value.copy("K") if isinstance(value, np.ndarray) else value.item() for value in values)
             )
             results = list(result) if isinstance(result, list | tuple) else [result]
             arrays = [

@@ -39,6 +39,7 @@ class Experiments:
             self._floats[index] if index in self._floats else widened(each) if is_float(each) else each
             for index, each in enumerate(values)
         ]
+        self.input_roundoff = max((roundoff(values[index].dtype) for index in self._floats), default=0.0)
         narrow = any(wider.dtype != each.dtype for wider, each in zip(wide, values, strict=True))
         exact = reference.attempt(wide, written) if widen and narrow else None
         self.is_wide = exact is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from tunefarm.checking.precision import is_float, masks, widened
 
 Change = Callable[[Array, np.random.Generator], Array]
 _LONG_AXIS = 2048
+_LARGEST_INDEX = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -23,15 +25,7 @@ class Stress:
     correlated: bool = False  # Equal terms round alike, so their errors add up and do not cancel.
 
     def takes(self, array: Array) -> bool:
-        """Integers that are sorted or distinct have a structure that a kernel may rely on."""
-        if not array.size or array.dtype.kind == "b":
-            return False
-        if is_float(array):
-            return True
-        flat = array.reshape(-1)
-        if self.integers is None or (flat[1:] >= flat[:-1]).all():
-            return False
-        return bool(flat.min() < 0 or (flat.itemsize == 1 and flat.max() > 1) or _are_counts(array))
+        return (is_float(array) or self.integers is not None) and holds_quantities(array)
 
     def applied(self, array: Array, attempt: int, rng: np.random.Generator) -> Array:
         if not is_float(array):
@@ -42,6 +36,22 @@ class Stress:
         kept = masks(numbers)
         changed = self.floats[attempt](np.where(kept, 0, numbers), rng)
         return np.where(kept, numbers, changed).astype(array.dtype)
+
+
+def holds_quantities(array: Array) -> bool:
+    """A kernel may rely on the structure of flags, and of integers that are sorted or distinct."""
+    flat = array.reshape(-1)
+    if array.dtype.kind == "b" or ((flat == 0) | (flat == 1)).all():
+        return False
+    if is_float(array):
+        return True
+    if (flat[1:] >= flat[:-1]).all():
+        return False
+    return bool(flat.min() < 0 or flat.itemsize == 1 or flat.max() > _LARGEST_INDEX or _are_counts(array))
+
+
+def is_as_finite(new: Any, old: Any) -> bool:
+    return not is_float(new) or bool((np.isfinite(new) | ~np.isfinite(old)).all())
 
 
 def _are_counts(array: Array) -> bool:

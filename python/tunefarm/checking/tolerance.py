@@ -19,6 +19,7 @@ from tunefarm.checking.precision import (
     in_blocks,
     is_float,
     masks,
+    root_mean_square,
     roundoff,
     sample,
     underflow,
@@ -35,6 +36,7 @@ _WRITTEN_ERRORS = 8  # Times the typical error of the reference in its own preci
 # rounded at each of 64 steps uses 0.15, and yet no single element of it is out of bounds.
 _SHARE_OF_WIDE_SUM, _LONG_SUM = 1 / 8, 32
 _NUDGE, _INTEGER_NUDGE = 2.0**-10, 2.0**-12
+_HONEST_NUDGE = 16  # Roundoffs, times the fourth root of the number of terms.
 _LIFT = 16  # How far the other elements may raise one's sensitivity, which a few nudges can underrate.
 _JUMP = 16  # A nudge that moves an element this much more one way than the other has crossed a step.
 
@@ -109,6 +111,34 @@ def exact_bounds(experiments: Experiments, written: Answers, terms: int) -> dict
     }
 
 
+def with_conditioning(bounds: dict[int, Bounds], experiments: Experiments, terms: int) -> dict[int, Bounds]:
+    """Allows for how far a nudge of the size of honest rounding moves each answer.
+
+    Where a function is ill-conditioned, the larger nudges move it no further, and so understate that.
+    """
+    size = _HONEST_NUDGE * terms**0.25 * min(experiments.input_roundoff, SINGLE_ROUNDOFF)
+    nudge = experiments.nudge(size, both_ways=True) if experiments.can_nudge else None
+    widened_bounds = dict(bounds)
+    for index, each in bounds.items() if nudge else ():
+        assert nudge is not None
+        centre = experiments.centre[index]
+        moved = np.maximum(
+            *(_distances(side[index], centre) for side in (nudge.forth, nudge.back or nudge.forth))
+        )
+        allowed = np.zeros(moved.shape) if each.allowed is None else each.allowed
+        if (moved > allowed).any():  # Any other element may be as unlucky as the one that moved most.
+            widened_bounds[index] = replace(
+                each, allowed=np.maximum(allowed, 4 * moved.max()), typical_share=1.0
+            )
+    return widened_bounds
+
+
+def at_least(bounds: Bounds, rtol: float, atol: float) -> Bounds:
+    given = atol + rtol * _sizes(bounds.expected)
+    allowed = given if bounds.allowed is None else np.maximum(bounds.allowed, given)
+    return replace(bounds, allowed=allowed, typical_share=1.0)
+
+
 def given_tolerances(
     expected: Array, terms: int, rtol: float | None, atol: float | None
 ) -> tuple[float, float]:
@@ -120,7 +150,7 @@ def given_tolerances(
         rtol = of_answer + of_sensitivity
     if atol is None:  # An element near zero is the difference of large terms, and carries their error.
         sizes = _sizes(expected)[~masks(widened(expected))]
-        atol = rtol * math.sqrt(np.mean(sizes**2)) if sizes.size else 0
+        atol = rtol * root_mean_square(sizes)
     return float(rtol), float(atol)
 
 
@@ -132,7 +162,9 @@ def _float_bounds(
     # A reference may name its type's largest number, or overflow on purpose.
     expected = np.where(np.isfinite(expected) & np.isfinite(written), expected, written)
     sizes, other = _sizes(expected), written
-    squares = np.zeros(written.shape)
+    # In units of the largest answer where squares of doubles could overflow or vanish.
+    largest = float(sizes.max(initial=0))
+    squares, unit = np.zeros(written.shape), largest if largest and not 1e-100 < largest < 1e100 else 1.0
     for nudge in nudges:
         moved = _distances(nudge.forth[index], centre)
         if nudge.back is not None:
@@ -142,9 +174,9 @@ def _float_bounds(
                 beyond = np.where(moved > back, nudge.forth[index], nudge.back[index]).astype(written.dtype)
                 other = np.where(jumped & (more > _distances(other, centre)), beyond, other)
             moved = np.where(jumped, less, more)
-        moved /= nudge.size
+        moved /= nudge.size * unit
         squares += np.square(moved, out=moved)
-    own = np.sqrt(squares / len(nudges)) if nudges else np.where(masks(widened(expected)), 0, sizes)
+    own = unit * np.sqrt(squares / len(nudges)) if nudges else np.where(masks(widened(expected)), 0, sizes)
     # Without a wider answer, the reference's rounding adds to the kernel's.
     summing = summing if experiments.is_wide else replace(summing, slack=2 * summing.slack)
     of_answer, of_sensitivity = summing.factors(written.dtype)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Callable, Iterator
@@ -10,18 +11,19 @@ from typing import Literal
 
 import msgspec
 
-from tunefarm.builder.cache import ArtifactCache
 from tunefarm.builder.local import LocalBuilder
+from tunefarm.builder.worker import ArtifactCache
 from tunefarm.device import accelerator_worker, cores
 from tunefarm.device.drivers.context import DRIVERS
 from tunefarm.kernels.cuda import find_nvcc
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.task import MeasureInput, load_task
-from tunefarm.kernels.toolchain import CompileError, Toolchain, host_compiler, run_tool
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.pool import ForkServer, Scratch, Worker
-from tunefarm.runner.local import LocalRunner
+from tunefarm.session.runners import LocalRunner
 from tunefarm.support.errors import SetupError, TunefarmError
 from tunefarm.support.machine import package_version
+from tunefarm.support.tools import CompileError, host_compiler, run_tool
 from tunefarm.tvm_api.versions import FFI_REQUIREMENT, TVM_REQUIREMENT, ffi_problem
 
 _PROGRAMS = {
@@ -109,7 +111,8 @@ def _compile_probe(folder: Path) -> Path:
         run_tool(compiler, "-c", "-fPIC", "probe.c", cwd=folder)
     except CompileError as error:
         raise SetupError(
-            f"{compiler} cannot compile a small program ({error}). Install gcc and libc6-dev, or set CC."
+            f"{shlex.join(compiler)} cannot compile a small program ({error}). Install gcc and libc6-dev, "
+            "or set CC."
         ) from None
     return folder / "probe.o"
 
@@ -117,7 +120,7 @@ def _compile_probe(folder: Path) -> Path:
 def _compiler() -> str:
     with Scratch() as scratch:
         _compile_probe(scratch.path)
-    return host_compiler()
+    return shlex.join(host_compiler())
 
 
 def _linker() -> str:
@@ -164,9 +167,7 @@ def _import_xgboost() -> str:
 
 def _cache() -> str:
     cache = ArtifactCache.at(None)
-    with Scratch() as scratch:
-        (scratch.path / "probe.o").write_bytes(b"probe")
-        cache.add(f"doctor-{os.getpid()}", scratch.path / "probe.o").unlink(missing_ok=True)
+    cache.keep(os.urandom(16), ".partial").unlink(missing_ok=True)
     return f"{cache.folder}, with {shutil.disk_usage(cache.folder).free / 2**30:.1f} GiB free"
 
 

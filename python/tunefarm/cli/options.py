@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ import msgspec
 import typer
 
 from tunefarm.cli.settings import defaults_from
-from tunefarm.support.errors import InputError
+from tunefarm.support.options import Flag
 from tunefarm.support.text import printable
 
 
@@ -32,57 +33,75 @@ ConfigOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
-SizeOption = Annotated[
-    list[str] | None, typer.Option("--size", metavar="NAME=VALUE", help="Set a size; may be repeated.")
-]
+
+
+@dataclasses.dataclass(frozen=True)
+class FlagsOf:
+    """Marks a command's parameter as the keywords for those parameters of `function` that have a Flag."""
+
+    function: Callable[..., Any]
+    without: tuple[str, ...] = ()
+
+    def flags(self) -> dict[str, tuple[inspect.Parameter, Flag]]:
+        return {
+            (flag.name or name).replace("-", "_"): (each, flag)
+            for name, each in inspect.signature(self.function).parameters.items()
+            for flag in getattr(each.annotation, "__metadata__", ())
+            if isinstance(flag, Flag) and name not in self.without
+        }
+
+    def options(self) -> dict[str, inspect.Parameter]:
+        return {name: _option(name, *each) for name, each in self.flags().items()}
+
+    def keywords(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those that were not given keep the function's own defaults."""
+        return {
+            parameter.name: flag.parse(values[name]) if flag.parse else values[name]
+            for name, (parameter, flag) in self.flags().items()
+            if values[name] is not None and values[name] != []
+        }
+
+
+def _option(name: str, parameter: inspect.Parameter, flag: Flag) -> inspect.Parameter:
+    option = typer.Option(f"--{name.replace('_', '-')}", help=flag.help, metavar=flag.metavar, min=flag.least)
+    typed, default = (
+        (flag.typed, None) if flag.typed else (parameter.annotation.__origin__, parameter.default)
+    )
+    return inspect.Parameter(
+        name, parameter.KEYWORD_ONLY, default=default, annotation=Annotated[typed, option]
+    )
 
 
 def add_command(app: typer.Typer, command: Callable[..., None]) -> None:
-    """Gives it --config. A parameter whose type is a dataclass stands for an option for each field."""
-    own = inspect.signature(command).parameters
-    groups = {
-        name: inspect.signature(each.annotation).parameters
-        for name, each in own.items()
-        if isinstance(each.annotation, type) and dataclasses.is_dataclass(each.annotation)
-    }
+    """Gives it --config. A parameter stands for several options if it has FlagsOf, or is a dataclass."""
+    options, build = _expanded(command)
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    options["config"] = inspect.Parameter("config", keyword, default=None, annotation=ConfigOption)
 
     def run(**values: Any) -> None:
-        for name, fields in groups.items():
-            values[name] = own[name].annotation(**{field: values[field] for field in fields})
-        command(**{name: values[name] for name in own})
+        build(values)
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    options = {key: each for name in own for key, each in groups.get(name, {name: own[name]}).items()}
-    options["config"] = inspect.Parameter("config", keyword, default=None, annotation=ConfigOption)
     vars(run)["__signature__"] = inspect.Signature([each.replace(kind=keyword) for each in options.values()])
     app.command(command.__name__, help=inspect.getdoc(command))(run)
 
 
-def parse_size_lists(settings: list[str] | None, option: str = "--size") -> dict[str, list[Any]]:
-    """`["n=33,70", "m=64,dtype=float32"]` as each name's values, with numbers as numbers."""
-    sizes: dict[str, list[Any]] = {}
-    for text in settings or ():
-        name = ""
-        for setting in text.split(","):
-            value, equals, after = (part.strip() for part in setting.partition("="))
-            if equals:
-                name, value = value, after
-                sizes[name] = []
-            if not (name and value):
-                raise InputError(f"{option} takes NAME=VALUE, such as n=512, not {setting!r}.")
-            try:
-                sizes[name].append(msgspec.json.decode(value))
-            except msgspec.DecodeError:
-                sizes[name].append(value)
-    return sizes
-
-
-def parse_sizes(settings: list[str] | None, option: str = "--size") -> dict[str, Any]:
-    sizes = parse_size_lists(settings, option)
-    for name, values in sizes.items():
-        if len(values) > 1:
-            raise InputError(f"Here {option} takes NAME=VALUE with one value, and {name} has {len(values)}.")
-    return {name: values[0] for name, values in sizes.items()}
+def _expanded(
+    function: Callable[..., Any],
+) -> tuple[dict[str, inspect.Parameter], Callable[[dict[str, Any]], Any]]:
+    """Its options, and what calls it with their values."""
+    options: dict[str, inspect.Parameter] = {}
+    readers: dict[str, Callable[[dict[str, Any]], Any]] = {}
+    for name, each in inspect.signature(function).parameters.items():
+        mark = getattr(each.annotation, "__metadata__", [None])[0]
+        if isinstance(mark, FlagsOf):
+            own, readers[name] = mark.options(), mark.keywords
+        elif isinstance(each.annotation, type) and dataclasses.is_dataclass(each.annotation):
+            own, readers[name] = _expanded(each.annotation)
+        else:
+            own = {name: _option(name, each, mark) if isinstance(mark, Flag) else each}
+            readers[name] = operator.itemgetter(name)
+        options |= own
+    return options, lambda values: function(**{name: read(values) for name, read in readers.items()})
 
 
 def emit_json(value: object) -> None:
@@ -98,3 +117,6 @@ def say(text: str) -> None:
 
 def warn(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+Keywords = dict[str, Any]

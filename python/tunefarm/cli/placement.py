@@ -1,14 +1,14 @@
 """The options that choose where candidates are built and timed, and what they make."""
 
-import contextlib
 import os
-from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tunefarm.support.errors import InputError
+from tunefarm.support.errors import InputError, require_positive
+from tunefarm.support.options import Flag
 
 if TYPE_CHECKING:
     from tunefarm.builder.base import Builder
@@ -31,60 +31,57 @@ ServerTlsOption = Annotated[
     Path | None, typer.Option(metavar="FOLDER", help="Admit only this farm's members; see `certs`.")
 ]
 SilentOption = Annotated[bool, typer.Option("--silent", help="Log only warnings and errors.")]
-TargetOption = Annotated[str | None, typer.Option(help='Such as "llvm -mcpu=skylake". Default: this CPU.')]
-ThreadsOption = Annotated[int | None, typer.Option(help="The kernel's threads. Default: 1.")]
-ColdOption = Annotated[bool, typer.Option("--cold", help="Evict the caches before every call.")]
-BuildTimeoutOption = Annotated[float | None, typer.Option(metavar="S", help="Default: 30.")]
-RunTimeoutOption = Annotated[float | None, typer.Option(metavar="S", help="Default: 10.")]
-CoresOption = Annotated[
-    str | None, typer.Option(metavar="LIST", help="Time on these local cores, such as 2-3.")
-]
 
 
-def open_runner(
-    tracker: str | None,
-    key: str | None,
-    tls: Path | None,
-    *,
-    priority: int = 1,
-    cores: str | None = None,
-    gpu: int = 0,
-    **timing: Any,
-) -> "Runner":
-    """A runner on the farm if one is named, else on this machine. Options that are None are left out."""
-    timing = {name: value for name, value in timing.items() if value is not None}
-    key = key or os.environ.get("TVM_TRACKER_KEY")
-    if not (tracker or key):
+@dataclass(frozen=True)
+class Placement:
+    """Where candidates are timed."""
+
+    cores: Annotated[str | None, Flag("Time on these local cores, such as 2-3.", "LIST")] = None
+    gpu: Annotated[int, Flag("Time on this local GPU.")] = 0
+    tracker: TrackerOption = None
+    key: KeyOption = None
+    priority: Annotated[int, Flag("On the farm; the larger goes first.")] = 1
+    tls: TlsOption = None
+
+    @property
+    def farm_key(self) -> str | None:
+        return self.key or os.environ.get("TVM_TRACKER_KEY")
+
+    @property
+    def core_list(self) -> list[int] | None:
         from tunefarm.device.cores import parse_cores
-        from tunefarm.runner.local import LocalRunner
 
-        return LocalRunner(cores=parse_cores(cores) if cores else None, gpu=gpu, **timing)
-    from tunefarm.farm.address import parse_address, tracker_address
-    from tunefarm.runner.rpc.runner import RPCRunner
+        return parse_cores(self.cores) if self.cores else None
 
-    if not key:
-        raise InputError("--tracker needs --key, the key under which the devices are offered.")
-    if cores or gpu:
-        raise InputError(
-            f"--cores and --gpu are for timing on this machine, but the farm key {key!r} is set "
-            "(by --key or TVM_TRACKER_KEY). Drop one or the other."
+    def open_runner(self, keywords: dict[str, Any], **timing: Any) -> "Runner":
+        """A runner on the farm if one is named, else on this machine.
+
+        It takes `run_timeout` and `cold` out of `keywords`, which were for a function's own runner.
+        """
+        require_positive(
+            **{f"--{name.replace('_', '-')}": keywords.get(name) for name in ("run_timeout", "build_timeout")}
         )
-    host, port = parse_address(tracker) if tracker else tracker_address()
-    return RPCRunner(key, host, port, priority, tls=tls, **timing)
+        timing["enable_cpu_cache_flush"] = keywords.pop("cold", False)
+        if timeout := keywords.pop("run_timeout", None):
+            timing["timeout"] = timeout
+        if not (self.tracker or self.farm_key):
+            from tunefarm.runner.local import LocalTransport
 
+            return LocalTransport(cores=self.core_list, gpu=self.gpu, **timing)
+        from tunefarm.farm.address import parse_address, tracker_address
+        from tunefarm.runner.rpc.runner import FarmTransport
 
-@contextlib.contextmanager
-def study_placement(
-    tracker: str | None, key: str | None, tls: Path | None, cores: str | None
-) -> Iterator[dict[str, Any]]:
-    """A study's `runner=` if a farm is named, or else its `cores=`."""
-    from tunefarm.device.cores import parse_cores
-
-    if tracker or key or os.environ.get("TVM_TRACKER_KEY"):
-        with open_runner(tracker, key, tls, cores=cores) as runner:
-            yield {"runner": runner}
-    else:
-        yield {"cores": parse_cores(cores) if cores else None}
+        if not self.farm_key:
+            raise InputError("--tracker needs --key, the key under which the devices are offered.")
+        if self.cores or self.gpu:
+            raise InputError(
+                "--cores and --gpu are for timing on this machine, "
+                f"but the farm key {self.farm_key!r} is set "
+                "(by --key or TVM_TRACKER_KEY). Drop one or the other."
+            )
+        host, port = parse_address(self.tracker) if self.tracker else tracker_address()
+        return FarmTransport(self.farm_key, host, port, self.priority, tls=self.tls, **timing)
 
 
 def open_builder(

@@ -16,7 +16,7 @@ import msgspec
 import typer
 
 from tunefarm.cli.options import JsonOption, emit_json, say, warn
-from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, study_placement
+from tunefarm.cli.placement import Placement
 from tunefarm.records.naming import time_text
 from tunefarm.support.errors import InputError, TunefarmError
 
@@ -24,7 +24,6 @@ EVENTS_VERSION = 1
 _POLL_SECONDS = 0.1
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".cl", ".h", ".hpp", ".cuh")
 
-ThreadsOption = Annotated[int | None, typer.Option("--threads", min=1, help="Threads for the workload.")]
 
 Listener = Callable[[dict[str, Any]], None]
 _Result = TypeVar("_Result")
@@ -54,12 +53,7 @@ def check_output(output: Path | None, inputs: Sequence[Path | None], force: bool
 class StudyOptions:
     """The options that compare, suite and scale share."""
 
-    timeout: Annotated[float, typer.Option(help="Seconds allowed for a set-up or a sample.")] = 60.0
-    cores: Annotated[str | None, typer.Option(help="The cores to use, such as 2-3.")] = None
-    tracker: TrackerOption = None
-    key: KeyOption = None
-    tls: TlsOption = None
-    log: Annotated[Path | None, typer.Option(help="Append every measurement to this log.")] = None
+    placement: Placement
     events: Annotated[bool, typer.Option("--events", help="Print results as they come, as JSON Lines.")] = (
         False
     )
@@ -75,14 +69,14 @@ class StudyOptions:
     ) -> None:
         """Runs and prints `study`: once, or with --watch after each save of `files` or a source beside them.
 
-        `study` is given the keyword arguments that every study takes.
+        `study` is given `on_event`, and `cores` or `runner`.
         """
         if self.as_json and self.events:
             raise InputError("--json prints one object and --events a stream. Give one of them.")
         listener = _print_event if self.events else _print_progress
 
         def once() -> bool:
-            result = study(timeout=self.timeout, log=self.log, on_event=listener, **placement)
+            result = study(on_event=listener, **where)
             if self.events:
                 listener({"event": "result", **msgspec.to_builtins(result)})
             else:
@@ -90,7 +84,10 @@ class StudyOptions:
             return passed(result)
 
         try:
-            with study_placement(self.tracker, self.key, self.tls, self.cores) as placement:
+            with contextlib.ExitStack() as stack:
+                where: dict[str, Any] = {"cores": self.placement.core_list}
+                if self.placement.tracker or self.placement.farm_key:
+                    where = {"runner": stack.enter_context(self.placement.open_runner({}))}
                 if self.watch:
                     _watch(once, files, listener)
                 with _reporting(listener if self.events else None), _interruptible(lambda: False):

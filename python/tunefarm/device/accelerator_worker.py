@@ -37,16 +37,16 @@ class AcceleratorWorker:
         self._numbers: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
         self._unwanted: list[int] = []
         self._identity: Identity | None = None
-        self._threads, self._is_open = 0, False
+        self.threads, self._is_open = 0, False
         self.loads = 0  # In this process.
         self.kernels: set[int] = set()
         self.intact: set[int] = set()  # The buffers whose device copies can be timed on.
 
     def identify(self, threads: int) -> Identity:
         """Starts the process, if need be, but makes no context."""
-        if self._identity is None or threads != self._threads or not self._worker.alive:
+        if self._identity is None or threads != self.threads or not self._worker.alive:
             self.end()
-            self._threads = threads
+            self.threads = threads
             staging = f"/proc/{os.getpid()}/fd/{self._staging}"
             self._identity = self._set_up(context.install, self._kind, self._index, threads, staging)
         assert self._identity is not None
@@ -54,7 +54,7 @@ class AcceleratorWorker:
 
     def ready(self) -> None:
         """Gives it a context, and the cores that this process has leased."""
-        self.identify(self._threads)
+        self.identify(self.threads)
         with contextlib.suppress(OSError, psutil.Error):  # A thread may end meanwhile.
             for thread in psutil.Process(self._worker.pid).threads():
                 os.sched_setaffinity(thread.id, os.sched_getaffinity(0))
@@ -99,7 +99,7 @@ class AcceleratorWorker:
         problem, buffers = arena.problem, arena.buffers
         slots = [
             Slot(buffer.argument, self._number(buffer), buffer.offset, buffer.size)
-            if (buffer := buffers.get(index))
+            if (buffer := buffers.get(argument.same_as if argument.role == "alias" else index))
             else Slot(argument)
             for index, argument in enumerate(problem.arguments)
         ]

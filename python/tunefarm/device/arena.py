@@ -7,12 +7,14 @@ The pristine contents stay in the supervisor's private memory, out of any candid
 import contextlib
 import math
 import mmap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from tunefarm.checking import check
+from tunefarm.checking import check, layout
 from tunefarm.checking.arguments import Argument, Blobs
+from tunefarm.checking.problem import poisoned
 from tunefarm.protocol.requests import Problem, Program
 from tunefarm.records.status import Cause
 
@@ -21,7 +23,23 @@ ALIGNMENT = 64  # What TVM's tensors have, and its kernels assume.
 _HEAP_GAP_BYTES = 2 * ALIGNMENT  # The allocator's header and padding between two tensors.
 # No two neighbours alike, so that a stray copy or a constant is unlikely to match it.
 _GUARD = (np.arange(2 * GUARD_BYTES) * 37 % 251 + 1).astype(np.uint8)
+_BETWEEN_ELEMENTS = 0xFF  # A NaN, so that reading it spoils the answer.
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later.
+
+
+def memory_bytes(argument: Argument) -> int:
+    """From its lowest element to its highest."""
+    count = (
+        layout.span(argument.shape, argument.strides)[1] if argument.strides else math.prod(argument.shape)
+    )
+    return count * check.numpy_dtype(argument.dtype).itemsize
+
+
+def as_tensor(argument: Argument) -> tuple[str, tuple[int, ...]]:
+    """The type and shape under which compiled code gets it. What a tensor cannot say goes as bytes."""
+    if argument.is_plain and "complex" not in argument.dtype:
+        return argument.dtype, argument.shape
+    return "uint8", (memory_bytes(argument),)
 
 
 class Buffer:
@@ -29,15 +47,34 @@ class Buffer:
 
     def __init__(self, index: int, argument: Argument, blobs: Blobs, shift: int = 0) -> None:
         self.index, self._shift = index, shift
-        self.size = math.prod(argument.shape) * check.numpy_dtype(argument.dtype).itemsize
+        self._dtype = check.numpy_dtype(argument.dtype)
+        self.size = memory_bytes(argument)
         self.hold(argument, blobs)
         self._allocate()
 
     def hold(self, argument: Argument, blobs: Blobs) -> None:
         """Takes other contents of the same shape, for `reset` to put in."""
         self.argument = argument
-        self.initial = blobs[argument.initial] if argument.initial else None
-        self._answer = check.Answer.of(argument, blobs) if argument.expected else None
+        self._parts = [
+            (
+                each,
+                check.as_array(blobs[each.initial], each) if each.initial else None,
+                check.Answer.of(each, blobs) if each.expected else None,
+            )
+            for each in argument.parts
+        ]
+        self.initial = blobs[argument.initial] if argument.initial else None  # As it lies in memory.
+        if not argument.is_plain:
+            memory = np.full(self.size, _BETWEEN_ELEMENTS, np.uint8)
+            for each, initial, _ in self._parts:
+                part = layout.field_of(self._array_in(memory), each.path)
+                part[...] = poisoned(part) if initial is None else initial
+            self.initial = memory.tobytes()
+
+    def _array_in(self, memory: check.Array) -> check.Array:
+        if not self.argument.strides:
+            return np.frombuffer(memory, self._dtype).reshape(self.argument.shape)
+        return layout.strided(memory, self._dtype, self.argument.shape, self.argument.strides)
 
     def _allocate(self) -> None:
         self._memory = mmap.mmap(-1, self._shift + self.size + 2 * GUARD_BYTES, mmap.MAP_SHARED)
@@ -47,7 +84,7 @@ class Buffer:
     def _view(self, offset: int) -> None:
         self.offset = offset
         self.data = self.guarded[offset : offset + self.size]
-        self.array = check.as_array(self.data, self.argument)
+        self.array = self._array_in(self.data)
         self.address = int(self.guarded.ctypes.data) + offset
         self._bands = {
             "past the end": self.guarded[offset + self.size :],
@@ -88,13 +125,24 @@ class Buffer:
                 )
 
     def check_contents(self, others: Iterable["Buffer"] = ()) -> None:
-        if self.argument.role == "input" and self.initial is not None:
-            check.check_input(self.index, self.array, check.as_array(self.initial, self.argument))
-        elif self._answer is not None:
-            inputs = (
-                (each.index, check.as_array(each.initial, each.argument)) for each in others if each.initial
-            )
-            check.check_output(self.index, self.array, self._answer, inputs)
+        for argument, initial, answer in self._parts:
+            got = layout.field_of(self.array, argument.path) if argument.path else self.array
+            if argument.role == "input" and initial is not None:
+                check.check_input(self.index, argument, got, initial)
+            elif answer is not None:
+                inputs = (
+                    (each.index, held) for each in others for _, held, _ in each._parts if held is not None
+                )
+                check.check_output(self.index, np.asarray(got, order="C"), answer, inputs)
+        if self.argument.strides and self.initial is not None:
+            rest, pristine = self.data.copy(), np.frombuffer(self.initial, np.uint8)
+            self._array_in(rest)[...] = self._array_in(pristine)
+            if not np.array_equal(rest, pristine):
+                raise check.wrong_answer(
+                    Cause.OUT_OF_BOUNDS,
+                    f"The kernel wrote between the elements of argument {self.index}, whose strides are "
+                    f"{list(self.argument.strides)}.",
+                )
 
 
 class Arena:
@@ -110,7 +158,7 @@ class Arena:
         """
         buffers, shift = {}, 0
         for index, argument in enumerate(problem.arguments):
-            if argument.role != "scalar":
+            if argument.has_memory:
                 buffers[index] = Buffer(index, argument, blobs, shift if as_on_heap else 0)
                 shift = (
                     (shift + buffers[index].size + _HEAP_GAP_BYTES) // ALIGNMENT * ALIGNMENT % mmap.PAGESIZE
@@ -121,7 +169,7 @@ class Arena:
     def holding(
         cls, problem: Problem, arguments: Sequence[Argument], blobs: Blobs, kind: type[Buffer] | None = None
     ) -> "Arena":
-        tensors = ((index, each) for index, each in enumerate(arguments) if each.role != "scalar")
+        tensors = ((index, each) for index, each in enumerate(arguments) if each.has_memory)
         return cls(problem, {index: (kind or Buffer)(index, argument, blobs) for index, argument in tensors})
 
     def for_program(self, program: Program, blobs: Blobs) -> "Arena":
@@ -134,6 +182,14 @@ class Arena:
     @property
     def size(self) -> int:
         return sum(buffer.size for buffer in self.buffers.values())
+
+    def passed(self, tensors: Mapping[int, Any]) -> list[Any]:
+        """A call's arguments, given what stands for each buffer."""
+        return [
+            each.scalar if each.role == "scalar" else tensors[each.same_as if each.role == "alias" else index]
+            for index, each in enumerate(self.problem.arguments)
+            if each.role != "returned"
+        ]
 
     def with_role(self, role: str) -> list[Buffer]:
         return [buffer for buffer in self.buffers.values() if buffer.argument.role == role]

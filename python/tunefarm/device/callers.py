@@ -1,49 +1,86 @@
 """Calling a loaded kernel and reading the clock. All of this runs in the candidate's own process."""
 
-import gc
-import itertools
-import os
 import time
-from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from abc import ABC, abstractmethod
+from typing import Any
 
-import cloudpickle
 import numpy as np
-from threadpoolctl import threadpool_limits
 
-from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
-from tunefarm.device.meters.guest.code import run_file, wait_for_gpu
-from tunefarm.device.timer import CallPreparation, native_timer
-from tunefarm.protocol.requests import Program
+from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer, as_tensor
+from tunefarm.device.timer import native_timer
+from tunefarm.support import cpu, machine
 from tunefarm.tvm_api import runtime
 
+LINE_FLUSHES = {"x86_64": "clflush", "aarch64": "dc civac"}
+_EVICT_LINES, _EVICT_BY_SWEEP = 1, 2
 
-class Caller(Protocol):
-    flush: str | None
 
+class Caller(ABC):
+    """The supervisor calls these methods by name."""
+
+    flush: str | None = None
+
+    @abstractmethod
     def first_call(self) -> float:
         """Calls once, leaves the results in the arena, and gives the seconds."""
 
+    @abstractmethod
     def time_calls(self, calls: int) -> float:
         """Total seconds inside `calls` calls."""
 
+    def sample(self, calls: int, warm_up: bool) -> float:
+        if warm_up:
+            self.time_calls(1)
+        return self.time_calls(calls) / calls
 
-@runtime_checkable
-class MovableCaller(Caller, Protocol):
     def bind(self) -> None:
         """Takes the arena's buffers where they now are."""
+        raise NotImplementedError
 
-
-def _arguments(arena: Arena, tensors: dict[int, Any]) -> list[Any]:
-    passed = ((index, each) for index, each in enumerate(arena.problem.arguments) if each.role != "returned")
-    return [tensors.get(index, argument.value) for index, argument in passed]
+    def returned(self) -> list[tuple[str, tuple[int, ...], bytes]]:
+        """The arrays and numbers that the latest `first_call` gave back."""
+        return []
 
 
 def _view(buffer: Buffer, address: int, device: Any) -> Any:
-    return runtime.tensor_at(address, buffer.argument.dtype, buffer.argument.shape, device)
+    return runtime.tensor_at(address, *as_tensor(buffer.argument), device)
 
 
-class NativeCaller:
+class CallPreparation:
+    """The untimed work before each call on a CPU: restoring in-place arguments, and evicting the caches."""
+
+    def __init__(self, arena: Arena, cold: bool, sweep: bool = False) -> None:
+        self._timer = native_timer()
+        self._inout = arena.with_role("inout")
+        self._sweep = np.empty(0, np.uint8)
+        self.flush = None
+        line_flush = LINE_FLUSHES.get(cpu.this_machine()) if self._timer else None
+        rows = [
+            (buffer.address, buffer.size, np.frombuffer(buffer.initial, np.uint8).ctypes.data, 0)
+            for buffer in self._inout
+            if buffer.initial
+        ]
+        if cold and line_flush and not sweep:
+            self.flush = line_flush
+            rows += [(buffer.address, buffer.size, 0, _EVICT_LINES) for buffer in arena.buffers.values()]
+        elif cold:
+            self._sweep = np.ones(2 * machine.last_level_cache_bytes(), np.uint8)
+            self.flush = f"sweep of {self._sweep.size >> 20} MiB"
+            rows.append((self._sweep.ctypes.data, self._sweep.size, 0, _EVICT_BY_SWEEP))
+        self._rows = np.array(rows, np.uint64)
+        self.table = (int(self._rows.ctypes.data), len(rows))
+        self.needed = bool(rows)
+
+    def do(self) -> None:
+        if self._timer:
+            self._timer["prepare_buffers"](*self.table)
+            return
+        for buffer in self._inout:
+            buffer.restore()
+        self._sweep += 1
+
+
+class NativeCaller(Caller):
     """A compiled kernel on the CPU, in our native loop."""
 
     def __init__(self, function: Any, arena: Arena, cold: bool, device: Any) -> None:
@@ -57,7 +94,7 @@ class NativeCaller:
         arena = self._arena
         self._preparation = CallPreparation(arena, self._cold)
         tensors = {index: _view(each, each.address, self._device) for index, each in arena.buffers.items()}
-        self._call = [self._function, *_arguments(arena, tensors)]
+        self._call = [self._function, *arena.passed(tensors)]
         self.flush = self._preparation.flush
 
     def first_call(self) -> float:
@@ -67,7 +104,7 @@ class NativeCaller:
         return float(self._time_calls(*self._preparation.table, calls, *self._call))
 
 
-class EvaluatorCaller:
+class EvaluatorCaller(Caller):
     """A compiled kernel timed by TVM's evaluator, on a CPU that has no compiler for our own timer."""
 
     def __init__(
@@ -92,7 +129,7 @@ class EvaluatorCaller:
             index: _view(buffer, self._mirrors[index].data_ptr() + GUARD_BYTES, device)
             for index, buffer in arena.buffers.items()
         }
-        self._arguments = _arguments(arena, views)
+        self._arguments = arena.passed(views)
         # A line flush would reach the arena, not its mirrors; only a sweep evicts those.
         self._preparation = CallPreparation(arena, sweep, sweep=True)
         self.flush = self._preparation.flush
@@ -121,65 +158,3 @@ class EvaluatorCaller:
             buffer.restore()
             runtime.copy(self._host[buffer.index], self._mirrors[buffer.index])
         self._preparation.do()
-
-
-class PythonCaller:
-    """The callable that a PythonKernel makes, given NumPy arrays."""
-
-    def __init__(self, path: Path, program: Program, arena: Arena, cold: bool) -> None:
-        threadpool_limits(arena.problem.threads)  # NumPy's BLAS was loaded before the count was known.
-        self._function = _maker(path, program)(**program.knobs)
-        self._arena, self._cold = arena, cold
-        self.bind()
-
-    def bind(self) -> None:
-        arena = self._arena
-        self._preparation = CallPreparation(arena, self._cold)
-        self._arguments = _arguments(arena, {index: buffer.array for index, buffer in arena.buffers.items()})
-        self._returned = arena.with_role("returned")
-        self.flush = self._preparation.flush
-
-    def first_call(self) -> float:
-        began = time.perf_counter()
-        returned = self._function(*self._arguments)
-        wait_for_gpu()
-        seconds = time.perf_counter() - began
-        if self._returned:
-            self._keep(list(returned) if isinstance(returned, list | tuple) else [returned])
-        return seconds
-
-    def time_calls(self, calls: int) -> float:
-        function, arguments = self._function, self._arguments
-        batch = 1 if self._preparation.needed else calls
-        total = 0.0
-        for _ in range(calls // batch):
-            self._preparation.do()
-            gc.disable()
-            began = time.perf_counter()
-            for _ in itertools.repeat(None, batch):
-                function(*arguments)
-            wait_for_gpu()
-            total += time.perf_counter() - began
-            gc.enable()
-        return total
-
-    def _keep(self, values: list[Any]) -> None:
-        if len(values) != len(self._returned) or any(value is None for value in values):
-            raise TypeError(
-                f"The reference gives {len(self._returned)} array(s), and the kernel did not return as many. "
-                "If it writes into its arguments, list those in outputs=."
-            )
-        for buffer, value in zip(self._returned, values, strict=True):
-            array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-            if array.shape != buffer.array.shape:
-                raise ValueError(f"The kernel returned shape {array.shape}, not {buffer.array.shape}.")
-            buffer.array[...] = array
-
-
-def _maker(path: Path, program: Program) -> Any:
-    if program.format == "pickle":
-        return cloudpickle.loads(path.read_bytes())
-    text = path.read_text(encoding="utf-8")  # Whatever encoding its first line may still declare.
-    return run_file(
-        text, program.origin if os.path.isfile(program.origin) else str(path)
-    ).workload.kernel.make

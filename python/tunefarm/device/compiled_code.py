@@ -8,8 +8,8 @@ import msgspec
 from tunefarm.checking.arguments import Blobs
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.kinds import make_backends
-from tunefarm.device.meters.guest.code import Code
 from tunefarm.device.timer import native_timer
+from tunefarm.guest.code import Code
 from tunefarm.protocol.requests import Problem, Program
 from tunefarm.tvm_api import runtime
 

@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 from tunefarm.device.arena import Arena
+from tunefarm.device.callers import Caller
 from tunefarm.device.forked import ForkedSubject
 from tunefarm.device.linking import link_here
 from tunefarm.protocol.requests import Control
@@ -16,7 +17,6 @@ from tunefarm.support.surroundings import MachineFault
 
 _LEAST_FILE_BYTES = 64 << 10
 _WORKING_BYTES = 64 << 20  # Address space that a kernel may fairly expect beside its arguments.
-_NO_MEMORY_LIMIT = 1 << 62
 
 
 def try_folder(folder: Path, size: int = 0) -> None:
@@ -31,9 +31,7 @@ def try_process(request: Control, arena: Arena, folder: Path) -> None:
     """Goes through a candidate's steps in a process like a candidate's. Raises MachineFault."""
     if request.needs_memory and surroundings.memory_is_taken():
         raise MachineFault(surroundings.MEMORY_TAKEN)
-    subject = ForkedSubject(
-        lambda: _StandIn(request, folder), arena, request.timing, _NO_MEMORY_LIMIT, False, True
-    )
+    subject = ForkedSubject(lambda: _StandIn(request, folder), arena, request.timing)
     try:
         subject.call()
     except CandidateFailure as failure:
@@ -42,10 +40,8 @@ def try_process(request: Control, arena: Arena, folder: Path) -> None:
         subject.close()
 
 
-class _StandIn:
+class _StandIn(Caller):
     """A Caller whose loading needs what a kernel does, and whose calls do nothing."""
-
-    flush: str | None = None
 
     def __init__(self, request: Control, folder: Path) -> None:
         try_folder(folder, request.artifact_bytes)

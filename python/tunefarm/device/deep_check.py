@@ -13,12 +13,14 @@ from tunefarm.device.arena import ALIGNMENT, Arena
 from tunefarm.device.backends.base import Backend, Probe
 from tunefarm.device.fences import FencedBuffer, Placement
 from tunefarm.protocol.requests import Check, Checked, Measured
-from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.failures import STRICT_ADVICE, CandidateFailure
+from tunefarm.records.results import ALIGNMENT_CAVEAT, STRESS_CAVEAT
 from tunefarm.records.status import Cause, MeasureErrorNo
 
 # As a float of any width, each is a huge finite number, which fmax and fmin do not pass over as they do NaN.
 _HUGE, _HUGE_NEGATIVE = 0x7B, 0xFB
 _BURST_SECONDS, _BURST_CALLS = 0.03, 100_000
+_LEAK_SECONDS, _LEAK_CALLS, _LEAK_BURSTS = 0.01, 1000, 12
 _REPEATS, _REPEAT_SECONDS = 128, 0.1
 _RACE_REPEATS, _RACE_SECONDS = 400, 0.3
 # A kernel that does this much less work on values that it has just seen is not computing their answer.
@@ -44,6 +46,7 @@ class DeepCheck:
         self._probe: Probe | None = None
         self._placement: Placement = "end"
         self._caveats: list[str] = []
+        self._doubt = ""
         self._call_seconds = 0.0
         self._recalls: list[bool] = []
 
@@ -63,7 +66,7 @@ class DeepCheck:
             return Measured(result=failure.result())
         finally:
             self._end_process()
-        return Checked(caveats=tuple(self._caveats), complete=True)
+        return Checked(caveats=tuple(self._caveats), complete=True, doubt=self._doubt)
 
     def _steps(self) -> Iterator[Callable[[], object]]:
         first, draws, written_by_hand = self._first, self._draws, not self._request.program.generated
@@ -77,11 +80,14 @@ class DeepCheck:
         if written_by_hand:
             yield lambda: self._must_pass(other, "with huge negative numbers in the outputs", _HUGE_NEGATIVE)
             yield self._other_alignments
-            yield self._timed_calls
-        yield self._repeats
         for each in self._request.input_sets:
             if each.stress and (written_by_hand or not each.near_copy):
                 yield lambda: self._stress(each)  # noqa: B023
+        if written_by_hand:
+            yield self._timed_calls
+            yield self._leaks
+        yield self._repeats
+        yield self._races
 
     def _must_pass(
         self,
@@ -105,23 +111,35 @@ class DeepCheck:
                 if failure.error_no is MeasureErrorNo.WRONG_ANSWER:
                     raise
                 self._end_process()
-                self._caveats.append(f"It needs arrays aligned to {ALIGNMENT} bytes, which NumPy's are not.")
+                self._caveats.append(ALIGNMENT_CAVEAT)
                 return
         if any(each.size % ALIGNMENT for each in self._arena.buffers.values()):
             self._must_pass(self._first, "in a later call", placement="flush")
 
     def _timed_calls(self) -> None:
-        calls = min(max(int(_BURST_SECONDS / max(self._call_seconds, 1e-9)), 2), _BURST_CALLS)
         self._must_pass(self._first, "in a later call")
+        calls = min(max(int(_BURST_SECONDS / max(self._call_seconds, 1e-9)), 2), _BURST_CALLS)
         with self._blamed(f"the first inputs, after {calls} timed calls"):
-            self._process().repeat(calls)
+            self._process().sample(calls, warm_up=False)
             if self._fenced:  # Otherwise timed calls leave their results in the device's own memory.
                 self._arena.verify()
         self._must_pass(self._draws[-1] if self._draws else self._first, f"after {calls} timed calls")
 
+    def _leaks(self) -> None:
+        if self._call_seconds * _LEAK_BURSTS < self._request.timing.timeout:
+            calls = min(max(int(_LEAK_SECONDS / max(self._call_seconds, 1e-9)), 1), _LEAK_CALLS)
+            with self._blamed("the first inputs, in many calls"):
+                self._process().ask("seek_leak", calls)
+
+    def _races(self) -> None:
+        self._must_pass(self._first, "in a later call")
+        self._doubt = self._backend.seek_races(
+            self._arena, self._request.program, self._request.timing, self._blobs
+        )
+
     def _repeats(self) -> None:
         """For faults that show now and then: a race, or work that is skipped in every nth call."""
-        threads = self._process().uses_threads
+        threads = self._process().ask("uses_threads")
         if self._request.program.generated and not threads:
             return
         most, seconds = (_RACE_REPEATS, _RACE_SECONDS) if threads else (_REPEATS, _REPEAT_SECONDS)
@@ -141,14 +159,17 @@ class DeepCheck:
         except CandidateFailure as failure:
             self._end_process()
             with self._blamed(inputs.name):
-                if failure.cause is Cause.KEEPS_STATE or self._request.problem.strict:
+                if failure.cause is Cause.KEEPS_STATE or failure.signal in _FROM_OUTSIDE:
                     raise
                 if failure.cause is not Cause.TIMEOUT and self._passes(inputs):
                     raise wrong_answer(
                         Cause.KEEPS_STATE,
                         f"It is right in a fresh process, but not after other calls. {failure}",
                     ) from None
-            self._caveats.append(f"It fails on {inputs.name}. {str(failure).splitlines()[0]}")
+                if self._request.problem.strict:
+                    failure.args = (f"{failure} {STRICT_ADVICE}",)
+                    raise
+            self._caveats.append(f"{STRESS_CAVEAT} {inputs.name}. {str(failure).splitlines()[0]}")
 
     def _passes(self, inputs: InputSet) -> bool:
         try:

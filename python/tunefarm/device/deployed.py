@@ -7,16 +7,15 @@ import numpy as np
 
 from tunefarm.checking.check import Array
 from tunefarm.device.arena import Arena
-from tunefarm.device.callers import Caller, MovableCaller
+from tunefarm.device.callers import Caller
 
 _libc = ctypes.CDLL(None)
 
 
-class DeployedCaller:
+class DeployedCaller(Caller):
     """Runs in the candidate's process. Only a checked call's arguments are copied from and to the arena."""
 
     def __init__(self, caller: Caller, arena: Arena, is_python: bool) -> None:
-        assert isinstance(caller, MovableCaller)
         self._pairs: list[tuple[Array, Array]] = []
         for buffer in arena.buffers.values():
             # NumPy aligns less than TVM does, and asks for huge pages.

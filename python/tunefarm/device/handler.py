@@ -14,7 +14,11 @@ from tunefarm.device.backends.base import Backend
 from tunefarm.device.deep_check import DeepCheck
 from tunefarm.protocol.requests import (
     REQUEST_VERSION,
+    Call,
+    Called,
     Check,
+    Compare,
+    Compared,
     Confirm,
     Confirmed,
     Control,
@@ -23,8 +27,6 @@ from tunefarm.protocol.requests import (
     Description,
     Envelope,
     Measured,
-    Meet,
-    Met,
     Missing,
     Problem,
     Program,
@@ -42,8 +44,7 @@ from tunefarm.records.failures import CandidateFailure
 from tunefarm.support.errors import InputError, SetupError
 from tunefarm.support.surroundings import MachineFault, explained, likely_causes
 from tunefarm.timing.routine import Routine
-from tunefarm.timing.settings import Timing
-from tunefarm.timing.subject import Subject
+from tunefarm.timing.subject import Subject, Timing
 
 SPARE_BLOB_BYTES = 4 << 20  # Kept beyond the current request's, for finalists and returning incumbents.
 
@@ -64,14 +65,14 @@ class RequestHandler(ABC):
         self._input_sets: set[str] = set()  # The latest deep check's blobs, which the next will want.
         self._arriving = ("", bytearray())  # The blob whose pieces are coming.
 
-    def handle(self, message: bytes) -> bytes:
+    def handle(self, message: bytes | memoryview) -> bytes:
         """An encoded Envelope in, an encoded Reply out."""
         try:
             envelope = msgspec.msgpack.decode(message, type=Envelope)
-            if not 1 <= envelope.version <= REQUEST_VERSION:
+            if envelope.version != REQUEST_VERSION:
                 raise SetupError(
                     f"The host sends requests of version {envelope.version}, and {self.name} reads "
-                    f"versions up to {REQUEST_VERSION}. Install the same release of tunefarm on both."
+                    f"version {REQUEST_VERSION}. Install the same release of tunefarm on both."
                 )
             self.blobs.update(envelope.blobs)
             request = msgspec.msgpack.decode(envelope.request, type=Request | Store)
@@ -85,7 +86,7 @@ class RequestHandler(ABC):
         return msgspec.msgpack.encode(reply)
 
     @abstractmethod
-    def describe(self) -> Description: ...
+    def describe(self, device_type: str) -> Description: ...
 
     @abstractmethod
     def backend(self, problem: Problem, program: Program) -> Backend: ...
@@ -102,15 +103,19 @@ class RequestHandler(ABC):
             return self._control(request)
         if isinstance(request, Read):
             return self.read(request)
-        if isinstance(request, Meet):
+        if isinstance(request, Compare):
             self._drop_arena()  # Where the arguments lie is part of what differs between meetings.
             met = list(zip(request.problems, request.programs, strict=True))
-            return Met(results=self.routine.meet(met, request.timing, request.seconds, request.keep_first))
+            return Compared(
+                results=self.routine.meet(met, request.timing, request.seconds, request.keep_first)
+            )
         problem = request.problem
         if isinstance(request, Check):
             with self._allocating(problem):
                 check = DeepCheck(request, self.blobs, self.backend(problem, request.program))
             return check.run()
+        if isinstance(request, Call):
+            return self._call(request)
         if isinstance(request, Confirm):
             keys = [(problem, program) for program in request.programs]
             standings, failures = self.routine.confirm(keys, request.timing)
@@ -121,7 +126,7 @@ class RequestHandler(ABC):
 
     def _answer(self, request: Request) -> Reply:
         if isinstance(request, Describe):
-            return self.describe()
+            return self.describe(request.device_type)
         needed = blobs_of(request)
         if missing := needed.difference(self.blobs):
             return Missing(blobs=tuple(missing))
@@ -140,6 +145,26 @@ class RequestHandler(ABC):
             else:
                 self.blobs[name] = cast(bytes, data)  # Read in the same ways; a copy would double the memory.
         return Stored()
+
+    def _call(self, request: Call) -> Reply:
+        with self._allocating(request.problem):
+            arena = Arena.allocate(request.problem, self.blobs)
+        arena.reset()
+        backend = self.backend(request.problem, request.program)
+        try:
+            with closing(backend.probe(arena, request.program, request.timing, self.blobs)) as probe:
+                probe.call()
+                returned = probe.ask("returned") or []
+            for buffer in arena.buffers.values():
+                buffer.check_guards()
+        except CandidateFailure as failure:
+            return Measured(result=failure.result())
+        changed = {
+            at: each.array.tobytes()
+            for at, each in arena.buffers.items()
+            if each.data.tobytes() != each.initial
+        }
+        return Called(changed=changed, returned=returned)
 
     def _control(self, request: Control) -> Controlled:
         self.try_surroundings(request, self._shared_arena(request.problem))

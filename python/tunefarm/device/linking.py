@@ -1,18 +1,18 @@
 """Linking on the device, for artifacts that the host could not link."""
 
-import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
 
 from tunefarm.support.errors import SetupError
 from tunefarm.support.machine import c_compiler
+from tunefarm.support.tools import CompileError, run_tool
 
 
 def link_here(artifact: Path) -> Path:
     """Links an object file, or a tar of them, into `<artifact>.so` with this machine's compiler."""
     compiler = c_compiler()
-    if compiler is None:
+    if not compiler:
         raise SetupError(
             "The device has no C compiler to link with. Install one there, or link on the host with "
             "--cross-compiler."
@@ -27,10 +27,8 @@ def link_here(artifact: Path) -> Path:
                     if (content := archive.extractfile(member) if member.isfile() else None) is not None:
                         objects.append(Path(folder, f"{number}{Path(member.name).suffix}"))
                         objects[-1].write_bytes(content.read())
-        command = [compiler, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", library, *objects, "-lm"]
-        done = subprocess.run(
-            [str(word) for word in command], capture_output=True, text=True, errors="replace"
-        )
-    if done.returncode:
-        raise RuntimeError(f"Linking on the device failed: {done.stderr.strip()}")
+        try:
+            run_tool(compiler, "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o", library, *objects, "-lm")
+        except CompileError as error:
+            raise RuntimeError(f"Linking on the device failed: {error.output.strip()}") from None
     return library

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-from tunefarm.device import forked
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.backends.interpreter import InterpreterBackend
@@ -19,22 +18,24 @@ from tunefarm.device.handler import RequestHandler
 from tunefarm.device.readings import take_reading
 from tunefarm.device.timer import native_timer
 from tunefarm.pool import Scratch
-from tunefarm.protocol.description import describe, mismatch
+from tunefarm.pool.child import Child
+from tunefarm.protocol.description import describe
 from tunefarm.protocol.requests import (
     LEASE_WAIT_SECONDS,
     Check,
+    Compare,
+    Compared,
     Confirmed,
     Control,
     Description,
     Measured,
-    Meet,
-    Met,
     Problem,
     Program,
     Read,
     Reading,
     Reply,
     Work,
+    mismatch,
 )
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.lines import fingerprint
@@ -62,8 +63,9 @@ class Supervisor(RequestHandler):
         self._leased: list[int] = []
         self._in_use: set[str] = set()
 
-    def describe(self) -> Description:
-        return self.description
+    def describe(self, device_type: str) -> Description:
+        backend = self._backends.get(device_type)
+        return msgspec.structs.replace(self.description, accelerator=backend.model() if backend else "")
 
     def backend(self, problem: Problem, program: Program) -> Backend:
         if program.format == "code":
@@ -114,8 +116,8 @@ class Supervisor(RequestHandler):
                 environment=fingerprint(here.fingerprint, names) if names else here.fingerprint,
             )
 
-        if isinstance(reply, Met):
-            return Met(
+        if isinstance(reply, Compared):
+            return Compared(
                 results={index: placed(result) for index, result in reply.results.items()},
                 descriptions=self._interpreter.take_descriptions(request.programs),
             )
@@ -130,7 +132,7 @@ class Supervisor(RequestHandler):
 
     def _backends_for(self, request: Work) -> list[Backend]:
         """Any others let go of their devices, so that a GPU has one context at a time."""
-        problems = request.problems if isinstance(request, Meet) else (request.problem,)
+        problems = request.problems if isinstance(request, Compare) else (request.problem,)
         kinds = {each.device_type for each in problems if not isinstance(request, Read)}
         kinds.intersection_update(self._backends)
         for kind in self._in_use - kinds:
@@ -141,9 +143,9 @@ class Supervisor(RequestHandler):
     def _perform_undisturbed(self, request: Work) -> Reply:
         """Times that include a suspension of this process are taken again."""
         for _ in range(_TIMINGS - 1):
-            before = forked.suspensions.count
+            before = Child.suspensions
             reply = super().perform(request)
-            if forked.suspensions.count == before or not _holds_only_times(reply):
+            if Child.suspensions == before or not _holds_only_times(reply):
                 return reply
             self.routine.close()
         return super().perform(request)
@@ -155,7 +157,7 @@ class Supervisor(RequestHandler):
 
 
 def _holds_only_times(reply: Reply) -> bool:
-    if isinstance(reply, Met):
+    if isinstance(reply, Compared):
         return all(each.ok for each in reply.results.values())
     if isinstance(reply, Confirmed):
         return not reply.failures

@@ -1,5 +1,6 @@
 """Listening, accepting and dialling, with the limits that both servers share."""
 
+import array
 import asyncio
 import contextlib
 import errno
@@ -7,6 +8,7 @@ import ipaddress
 import os
 import socket
 import ssl
+import struct
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -15,6 +17,7 @@ from tunefarm.farm.address import format_address
 from tunefarm.support.errors import InputError, SetupError
 
 _BACKLOG = 4096
+_SOCK_DIAG, _BY_FAMILY = 4, 20
 _TLS_HANDSHAKE = b"\x16"
 
 
@@ -53,6 +56,43 @@ def listen(host: str, port: int, port_end: int | None, *, secured: bool) -> sock
     raise SetupError(f"{taken} in use on {host}. Stop what listens there, or choose another port.")
 
 
+def stranger(connection: socket.socket) -> str:
+    """Why a loopback peer is not served, if it is another user's."""
+    try:
+        uid = _owner(connection.family, connection.getpeername(), connection.getsockname())
+    except OSError:
+        return "its user cannot be told"
+    return "" if uid == os.geteuid() else f"it is user {uid}; to serve all users, start with --insecure"
+
+
+def _owner(family: int, local: tuple[Any, ...], remote: tuple[Any, ...]) -> int:
+    """The user of the socket that has these two ends, from the kernel's sock_diag."""
+    addresses = [socket.inet_pton(family, each[0]).ljust(16, b"\0") for each in (local, remote)]
+    identity = struct.pack("!HH16s16sI", local[1], remote[1], *addresses, 0) + b"\xff" * 8
+    query = struct.pack("=BBBxi", family, socket.IPPROTO_TCP, 0, -1) + identity
+    with (
+        contextlib.suppress(OSError),
+        socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG) as kernel,
+    ):
+        kernel.send(struct.pack("=IHHII", 16 + len(query), _BY_FAMILY, 1, 0, 0) + query)
+        if struct.unpack_from("=H", reply := kernel.recv(1024), 4)[0] == _BY_FAMILY:
+            uid, inode = struct.unpack_from("=II", reply, 80)
+            if not inode:  # A socket that has been closed shows as root's.
+                raise ConnectionResetError
+            return int(uid)
+    # Some kernels and emulators lack it. This list takes time in proportion to all of the machine's sockets.
+    ends = [
+        "".join(f"{word:08X}" for word in array.array("I", socket.inet_pton(family, each[0])))
+        + f":{each[1]:04X}"
+        for each in (local, remote)
+    ]
+    with open("/proc/net/tcp" if family == socket.AF_INET else "/proc/net/tcp6") as table:
+        for fields in map(str.split, table):
+            if fields[1:3] == ends and fields[9] != "0":
+                return int(fields[7])
+    raise ConnectionResetError
+
+
 def tune_socket(connection: Any) -> None:
     """Sends small messages at once, and notices a vanished peer within about half a minute."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -69,7 +109,10 @@ def acknowledge_now(connection: socket.socket) -> None:
 
 
 async def accept_forever(
-    listener: socket.socket, limit: int, serve: Callable[[socket.socket, str], Coroutine[Any, Any, None]]
+    listener: socket.socket,
+    limit: int,
+    serve: Callable[[socket.socket, str], Coroutine[Any, Any, None]],
+    own_user_only: bool = False,
 ) -> None:
     """Runs `serve(connection, peer_host)` for at most `limit` connections at once. Cancelling ends them."""
     loop = asyncio.get_running_loop()
@@ -82,9 +125,10 @@ async def accept_forever(
                 events.warning("accept_failed", reason=error.strerror)
                 await asyncio.sleep(0.1)
                 continue
-            if len(tasks) >= limit:
+            crowded = f"over the limit of {limit} connections" * (len(tasks) >= limit)
+            if reason := crowded or (own_user_only and stranger(connection)):
                 connection.close()
-                events.warning("peer_refused", peer=peer[0], reason=f"over the limit of {limit} connections")
+                events.warning("peer_refused", peer=peer[0], reason=reason)
                 await asyncio.sleep(0)
                 continue
             with contextlib.suppress(OSError):

@@ -18,15 +18,14 @@ FAILURE = -1
 EXTENSION = "tunefarm"  # The field that holds our additions, in SUMMARY and in a device's record.
 EXTENSION_VERSION = 1
 
-# What our device server adds to an RPC session.
-HANDLE_FUNCTION = "tunefarm.handle"
-# TVM copies an argument byte by byte, at some 40 MB a second. So a large message may instead travel as a
-# packet of its own, with BULK_FLAG set in its length, and this function then handles it.
-HANDLE_BULK_FUNCTION = "tunefarm.handle_bulk"
-BULK_FLAG = 1 << 63
-BULK_BYTES = range(16 << 10, 2 << 20)
+# TVM copies an argument byte by byte, at some 40 MB a second, so our own messages leave its protocol. A
+# client
+# calls this function of our server's and sends TVM's goodbye. Packets then hold our messages.
+STREAM_FUNCTION = "tunefarm.stream"
+OLD_DEVICES_FUNCTION = "tunefarm.renew"  # Tells a device that must be upgraded from a stock one.
 PACKET_LENGTH = struct.Struct("<Q")
-RENEW_FUNCTION = "tunefarm.renew"
+GOODBYE = struct.pack("<i", 1)
+RENEWAL, REQUEST = b"n", b"q"  # A message's first byte.
 
 MAX_REQUEST_BYTES = 64 << 10
 MAX_REPLY_BYTES = 64 << 20

@@ -4,47 +4,34 @@ import contextlib
 import copy
 import os
 import re
+import tempfile
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
-from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels.c_source import CSource, defines
-from tunefarm.kernels.toolchain import (
-    CompileError,
-    Toolchain,
-    find_tool,
-    link_directly,
-    run_tool,
-    tool_version,
-)
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
-from tunefarm.pool import Scratch
+from tunefarm.checking.arguments import Argument
+from tunefarm.kernels.c_source import CSource, defines, dependencies, require_c_interface
+from tunefarm.kernels.toolchain import Toolchain, direct_linker
+from tunefarm.kernels.workload import Analysis, Kernel, Objects, Plan, Spec, Target
 from tunefarm.records.code import Code
-from tunefarm.records.lines import fingerprint
+from tunefarm.records.lines import digest, fingerprint
 from tunefarm.records.results import Config
-from tunefarm.support import machine
+from tunefarm.support import cpu
 from tunefarm.support.errors import InputError, SetupError
-from tunefarm.tvm_api import cpu_features, targets
+from tunefarm.support.tools import Command, CompileError, find_tool, run_tool, tool_version
+from tunefarm.tvm_api import targets
 from tunefarm.tvm_api.entry_point import c_type, entry_source, require_identifier, unpacked
 
-# The features whose absence on a device would otherwise show up as an illegal instruction.
+# Those that tell workloads apart. Logs hold the key that they go into, so the list stays as it is.
 _TELLING_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512_vnni", "sve", "asimddp")
 # -Bsymbolic: a kernel called `index` or `select` must not bind to the C library's.
 _LINKER_OPTIONS = ("-Bsymbolic", "--no-undefined")
 # These change how the driver links, without leaving a symbol undefined that would tell us.
-_LINKED_FLAGS = (
-    "-Ofast",
-    "-ffast-math",
-    "-funsafe-math",
-    "-flto",
-    "-fuse-ld",
-    "-static",
-    "-Xlinker",
-    "-B",
-    "--",
-)
+_LINKED_FLAGS = ("-flto", "-fuse-ld", "-static", "-Xlinker", "-B", "--")
+# Given these, a link adds code that turns subnormal numbers off in whatever process loads the library.
+_UNLINKED_FLAGS = ("-Ofast", "-ffast-math", "-funsafe-math-optimizations")
+_LEADING_INCLUDES = re.compile(rb"(?:\s++|//[^\n]*+|/\*.*?\*/|#[ \t]*include[ \t]*<[^>\n]+>)*+", re.DOTALL)
+_HEAVY_HEADER = re.compile(rb"<(?:\w*intrin\.h|arm_\w+\.h|[\w/]+|[\w/]+\.hpp)>")  # Intrinsics, and C++.
 
 
 class CKernel(Kernel):
@@ -60,10 +47,14 @@ class CKernel(Kernel):
         *,
         flags: Sequence[str] = (),
         compiler: str | None = None,
+        home: Path | None = None,
     ) -> None:
         require_identifier("function=", function)
-        self._source = CSource(path, flags)
+        self._source = CSource(path, flags, home)
         self._function, self._compiler = function, compiler
+
+    def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
+        require_c_interface(arguments, config)
 
     @property
     def filename(self) -> str:
@@ -85,79 +76,42 @@ class CKernel(Kernel):
         return {**target, "kind": "c"}
 
     def analyse(self, spec: Spec) -> Analysis:
-        files = spec.files or self._source.snapshot()
-        cpu_flags = [flag for flag in self._flags(spec.target) if flag.startswith(("-march=", "-mcpu="))]
+        files, flags = spec.files or self._source.snapshot(), self._flags(spec.target)
+        cpu_flags = [flag for flag in flags if flag.startswith(("-march=", "-mcpu="))]
         native = bool(cpu_flags) and cpu_flags[-1].endswith("=native")
-        features = tuple(name for name in _TELLING_FEATURES if native and name in machine.cpu_features())
-        contents = [blob_name(data) for data in files.values()]
-        identity = (contents, self._function, self._source.given_flags, self._compiler, features)
-        return Analysis(identity, files=files, cpu_features=features or self._features_of(spec.target))
+        telling = tuple(name for name in _TELLING_FEATURES if native and name in cpu.here())
+        contents = [digest(data) for data in files.values()]
+        identity = (contents, self._function, self._source.given_flags, self._compiler, telling)
+        features = self._features(
+            spec.target, any(b"intrin.h" in data or b"asm" in data for data in files.values())
+        )
+        record = {**self._source.record, "function": self._function, "compiler": self._compiler}
+        reported = tuple(name for name in features if name in cpu.here() or not native)
+        return Analysis(identity, files=files, cpu_features=reported, record=record)
 
-    def _features_of(self, target: Target) -> tuple[str, ...]:
-        """Those of a CPU that the target names. -march=native asks the CPU itself, so it needs no check."""
-        if target.get("mcpu", "native") == "native":
-            return ()
+    def _features(self, target: Target, intrinsics: bool) -> tuple[str, ...]:
+        """Those that its flags allow the compiler."""
         try:
-            compiler = self._find_compiler(target, Toolchain())
-            macros = run_tool(compiler, self._flags(target)[2], "-dM", "-E", "-x", "c", os.devnull)
+            flags = (flag for flag in self._flags(target) if flag.startswith("-m"))
+            macros = run_tool(
+                self._find_compiler(target, Toolchain()), *flags, "-dM", "-E", "-x", "c", os.devnull
+            )
         except (CompileError, SetupError):  # The first build says what is wrong.
             return ()
-        return cpu_features.of_macros(macros.decode(errors="replace").split())
+        return cpu.of_macros(
+            targets.machine_of(target), set(macros.decode(errors="replace").split()), intrinsics
+        )
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
-        target = spec.target
-        compiler = self._find_compiler(target, toolchain)
-        flags = self._flags(target)
-        libraries = [flag for flag in flags if flag.startswith(("-l", "-L", "-Wl,"))]
-        options = [flag for flag in flags if flag not in libraries]
-        for folder in [flag[2:] for flag in libraries if flag.startswith("-L")]:
-            libraries += ["-Xlinker", f"-rpath={folder}"]  # Or it would link, and then fail to load.
-        unit = self._source.preprocess(compiler, spec.files, [*options, *defines(config)])
-        parameters = ", ".join(map(c_type, spec.arguments)) or "void"
-        # Under another name in C, so that the user's may be any at all.
-        declaration = f'void tunefarm_kernel({parameters}) __asm__("{self._function}");'
-        call = f"tunefarm_kernel({', '.join(unpacked(spec.arguments))});"
-        entry = entry_source(spec.arguments, declaration, call)
-        is_cxx = self._source.path.suffix != ".c"
-
-        def make(folder: Path) -> Path:
-            source = folder / ("kernel.ii" if is_cxx else "kernel.i")
-            source.write_bytes(unit)
-            (folder / "entry.o").write_bytes(_entry_object(compiler, entry))
-            run_tool(compiler, "-c", *options, source.name, "-o", "kernel.o", cwd=folder)
-            objects, library = [folder / "kernel.o", folder / "entry.o"], folder / "kernel.so"
-            if callable(toolchain.build_func):
-                return toolchain.link(objects, target, folder)
-            if not (is_cxx or libraries or any(flag.startswith(_LINKED_FLAGS) for flag in options)):
-                with contextlib.suppress(CompileError):  # The driver may know what is missing.
-                    if link_directly(compiler, library, *_LINKER_OPTIONS, *objects, with_libc=True):
-                        return library
-            linking = ["-shared", *(f"-Wl,{option}" for option in _LINKER_OPTIONS), "-o", library.name]
-            runtime = ["-lm", "-lstdc++"] if is_cxx else ["-lm"]
-            try:
-                run_tool(
-                    compiler, *options, *linking, "kernel.o", "entry.o", *libraries, *runtime, cwd=folder
-                )
-            except CompileError as error:
-                if not re.search(rf"undefined (reference to|symbol:) \W?{self._function}\b", error.output):
-                    raise
-                raise CompileError(
-                    f"{self._source.path}: error: There is no function {self._function}. "
-                    "Check function=, and "
-                    f'that it is not static; in C++, declare it extern "C".\n{error.output}'
-                ) from None
-            return library
-
-        host_cpu = (machine.cpu_info().get("model name"), machine.cpu_features())
-        versions = (
-            tool_version(compiler),
-            toolchain.identity(target) if callable(toolchain.build_func) else "",
+        flags = self._flags(spec.target)
+        build = _Build(self, self._find_compiler(spec.target, toolchain), flags, spec, config, toolchain)
+        linker = toolchain.identity(spec.target) if callable(toolchain.build_func) else ""
+        sources = [(name, digest(data)) for name, data in spec.files.items()]
+        key = fingerprint(
+            sources, self.settings, build.entry, flags, config, tool_version(build.compiler), linker, _HOST
         )
-        key = fingerprint(blob_name(unit), entry, flags, libraries, versions, host_cpu)
-        recipe: dict[str, Any] = {"flags": [*flags, *defines(config)], "function": self._function}
-        if includes := self._source.live_includes(unit, spec.files):
-            recipe["includes"] = includes
-        return Plan(key, make, recipe)
+        recipe = {"flags": [*flags, *defines(config)], "function": self._function}
+        return Plan(key, build.make, recipe, build.compile, build.read)
 
     def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
         other = copy.copy(self)
@@ -166,14 +120,14 @@ class CKernel(Kernel):
 
     def _flags(self, target: Target) -> list[str]:
         option = "-march" if targets.machine_of(target) == "x86_64" else "-mcpu"
-        cpu = target.get("mcpu") or (None if targets.is_cross(target) else "native")
-        return ["-O3", "-fPIC", *([f"{option}={cpu}"] if cpu else []), *self._source.flags]
+        model = target.get("mcpu") or (None if targets.is_cross(target) else "native")
+        return ["-O3", "-fPIC", *([f"{option}={model}"] if model else []), *self._source.flags]
 
-    def _find_compiler(self, target: Target, toolchain: Toolchain) -> str:
+    def _find_compiler(self, target: Target, toolchain: Toolchain) -> Command:
         if self._compiler:
             return find_tool(self._compiler, "as this kernel's compiler")
         compiler = toolchain.compiler(target)
-        if compiler is None:
+        if not compiler:
             name = targets.machine_of(target)
             raise SetupError(
                 f"No C compiler for {name}. Install one (apt install gcc-{name}-linux-gnu), "
@@ -182,10 +136,171 @@ class CKernel(Kernel):
         return compiler
 
 
+_HOST = (cpu.model(), cpu.here())  # What -march=native depends on.
+
+
+class _Build:
+    """One candidate's compile and link."""
+
+    def __init__(
+        self,
+        kernel: CKernel,
+        compiler: Command,
+        flags: list[str],
+        spec: Spec,
+        config: Config,
+        toolchain: Toolchain,
+    ) -> None:
+        self.compiler, self._spec, self._config, self._toolchain = compiler, spec, config, toolchain
+        self._source, self._function = kernel._source, kernel._function
+        self._is_cxx = self._source.path.suffix != ".c"
+        self._libraries = [
+            flag
+            for flag in flags
+            if flag.startswith(("-l", "-L", "-Wl,")) or flag.endswith((".a", ".o", ".so"))
+        ]
+        self._options = [flag for flag in flags if flag not in self._libraries]
+        for folder in [flag[2:] for flag in self._libraries if flag.startswith("-L")]:
+            self._libraries += ["-Xlinker", f"-rpath={folder}"]  # Or it would link, and then fail to load.
+        self.entry = _entry(spec.arguments, self._function)
+        self._linked: list[str] = []
+
+    def compile(self, folder: Path) -> Objects:
+        root = folder / "source"
+        path, search = self._source.unpack(self._spec.files, root)
+        # The object and the messages name the user's own paths, and so are the same in every build.
+        options = [*self._options, *defines(self._config), f"-ffile-prefix-map={root}=", "-pipe", "-MD"]
+        try:
+            run_tool(
+                self.compiler,
+                "-c",
+                *options,
+                *self._precompiled(search),
+                *search,
+                path,
+                "-o",
+                "kernel.o",
+                cwd=folder,
+            )
+        except CompileError as error:
+            raise self._explained(error.output.replace(str(root), "")) from None
+        linking = [flag for flag in self._options if flag not in _UNLINKED_FLAGS]
+        runtime = ["-lm", "-lstdc++"] if self._is_cxx else ["-lm"]
+        uses_libraries = any(flag != "-lm" for flag in self._libraries)
+        return Objects(
+            (folder / "kernel.o",),
+            self._function,
+            (*linking, *self._libraries, *runtime),
+            uses_libraries,
+            self.compiler,
+        )
+
+    def make(self, folder: Path) -> Path:
+        compiled, library = self.compile(folder), folder / "kernel.so"
+        (folder / "entry.o").write_bytes(_entry_object(self.compiler, self.entry))
+        objects = [*compiled.files, folder / "entry.o"]
+        if callable(self._toolchain.build_func):
+            return self._toolchain.link(objects, self._spec.target, folder)
+        linker, libraries = direct_linker(self.compiler, with_libc=True)
+        if linker and not (
+            self._is_cxx or self._libraries or any(each.startswith(_LINKED_FLAGS) for each in self._options)
+        ):
+            with contextlib.suppress(CompileError):  # The driver may know what is missing.
+                run_tool(linker, "-o", library, *_LINKER_OPTIONS, *objects, *libraries)
+                return library
+        linking = [
+            "-shared",
+            *(f"-Wl,{option}" for option in (*_LINKER_OPTIONS, "--trace")),
+            "-o",
+            library.name,
+        ]
+        try:
+            names = [each.name for each in objects]
+            traced = os.fsdecode(
+                run_tool(self.compiler, *linking, *names, *compiled.link_options, cwd=folder)
+            )
+        except CompileError as error:
+            if not re.search(rf"undefined (reference to|symbol:) \W?{self._function}\b", error.output):
+                raise
+            raise CompileError(
+                f"{self._source.path}: error: There is no function {self._function}. Check function=, and "
+                f'that it is not static; in C++, declare it extern "C".\n{error.output}'
+            ) from None
+        files = (
+            (re.sub(r"\(.*\)$", "", line) for line in traced.splitlines()) if compiled.links_libraries else ()
+        )
+        self._linked = [
+            os.path.normpath(name) for name in files if os.path.isabs(name) and os.path.isfile(name)
+        ]
+        return library
+
+    def read(self, folder: Path) -> list[str]:
+        """The headers that no scan of the source could find, the system's too, and the libraries."""
+        return [
+            *dependencies(folder / "kernel.d", Path(tempfile.gettempdir()) / _OURS, folder),
+            *self._linked,
+        ]
+
+    def _precompiled(self, search: list[str]) -> list[str]:
+        """Options that spare the parsing of the large headers with which the source begins."""
+        leading = _LEADING_INCLUDES.match(self._spec.files[str(self._source.path)])
+        if (
+            not (leading and _HEAVY_HEADER.search(leading[0]))
+            or "-include" in search
+            or len(self._spec.files) > 1
+        ):
+            return []
+        header = _precompiled_header(self.compiler, leading[0], tuple(self._options), self._is_cxx)
+        return ["-fpch-deps", "-include", str(header)] if header else []
+
+    def _explained(self, output: str) -> CompileError:
+        """A knob is a macro, and so replaces that word in other people's headers too."""
+        error = CompileError(output)
+        place = re.match(r"(/[^:]+):(\d+):", str(error)) if "<command-line>" not in str(error) else None
+        if place and place[1] in self._spec.files:
+            return error
+        named = (each for each in self._config if re.search(rf"macro\W+{each}\b", output))
+        if (knob := next(named, None)) is None or not re.search(
+            r"^In file included from .*\n(?:.*\n)*?/usr/", output, re.MULTILINE
+        ):
+            return error
+        return CompileError(
+            f"{self._source.path}: error: The knob {knob!r} is also a name in a header. Rename it.\n{output}"
+        )
+
+
+_OURS = "tunefarm-headers"
+_wanted: set[object] = set()
+
+
+def _precompiled_header(
+    compiler: Command, text: bytes, options: tuple[str, ...], is_cxx: bool
+) -> Path | None:
+    """Made when a worker is asked a second time. GCC itself passes over one that a knob would change."""
+    key = fingerprint(compiler, text, options, is_cxx)
+    header = Path(tempfile.gettempdir(), _OURS, f"{key}.h")
+    if key in _wanted and not header.exists() and "Free Software Foundation" in tool_version(compiler):
+        header.parent.mkdir(exist_ok=True)
+        header.write_bytes(text)
+        with contextlib.suppress(CompileError):
+            run_tool(compiler, *options, "-MD", "-x", "c++-header" if is_cxx else "c-header", header)
+    _wanted.add(key)
+    return header if header.exists() else None
+
+
 @lru_cache(maxsize=16)
-def _entry_object(compiler: str, source: str) -> bytes:
+def _entry(arguments: tuple[Argument, ...], function: str) -> str:
+    # Under another name in C, so that the user's may be any at all.
+    declaration = (
+        f'void tunefarm_kernel({", ".join(map(c_type, arguments)) or "void"}) __asm__("{function}");'
+    )
+    return entry_source(arguments, declaration, f"tunefarm_kernel({', '.join(unpacked(arguments))});")
+
+
+@lru_cache(maxsize=16)
+def _entry_object(compiler: Command, source: str) -> bytes:
     """Compiled apart from the kernel, once for all its candidates, and out of reach of their macros."""
-    with Scratch() as scratch:
-        (scratch.path / "entry.c").write_text(source)
-        run_tool(compiler, "-c", "-O2", "-fPIC", "entry.c", cwd=scratch.path)
-        return (scratch.path / "entry.o").read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "entry.c").write_text(source)
+        run_tool(compiler, "-c", "-O2", "-fPIC", "entry.c", cwd=Path(folder))
+        return Path(folder, "entry.o").read_bytes()

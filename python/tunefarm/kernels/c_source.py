@@ -12,19 +12,18 @@ from typing import Any, cast
 
 import msgspec
 
-from tunefarm.checking.arguments import Argument, blob_name
-from tunefarm.kernels.toolchain import CompileError, run_tool
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.workload import CODE_FOLDER, Spec
-from tunefarm.pool import Scratch
 from tunefarm.records.code import Code
+from tunefarm.records.lines import digest
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 from tunefarm.support.text import encoding_of
+from tunefarm.support.tools import CompileError
 from tunefarm.tvm_api.entry_point import c_type, require_identifier
 
 MAX_SOURCE_BYTES = 32 << 20  # A source and its local headers together.
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)[">]', re.MULTILINE)
-_OWN_FILE = re.compile(rb'^# 1 "(/[^"\n]+)" 1$', re.MULTILINE)  # A system header's marker goes on with a 3.
 _PRAGMA_ONCE = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+once\b", re.MULTILINE)
 _COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _PATH_FLAGS = ("-I", "-iquote", "-isystem", "-include", "-L")
@@ -42,10 +41,25 @@ def defines(config: Config) -> list[str]:
 
 
 def require_c_interface(arguments: Sequence[Argument], config: Config) -> None:
-    """Raises InputError for a scalar or a knob that C cannot take."""
+    """Raises InputError for an argument or a knob that C cannot take."""
     defines(config)
-    for argument in arguments:
+    for index, argument in enumerate(arguments):
         c_type(argument)
+        if min(argument.strides, default=0) < 0:
+            raise InputError(
+                f"Argument {index} is a reversed view, which no pointer can pass. Make it contiguous."
+            )
+
+
+def dependencies(listing: Path, *ours: Path) -> list[str]:
+    """The files in a makefile rule that a compiler wrote, but for those in the folders that are `ours`."""
+    rule = os.fsdecode(listing.read_bytes()).replace("\\\n", " ").partition("\n")[0].partition(": ")[2]
+    names = (re.sub(r"\\([ #])|\$(\$)", r"\1\2", word) for word in re.findall(r"(?:\\ |\S)+", rule))
+    return [
+        os.path.normpath(name)
+        for name in names
+        if os.path.isabs(name) and not name.startswith(tuple(f"{each}/" for each in ours))
+    ]
 
 
 def _callers_folder() -> Path:
@@ -59,10 +73,10 @@ def _callers_folder() -> Path:
 class CSource:
     """`path`, and the paths in `flags`, are relative to the file that names them."""
 
-    def __init__(self, path: str | os.PathLike[str], flags: Sequence[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], flags: Sequence[str], home: Path | None = None) -> None:
         if isinstance(flags, str):
             raise InputError(f"flags= takes a list, such as {flags.split()!r}.")
-        home = _callers_folder()
+        home = self.home = home or _callers_folder()
         self.path = Path(os.path.normpath(home / path))
         self.given_flags = list(flags)
         if not all(isinstance(flag, str) for flag in self.given_flags):
@@ -74,13 +88,23 @@ class CSource:
         for word in words:
             option = next((option for option in _PATH_FLAGS if word.startswith(option)), None)
             if option is None:
-                self.flags.append(word)
+                is_binary = word.endswith((".a", ".o", ".so")) and not word.startswith("-")
+                self.flags.append(os.path.normpath(home / word) if is_binary else word)
                 continue
             named = Path(os.path.normpath(home / (word.removeprefix(option) or next(words, ""))))
             if option == "-L":
                 self.flags.append(f"-L{named}")
             else:
                 (self._forced_headers if option == "-include" else self._include_folders).append(named)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The arguments that make it again."""
+        return {
+            "path": str(self.path),
+            "flags": self.given_flags,
+            "home": str(vars(self).get("home", self.path.parent)),
+        }
 
     def snapshot(self) -> dict[str, bytes]:
         files: dict[str, bytes] = {}
@@ -152,7 +176,7 @@ class CSource:
                     f"{self.path}: error: With its headers it passes {MAX_SOURCE_BYTES >> 20} MiB."
                 )
             name = json.dumps(path.name, ensure_ascii=False).encode()  # The text is the same in any folder.
-            guard = b"TUNEFARM_ONCE_" + blob_name(data).encode()
+            guard = b"TUNEFARM_ONCE_" + digest(data).encode()
             data, once = _PRAGMA_ONCE.subn(b"", data)
             pieces.append(b"#ifndef %s\n#define %s\n" % (guard, guard) if once else b"")
             pieces.append(b"#line 1 %s\n" % name)
@@ -172,25 +196,6 @@ class CSource:
         for path in (*self._forced_headers, self.path):
             add(path, (path,))
         return b"".join(pieces).decode(errors="replace")
-
-    def preprocess(self, compiler: str, files: dict[str, bytes], options: Sequence[str]) -> bytes:
-        """The translation unit from the snapshot `files`, with the user's own paths in its line markers."""
-        with Scratch() as scratch:
-            source, search = self.unpack(files, scratch.path)
-            try:
-                unit = run_tool(compiler, "-E", *options, *search, source)
-            except CompileError as error:
-                raise CompileError(error.output.replace(str(scratch.path), "")) from None
-        return unit.replace(os.fsencode(scratch.path), b"")
-
-    def live_includes(self, unit: bytes, files: dict[str, bytes]) -> dict[str, str]:
-        """Hashes of the user's files that `unit` took from outside the snapshot, through a macro."""
-        named = {os.path.normpath(os.fsdecode(name)) for name in _OWN_FILE.findall(unit)}
-        return {
-            name: blob_name(Path(name).read_bytes())
-            for name in sorted(named.difference(files))
-            if os.path.isfile(name)
-        }
 
 
 def local_headers(path: Path) -> dict[str, str]:

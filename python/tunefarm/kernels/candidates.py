@@ -40,7 +40,8 @@ class Given(MeasureInput):
     @property
     def recipe(self) -> dict[str, Any]:
         """What its trial holds, whether or not it builds."""
-        entries = {"name": self.name, "code": msgspec.to_builtins(self.code)}
+        knobs = self.order.config if self.code else {}  # With those that it inherits.
+        entries = {"name": self.name, "code": msgspec.to_builtins(self.code), "knobs": knobs}
         return {key: value for key, value in entries.items() if value}
 
     @property

@@ -7,16 +7,17 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunefarm.checking.arguments import blob_name
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels import launching
-from tunefarm.kernels.c_source import CSource, defines
+from tunefarm.kernels.c_source import CSource, defines, dependencies, require_c_interface
 from tunefarm.kernels.launching import Extent
-from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
+from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.kernels.workload import Analysis, Kernel, Objects, Plan, Spec, Target
 from tunefarm.records.code import Code
-from tunefarm.records.lines import fingerprint
+from tunefarm.records.lines import digest, fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, SetupError
+from tunefarm.support.tools import CompileError, run_tool, tool_version
 from tunefarm.tvm_api.entry_point import entry_source, require_identifier, unpacked
 
 MAX_THREADS_PER_BLOCK = 1024
@@ -42,6 +43,9 @@ def with_architecture(target: Target) -> Target:
         return target
     try:
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        # nvidia-smi ignores this variable. It numbers GPUs by bus, and takes a UUID too.
+        shown = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[0]
+        query += ["-i", shown.strip() or "0"]
         major, minor = (
             subprocess.run(query, capture_output=True, text=True, timeout=30).stdout.split()[0].split(".")
         )
@@ -67,10 +71,14 @@ class CudaKernel(Kernel):
         grid: Extent,
         block: Extent,
         flags: Sequence[str] = (),
+        home: Path | None = None,
     ) -> None:
         require_identifier("function=", function)
-        self._source = CSource(path, flags)
+        self._source = CSource(path, flags, home)
         self._function, self._grid, self._block = function, grid, block
+
+    def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
+        require_c_interface(arguments, config)
 
     def complete_target(self, target: Target) -> Target:
         if target["kind"] != "cuda":
@@ -100,43 +108,53 @@ class CudaKernel(Kernel):
             "  if (cudaError_t error = cudaGetLastError()) return tunefarm_fail(cudaGetErrorString(error));"
         )
         source, files = self._source.with_first_header(spec.files, launching.macro_lines(config))
-        # Host and device passes preprocess differently, so the unit only serves as the cache key.
-        unit = source.preprocess(nvcc, files, flags)
         undefine = "".join(f"#undef {name}\n" for name in config)
         entry = '#line 1 "tunefarm entry point"\n' + undefine + entry_source(spec.arguments, _POINTER, launch)
 
-        def make(folder: Path) -> Path:
+        def built(folder: Path, stage: str, output: str) -> Path:
             path, search = source.unpack(files, folder / "source")
             path.write_bytes(path.read_bytes() + b"\n" + entry.encode())
-            linking = ["-shared", "-Xcompiler", "-fPIC", "-o", folder / "kernel.so"]  # With a static runtime.
+            listing = ["-MD", "-MF", folder / "kernel.d"]
             try:
-                run_tool(nvcc, *flags, *search, *linking, "-x", "cu", path)
+                run_tool(
+                    (nvcc,),
+                    *flags,
+                    *search,
+                    *listing,
+                    stage,
+                    "-Xcompiler",
+                    "-fPIC",
+                    "-o",
+                    folder / output,
+                    "-x",
+                    "cu",
+                    path,
+                )
             except CompileError as error:
                 raise CompileError(error.output.replace(str(folder / "source"), "")) from None
-            return folder / "kernel.so"
+            return folder / output
 
-        key = fingerprint(
-            blob_name(unit),
-            config,
-            entry,
-            flags,
-            tool_version(nvcc),
-            [*map(blob_name, spec.files.values())],
-        )
-        # nvcc does not mark its own headers as the system's, and they are none of the user's files.
-        found = self._source.live_includes(unit, files)
-        toolkit = tuple(
-            name.removesuffix("cuda_runtime.h") for name in found if name.endswith("/cuda_runtime.h")
-        )
-        includes = {name: digest for name, digest in found.items() if not name.startswith(toolkit)}
         recipe = {
             "flags": [*flags, *defines(config)],
-            **({"includes": includes} if includes else {}),
             "function": self._function,
             "grid": grid,
             "block": block,
         }
-        return Plan(key, make, recipe)
+        return Plan(
+            fingerprint(
+                [(name, digest(data)) for name, data in files.items()],
+                entry,
+                flags,
+                source.given_flags,
+                tool_version((nvcc,)),
+            ),
+            lambda folder: built(folder, "-shared", "kernel.so"),  # With a static runtime.
+            recipe,
+            lambda folder: Objects(
+                (built(folder, "-c", "kernel.o"),), link_options=tuple(flags), linker=(nvcc,)
+            ),
+            lambda folder: dependencies(folder / "kernel.d", folder),
+        )
 
     def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
         other = copy.copy(self)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.c_source import CSource, defines
 from tunefarm.kernels.workload import Analysis, Spec, call_with_known
+from tunefarm.records.lines import digest
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InvalidConfig
 from tunefarm.support.mistakes import blamed_on_user
@@ -35,6 +35,10 @@ def macro_lines(config: Config) -> str:
 
 def analyse(source: CSource, function: str, spec: Spec) -> Analysis:
     files = spec.files or source.snapshot()
-    launch = spec.source.text or blob_name(spec.source.pickled or b"")
-    contents = [blob_name(data) for data in files.values()]
-    return Analysis((contents, function, source.given_flags, launch), files=files)
+    launch = spec.source.text or digest(spec.source.pickled or b"")
+    contents = [digest(data) for data in files.values()]
+    return Analysis(
+        (contents, function, source.given_flags, launch),
+        files=files,
+        record={**source.record, "function": function},
+    )

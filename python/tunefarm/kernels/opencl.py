@@ -3,17 +3,19 @@
 import copy
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
-from tunefarm.checking.arguments import blob_name
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels import launching
-from tunefarm.kernels.c_source import CSource, defines
+from tunefarm.kernels.c_source import CSource, defines, require_c_interface
 from tunefarm.kernels.launching import Extent
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.protocol.opencl_program import Launch, OpenCLProgram, Operand
 from tunefarm.records.code import Code
+from tunefarm.records.lines import digest
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig
 from tunefarm.tvm_api.entry_point import require_identifier
@@ -36,10 +38,14 @@ class OpenCLKernel(Kernel):
         global_size: Extent,
         local_size: Extent | None,
         flags: Sequence[str] = (),
+        home: Path | None = None,
     ) -> None:
         require_identifier("function=", function)
-        self._source = CSource(path, flags)
+        self._source = CSource(path, flags, home)
         self._function, self._global_size, self._local_size = function, global_size, local_size
+
+    def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
+        require_c_interface(arguments, config)
 
     def complete_target(self, target: Target) -> Target:
         if target["kind"] != "opencl":
@@ -62,7 +68,7 @@ class OpenCLKernel(Kernel):
             "global_size": launch.global_size,
             "local_size": launch.local_size,
         }
-        return Plan(blob_name(msgspec.json.encode(program)), program.write, recipe)
+        return Plan(digest(msgspec.json.encode(program)), program.write, recipe)
 
     def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
         other = copy.copy(self)

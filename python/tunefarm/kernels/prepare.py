@@ -11,13 +11,13 @@ import cloudpickle
 import msgspec
 import numpy as np
 
-from tunefarm.checking.arguments import Blobs
+from tunefarm.checking.arguments import Argument, Blobs
 from tunefarm.checking.input_sets import Draw
-from tunefarm.checking.problem import INPUT_SEED, Checking, as_arguments, describe_arguments
-from tunefarm.kernels.c_source import require_c_interface
-from tunefarm.kernels.input_recipe import code_hash, with_recipe
+from tunefarm.checking.layout import as_arguments
+from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
+from tunefarm.kernels.input_recipe import code_hash, may_be_private, with_recipe
 from tunefarm.kernels.space import SearchSpace, Space
-from tunefarm.kernels.spec import BuildSpec, Source
+from tunefarm.kernels.spec import BuildSpec, Source, python_digest
 from tunefarm.kernels.workload import Analysis, Workload, call_with_known
 from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Description, Problem
@@ -39,7 +39,10 @@ class Task:
     problem: Problem = field(repr=False)
     blobs: Blobs = field(repr=False)
     imports: tuple[str, ...] = ()  # Heavy modules that a Python kernel uses.
-    former_target: targets.Target | None = None  # The default before features counted, where that differs.
+    former_key: str = ""  # In logs whose default target was the CPU's name alone.
+    tolerances: tuple[float | None, float | None] = (None, None)  # The user's rtol and atol.
+    is_own_reference: bool = False  # Its answers are those of its first configuration.
+    has_outputs: bool = True  # False if the user says that there is nothing to check.
     # Gives a configuration's job its constants in the form that it takes them.
     packer: Callable[[Config, Job], Job] | None = field(default=None, repr=False)
 
@@ -55,6 +58,8 @@ def prepare(
     workload = source.load()
     if target is None and not workload.target:
         target = targets.default_for(workload.kernel.default_target, device)
+    elif target and target["kind"] == "cuda":
+        target = targets.default_for("cuda", device) | target
     try:
         return _prepare(workload, source, sizes, target, threads, cold)
     except InputError as error:
@@ -85,14 +90,17 @@ def _prepare(
     draw, checking = _inputs_and_checking(workload, analysis, spec.sizes)
     arguments, blobs = describe_arguments(list(draw(np.random.default_rng(INPUT_SEED))), checking)
     passed = [argument for argument in arguments if argument.role != "returned"]
-    signature = [(argument.dtype, argument.shape, argument.value) for argument in passed]
-    key = fingerprint(kernel.kind, analysis.identity, spec.sizes, target, signature, cold)
+    signature = list(map(_signature, passed))
+
+    def key_for(target: targets.Target) -> str:
+        return fingerprint(kernel.kind, analysis.identity, spec.sizes, target, signature, cold)
+
+    key = key_for(target)
     with users_code("flops= failed", workload.flops):
         flops = call_with_known(workload.flops, spec.sizes) if callable(workload.flops) else workload.flops
     space = _space(workload, analysis, spec.sizes)
     baseline = next(iter(space), None) if analysis.baseline is None else analysis.baseline
-    if kernel.kind in ("c", "cuda", "opencl"):
-        require_c_interface(arguments, baseline or {})
+    kernel.require_takes(arguments, baseline or {})
     problem = Problem(
         key=key,
         arguments=arguments,
@@ -101,8 +109,21 @@ def _prepare(
         strict=workload.strict,
         **targets.requirements_of({"kind": "python"} if kernel.kind == "python" else target),
     )
-    grounds = (code_hash(workload.reference), code_hash(workload.inputs), workload.rtol, workload.atol)
+    reference = code_hash(workload.reference) if problem.has_answers else baseline
+    grounds = (reference, code_hash(workload.inputs), workload.rtol, workload.atol)
     problem, all_blobs = with_recipe(problem, blobs, partial(_loaded_again, spec), source.preload, *grounds)
+    helpers = {
+        path: held for each in source.siblings() if (held := python_digest(path := str(each.__file__)))
+    }
+    own = {source.name: python_digest(source.name, source.text) or ""} if source.name and source.text else {}
+    record = {
+        **analysis.record,
+        "sources": {name: data.decode("latin-1") for name, data in analysis.files.items()},
+        "arguments": [msgspec.to_builtins(_outline(each)) for each in passed],
+        "machine": problem.machine,
+        "cpu_features": list(problem.cpu_features),
+    }
+    source = msgspec.structs.replace(source, helpers=tuple(helpers.items()))
     return Task(
         info=WorkloadInfo(
             key=key,
@@ -115,15 +136,33 @@ def _prepare(
             cold=cold,
             source=source.name,
             module=analysis.module,
+            basis=problem.basis,
+            files=own | helpers,
+            kernel=record,
         ),
         space=space,
         baseline=baseline,
-        spec=msgspec.structs.replace(spec, arguments=arguments),
+        spec=msgspec.structs.replace(spec, source=source, arguments=arguments),
         problem=problem,
         blobs=all_blobs,
         imports=tuple(name for name in ("scipy", "torch") if sys.modules.get(name)),
-        former_target={**asked, "mcpu": target["mcpu"]} if fitted and "mcpu" in target else None,
+        former_key=key_for(kernel.complete_target({**asked, "mcpu": target["mcpu"]}))
+        if fitted and "mcpu" in target
+        else "",
+        tolerances=(workload.rtol, workload.atol),
+        has_outputs=workload.outputs is None or bool(workload.outputs),
     )
+
+
+def _signature(argument: Argument) -> tuple[object, ...]:
+    layout = (argument.strides, argument.role == "alias" and argument.same_as + 1, argument.imaginary)
+    return (argument.dtype, argument.shape, argument.value, *(layout if any(layout) else ()))
+
+
+def _outline(argument: Argument) -> Argument:
+    """All that a kernel is built for, and nothing of the contents."""
+    kept = ("role", "dtype", "shape", "value", "imaginary", "strides", "same_as")
+    return Argument(**{name: getattr(argument, name) for name in kept})
 
 
 def _inputs_and_checking(
@@ -145,6 +184,7 @@ def _inputs_and_checking(
         rtol=workload.rtol,
         atol=workload.atol,
         may_return=workload.kernel.kind == "python",
+        private=workload.inputs is not None and may_be_private(workload.inputs),
         overwrites=own.overwrites and workload.reference is None,
         sums_narrowly=own.sums_narrowly and workload.reference is None,
     )

@@ -1,6 +1,7 @@
 """Kernels that are Python callables: NumPy, PyTorch or Triton code."""
 
 import ast
+import base64
 import inspect
 import re
 from collections.abc import Callable
@@ -10,12 +11,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from tunefarm.checking.arguments import blob_name
-from tunefarm.kernels.input_recipe import code_hash, names_in
+from tunefarm.kernels.input_recipe import code_hash, is_only_code, names_in
 from tunefarm.kernels.python_source import maker_of
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target
 from tunefarm.records.code import Code
+from tunefarm.records.lines import digest
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 
@@ -27,11 +28,11 @@ def code_identity(function: Callable[..., Any], spec: Spec) -> str:
     if spec.source.text is not None:
         siblings = (Path(str(module.__file__)).read_bytes() for module in spec.source.siblings())
         read = _results_of_calls(spec.source.text)
-        return spec.source.text + "".join(map(blob_name, siblings)) + _settings(function, read)
+        return spec.source.text + "".join(map(digest, siblings)) + _settings(function, read)
     captured = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
     captured += getattr(function, "__defaults__", None) or ()
     plain = [
-        blob_name(value.tobytes()) if isinstance(value, np.ndarray) else value
+        digest(value.tobytes()) if isinstance(value, np.ndarray) else value
         for value in captured
         if isinstance(value, int | float | str | tuple | list | dict | np.ndarray)
     ]
@@ -40,7 +41,7 @@ def code_identity(function: Callable[..., Any], spec: Spec) -> str:
     try:
         return inspect.getsource(function) + re.sub(" at 0x[0-9a-f]+", "", repr(plain)) + _settings(function)
     except (OSError, TypeError):
-        return blob_name(cloudpickle.dumps(function))
+        return digest(cloudpickle.dumps(function))
 
 
 def _results_of_calls(text: str) -> set[str]:
@@ -89,7 +90,9 @@ class PythonKernel(Kernel):
         return {"kind": "python", "num-cores": target["num-cores"]}
 
     def analyse(self, spec: Spec) -> Analysis:
-        return Analysis(code_identity(self.make, spec))
+        is_loggable = spec.source.text is None and is_only_code(self.make)
+        record = {"make": base64.b64encode(cloudpickle.dumps(self.make)).decode()} if is_loggable else {}
+        return Analysis(code_identity(self.make, spec), record=record)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         text = spec.source.text
@@ -110,4 +113,4 @@ def _plan_of(name: str, data: bytes) -> Plan:
         (folder / name).write_bytes(data)
         return folder / name
 
-    return Plan(blob_name(data), make)
+    return Plan(digest(data), make)

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from tunefarm.kernels.toolchain import CompileError
 from tunefarm.kernels.workload import CODE_FOLDER
 from tunefarm.records.results import Config
+from tunefarm.support.tools import CompileError
 
 FILENAME = f"{CODE_FOLDER}/candidate.py"
 

@@ -2,7 +2,6 @@
 
 from tunefarm.kernels.c import CKernel
 from tunefarm.kernels.candidates import Given
-from tunefarm.kernels.snapshot import with_snapshot
 from tunefarm.kernels.task import MeasureInput, Task
 from tunefarm.records.code import SOURCE
 from tunefarm.records.lines import fingerprint
@@ -17,16 +16,22 @@ class Rivals:
     def enter(self, candidate: MeasureInput) -> MeasureInput:
         """What `candidate` is timed and logged as. One with knobs, or made from a Task, stays itself."""
         task, kernel = candidate.task, candidate.workload and candidate.workload.kernel
-        if not isinstance(kernel, CKernel) or candidate.config or task.baseline or not task.problem.basis:
+        if (
+            not isinstance(kernel, CKernel)
+            or candidate.config
+            or task.baseline
+            or not task.problem.has_answers
+        ):
             return candidate
         info, problem = task.info, task.problem
-        key = fingerprint(info.name, info.sizes, info.target, info.arguments, problem.basis, kernel.settings)
-        first = self._first[key] = self._first.get(key) or with_snapshot(task)
+        key = fingerprint(
+            info.name, info.sizes, info.target, info.arguments, problem.basis, problem.strict, kernel.settings
+        )
+        first = self._first.setdefault(key, task)
         code = kernel.as_code(task.spec.files)
         is_own = first.info.key == info.key
-        candidate.entered_as = (
+        return (
             MeasureInput(first)
             if is_own
             else Given(first, {SOURCE: fingerprint(code)}, code, kernel.filename)
         )
-        return candidate.entered_as

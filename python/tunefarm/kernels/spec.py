@@ -1,5 +1,6 @@
 """How a worker, on this machine or another, gets a workload back: from a snapshot, never from a live file."""
 
+import ast
 import io
 import linecache
 import os
@@ -9,6 +10,7 @@ import tokenize
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,18 @@ import cloudpickle
 import msgspec
 
 from tunefarm.checking.arguments import Argument
+from tunefarm.kernels.helpers import Helpers
 from tunefarm.kernels.preload import COMPILER_PRELOAD as COMPILER_PRELOAD
 from tunefarm.kernels.preload import PLAIN_PRELOAD as PLAIN_PRELOAD
-from tunefarm.kernels.toolchain import CompileError, Toolchain
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import CODE_FOLDER, Plan, Workload
 from tunefarm.records.code import Code
+from tunefarm.records.lines import digest, fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, unknown_name
 from tunefarm.support.mistakes import is_the_users, users_code
 from tunefarm.support.text import read_text
+from tunefarm.support.tools import CompileError
 
 MAX_WORKLOAD_FILE_BYTES = 4 << 20
 BUILT_INS = ("matmul", "batch_matmul", "dense_bias_relu", "conv2d", "depthwise_conv2d", "softmax")
@@ -42,7 +47,14 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
     text: str | None = None
     pickled: bytes | None = None
     needs_compiler: bool = True  # Only a hint for what to preload.
+    is_cuda: bool = False  # Only a hint for which device to ask about the target.
     files: tuple[tuple[str, bytes], ...] = ()  # The kernel's sources, if they come from a log.
+    helpers: tuple[
+        tuple[str, str], ...
+    ] = ()  # The paths and digests of the user's modules, once it has loaded.
+    folders: tuple[
+        str, ...
+    ] = ()  # Where a pickle's modules are, if this process may not have them on its path.
 
     @classmethod
     def of(cls, workload: "WorkloadLike | Source") -> "Source":
@@ -50,7 +62,10 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
             return workload
         if isinstance(workload, Workload):
             with users_code("The workload cannot be sent to a worker"):
-                return cls(pickled=cloudpickle.dumps(workload), needs_compiler=workload.kernel.kind == "tir")
+                kind = workload.kernel.kind
+                return cls(
+                    pickled=cloudpickle.dumps(workload), needs_compiler=kind == "tir", is_cuda=kind == "cuda"
+                )
         if not isinstance(workload, str | os.PathLike):
             raise InputError(
                 f"Give a Workload, a workload file or a built-in's name, not {type(workload).__name__}."
@@ -70,7 +85,12 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
             raise InputError(
                 f"{path.absolute()}:{line}: There is a NUL character. Save the file as UTF-8 text."
             )
-        return cls(name=str(path.absolute()), text=text, needs_compiler="TirKernel" in text)
+        return cls(
+            name=str(path.absolute()),
+            text=text,
+            needs_compiler="TirKernel" in text,
+            is_cuda="CudaKernel" in text,
+        )
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -80,20 +100,23 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
         return _load(self)
 
     def siblings(self) -> list[types.ModuleType]:
-        """The user's own modules that have been imported from the workload file's folder."""
-        if self.name is None or self.text is None:
+        """The user's own modules that have been imported: for a workload file, from its folder."""
+        if self.text is None and self.pickled is None:
             return []
-        folder = os.path.join(os.path.dirname(self.name), "")
+        folder = os.path.join(os.path.dirname(self.name or ""), "")
         files = {
-            name: getattr(module, "__dict__", {}).get("__file__")
-            for name, module in sys.modules.copy().items()
+            file: module
+            for name, module in sorted(
+                sys.modules.copy().items(), key=lambda each: re.sub(r"^tunefarm_helpers_\w+\.", "", each[0])
+            )
+            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
+            and file.endswith(".py")
+            if file != self.name
+            and file.startswith(folder)
+            and is_the_users(file)
+            and module.__name__ == name != "__main__"
         }
-        return [
-            sys.modules[name]
-            for name, file in sorted(files.items())
-            if isinstance(file, str) and file.endswith(".py") and file != self.name
-            if file.startswith(folder) and is_the_users(file) and sys.modules[name].__name__ == name
-        ]
+        return list(files.values())
 
 
 class BuildSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -125,12 +148,12 @@ class CandidateOrder(msgspec.Struct, frozen=True):
         kernel = self.spec.source.load().kernel
         if self.code is None:
             return kernel.plan(self.spec, self.config, toolchain)
-        with self._as_its_authors():
+        with self._blamed_on_code():
             plan = kernel.plan_code(self.spec, self.code, self.config, toolchain)
-        return Plan(plan.key, self._as_its_authors()(plan.make), plan.recipe)
+        return replace(plan, make=self._blamed_on_code()(plan.make))
 
     @contextmanager
-    def _as_its_authors(self) -> Iterator[None]:
+    def _blamed_on_code(self) -> Iterator[None]:
         """Puts the code's name into messages, and keeps its mistakes from passing for the workload's."""
         try:
             yield
@@ -161,7 +184,16 @@ def _read_python(path: Path) -> str:
 @lru_cache(maxsize=64)
 def _load(source: Source) -> Workload:
     if source.pickled is not None:
-        loaded: Workload = cloudpickle.loads(source.pickled)
+        unpickle = (
+            Helpers(fingerprint(source), source.folders).unpickle if source.folders else cloudpickle.loads
+        )
+        try:
+            loaded: Workload = unpickle(source.pickled)
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"The workload needs a module that cannot be imported ({error}). "
+                "Put its folder on PYTHONPATH."
+            ) from None
         return loaded
     assert source.name is not None
     if source.text is None:
@@ -172,11 +204,17 @@ def _load(source: Source) -> Workload:
     module.__file__ = source.name
     sys.modules[module.__name__] = module
     cloudpickle.register_pickle_by_value(module)
-    sys.path.insert(0, str(Path(source.name).parent))
+    vars(module)["__builtins__"] = Helpers(
+        fingerprint(source), [folder := os.path.dirname(source.name)]
+    ).builtins
+    sys.path.insert(0, folder)  # For importlib, which goes round those builtins.
     # TVMScript parses a function's source, and must find the snapshot's.
     linecache.cache[source.name] = (len(source.text), None, source.text.splitlines(True), source.name)
     with users_code("The workload file failed to load"):
-        exec(compile(source.text, source.name, "exec"), module.__dict__)
+        try:
+            exec(compile(source.text, source.name, "exec"), module.__dict__)
+        finally:
+            sys.path.remove(folder)
     for sibling in source.siblings():  # The tuner cannot import them, yet it calls where=.
         cloudpickle.register_pickle_by_value(sibling)
     workload = module.__dict__.get("workload")
@@ -187,3 +225,11 @@ def _load(source: Source) -> Workload:
             "End it with: workload = Workload(name=..., kernel=..., inputs=...)."
         )
     return workload
+
+
+def python_digest(path: str, text: str | None = None) -> str | None:
+    """The same for any comments and line ends. None for a file that is no longer Python, or is gone."""
+    try:
+        return digest(ast.dump(ast.parse(_read_python(Path(path)) if text is None else text)).encode())
+    except (InputError, SyntaxError, ValueError, RecursionError):
+        return None

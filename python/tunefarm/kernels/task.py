@@ -3,10 +3,11 @@
 import contextlib
 import weakref
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
+from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.prepare import Task as Task
 from tunefarm.kernels.prepare import prepare
 from tunefarm.kernels.space import Space
@@ -14,11 +15,12 @@ from tunefarm.kernels.spec import WORKER_ENVIRONMENT, CandidateOrder, Source, Wo
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.job import Job as Job
-from tunefarm.protocol.requests import Description
+from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError, require_positive
-from tunefarm.tvm_api.targets import Target, buildable_target
+from tunefarm.support.options import Flag, Sizes, Target, Threads
+from tunefarm.tvm_api.targets import buildable_target
 
 LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop nest.
 
@@ -26,11 +28,11 @@ LOAD_TIMEOUT_SECONDS = 600.0  # Covers the reference, which may be a naive loop 
 def load_task(
     workload: WorkloadLike | Source,
     *,
-    sizes: dict[str, Any] | None = None,
-    target: str | Target | None = None,
-    threads: int | None = None,
+    sizes: Sizes = None,
+    target: Target = None,
+    threads: Threads = None,
     cold: bool = False,
-    timeout: float = LOAD_TIMEOUT_SECONDS,
+    timeout: Annotated[float, Flag("Limit on loading it.", "S")] = LOAD_TIMEOUT_SECONDS,
     device: Description | None = None,
 ) -> Task:
     """Loads a Workload, a workload file or a built-in in a worker, and computes its reference once.
@@ -63,7 +65,8 @@ class MeasureInput:
 
     def __init__(self, task: Task | Workload, config: Config | None = None) -> None:
         self.workload = task if isinstance(task, Workload) else None
-        self.entered_as: MeasureInput | None = None  # Set by a runner that has timed it as another's rival.
+        # What a runner has timed it as, for the log, by the `device` of its result.
+        self.entered_as: dict[str, MeasureInput] = {}
         if isinstance(task, Workload):
             if task not in _loaded:
                 _loaded[task] = load_task(task)
@@ -87,6 +90,10 @@ class MeasureInput:
     @property
     def info(self) -> WorkloadInfo:
         return self.task.info
+
+    @property
+    def case(self) -> tuple[Problem, Blobs]:
+        return self.task.problem, self.task.blobs
 
     @property
     def order(self) -> CandidateOrder:

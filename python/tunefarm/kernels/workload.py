@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +16,7 @@ from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError, InvalidConfig, require_positive
+from tunefarm.support.tools import Command
 
 Sizes = dict[str, Any]
 Target = dict[str, Any]
@@ -24,12 +25,28 @@ CODE_FOLDER = "/tunefarm/candidate"
 
 
 @dataclass(frozen=True)
+class Objects:
+    """A candidate that is compiled and not yet linked, for a library to be shipped."""
+
+    files: tuple[Path, ...]
+    symbol: str = "__tvm_ffi_main"  # Any other is a plain C function.
+    link_options: tuple[str, ...] = ()
+    links_libraries: bool = False  # Of the user's, which may keep state.
+    linker: Command = ()  # If it is not the target's C compiler.
+
+
+@dataclass(frozen=True)
 class Plan:
-    """How to build one candidate. `make(folder)` gives the artifact; equal keys mean equal artifacts."""
+    """How to build one candidate. `make(folder)` gives the artifact.
+
+    Equal keys mean equal artifacts, for as long as the files that `make` has `read` stay the same.
+    """
 
     key: str
     make: Callable[[Path], Path]
     recipe: dict[str, Any] = field(default_factory=dict)
+    compile: Callable[[Path], Objects] | None = None
+    read: Callable[[Path], Iterable[str]] = lambda folder: ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +64,7 @@ class Analysis:
     flops: float | None = None
     module: tuple[str, str] | None = None
     cpu_features: tuple[str, ...] = ()
+    record: dict[str, Any] = field(default_factory=dict)  # With `files`, all that builds it again.
 
 
 class Origin(Protocol):
@@ -80,6 +98,9 @@ class Kernel(ABC):
 
     kind: ClassVar[str]
     default_target: ClassVar[str]
+
+    def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:  # noqa: B027
+        """Raises InputError, by name, for an argument or a knob that this kind of kernel cannot take."""
 
     def size_functions(self) -> list[Callable[..., Any]]:
         """Its functions whose keyword arguments are sizes."""
@@ -117,7 +138,7 @@ class Workload:
         flops: float | Callable[..., float] | None = None,
         target: str | Target | None = None,
         threads: int | None = None,
-        strict: bool = False,
+        strict: bool = True,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"A workload's name must be text, not {name!r}.")

@@ -35,15 +35,13 @@ class _Built:
     info: WorkloadInfo
     config: Config
     order: BuildResult
-    problem: tuple[Problem, Blobs] | None = None
+    case: tuple[Problem, Blobs] | None = None
     note: Note | None = None
     kept: Job | None = None  # TVM removes a batch's artifacts, and a champion must outlast them.
 
     def job(self, build: BuildResult) -> Job:
-        assert self.problem and self.note
-        return self.kept or self.note.interface.job(
-            *self.problem, Path(build.filename or ""), build.time_cost
-        )
+        assert self.case and self.note
+        return self.kept or self.note.interface.job(*self.case, Path(build.filename or ""), build.time_cost)
 
 
 @dataclass

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunefarm.checking.arguments import blob_name
 from tunefarm.device.cores import physical_cores, usable_cores
 from tunefarm.kernels.tir import standalone
 from tunefarm.kernels.tir.interface import Interface
 from tunefarm.metaschedule.artifact import Note
 from tunefarm.metaschedule.failed_builds import failure_behind
 from tunefarm.records.foreign.metaschedule import knobs_of
-from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.records.lines import WorkloadInfo, digest, fingerprint
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import plain
@@ -75,7 +74,7 @@ def config_and_recipe(trace: Any, artifact: Path | None = None) -> tuple[Config,
     """How the log names a candidate: by its trace's decisions, or else by its machine code."""
     if trace is None:
         data = artifact.read_bytes() if artifact and artifact.is_file() else str(artifact).encode()
-        return {"program": blob_name(data)}, {}
+        return {"program": digest(data)}, {}
     stored = plain(trace.as_json())
     return knobs_of(stored), {"trace": stored}
 

@@ -14,7 +14,7 @@ from tunefarm.metaschedule.references import References
 from tunefarm.records.log import Log
 from tunefarm.records.results import MeasureResult
 from tunefarm.runner import base
-from tunefarm.runner.local import LocalRunner
+from tunefarm.runner.local import LocalTransport
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
 from tunefarm.tvm_api import plug_ins
@@ -71,7 +71,7 @@ class BatchRunner(plug_ins.RunnerBase):  # type: ignore[misc]
         timing["enable_cpu_cache_flush"] = cold or timing.get("enable_cpu_cache_flush", False)
         runner: base.Runner
         if rpc_config is None:
-            runner = LocalRunner(timeout=timeout_sec or DEFAULT_TIMEOUT_SECONDS, **timing)
+            runner = LocalTransport(timeout=timeout_sec or DEFAULT_TIMEOUT_SECONDS, **timing)
         else:
             timing["timeout"] = timeout_sec or rpc_config.session_timeout_sec
             runner = _farm_runner(rpc_config, max_workers, tls, timing)
@@ -138,11 +138,11 @@ def _close(pipeline: Pipeline) -> None:
 
 
 def _farm_runner(config: Any, n_parallel: int | None, tls: Any, timing: dict[str, Any]) -> base.Runner:
-    from tunefarm.runner.rpc.runner import RPCRunner
+    from tunefarm.runner.rpc.runner import FarmTransport
 
     try:
         config = plug_ins.completed_rpc_config(config)
     except ValueError as error:
         raise InputError(str(error)) from None
     place = (config.tracker_key, config.tracker_host, config.tracker_port)
-    return RPCRunner(*place, priority=config.session_priority, n_parallel=n_parallel, tls=tls, **timing)
+    return FarmTransport(*place, priority=config.session_priority, n_parallel=n_parallel, tls=tls, **timing)

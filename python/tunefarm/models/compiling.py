@@ -19,7 +19,7 @@ from tunefarm.codegen.spaces import Match
 from tunefarm.ir.graph import Graph
 from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.tir.kernel import UNTUNED
-from tunefarm.kernels.toolchain import Toolchain, run_tool
+from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models import exercising
 from tunefarm.models.importing import Imported, imported
 from tunefarm.models.kernel import space_of
@@ -34,6 +34,7 @@ from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError, TunefarmError
+from tunefarm.support.tools import run_tool
 from tunefarm.tvm_api import compiler, relax_graph, scheduling, targets
 from tunefarm.tvm_api.functions import by_name, estimate_flops, normalised, same_function
 from tunefarm.tvm_api.relax_import import input_tensors

@@ -8,16 +8,16 @@ from typing import Any
 import cloudpickle
 import msgspec
 
-from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.task import Job
 from tunefarm.models.loaded import timed_callable
 from tunefarm.models.parts import Case
 from tunefarm.models.results import Latency
 from tunefarm.protocol.requests import Program
+from tunefarm.records.lines import digest
 from tunefarm.runner.base import Runner
-from tunefarm.runner.local import LocalRunner
+from tunefarm.runner.local import LocalTransport
 from tunefarm.support.errors import TunefarmError
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 
 Maker = Callable[[], Callable[..., Any]]
 LEAST_TIMEOUT_SECONDS = 120.0  # A runner's own limit suits one kernel, and this covers loading the weights.
@@ -32,13 +32,15 @@ class ModelFailure(TunefarmError):
 
 
 def maker_of(library: Path, runner: Runner) -> Maker:
-    return partial(timed_callable, str(library) if isinstance(runner, LocalRunner) else library.read_bytes())
+    return partial(
+        timed_callable, str(library) if isinstance(runner, LocalTransport) else library.read_bytes()
+    )
 
 
 def latencies(runner: Runner, case: Case, makers: dict[str, Maker], seconds: float) -> dict[str, Latency]:
     """Each one's time in paired rounds. Raises unless each gives the case's outputs."""
     names, timed = list(makers), {}
-    met = runner.meet([_job(case, maker) for maker in makers.values()], _timing(runner), seconds)
+    met = runner.compare([_job(case, maker) for maker in makers.values()], _timing(runner), seconds)
     for index, result in sorted(met.results.items()):
         if not result.ok or result.seconds is None:
             raise ModelFailure(names[index], result.error_msg or "")
@@ -49,8 +51,7 @@ def latencies(runner: Runner, case: Case, makers: dict[str, Maker], seconds: flo
 def require_working(runner: Runner, cases: Sequence[Case], name: str, maker: Maker) -> None:
     once = msgspec.structs.replace(_timing(runner), number=1, repeat=1, min_repeat_ms=None)
     for case in cases:
-        ((_, result),) = runner.measure([_job(case, maker)], once)
-        if not result.ok:
+        if not (result := runner.measure(_job(case, maker), once)).ok:
             raise ModelFailure(name, result.error_msg or "")
 
 
@@ -59,5 +60,5 @@ def _timing(runner: Runner) -> Timing:
 
 
 def _job(case: Case, maker: Maker) -> Job:
-    blob = blob_name(data := cloudpickle.dumps(maker))
+    blob = digest(data := cloudpickle.dumps(maker))
     return Job(case.problem, Program(blob=blob, format="pickle"), {**case.blobs, blob: data})

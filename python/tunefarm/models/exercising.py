@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 import msgspec
 import numpy as np
 
-from tunefarm.checking.arguments import Argument, Blobs, blob_name
+from tunefarm.checking.arguments import Argument, Blobs
 from tunefarm.checking.check import Array, is_inexact, numpy_dtype
 from tunefarm.checking.derived import DerivedInputs, Uses
 from tunefarm.checking.precision import widened
 from tunefarm.checking.problem import INPUT_SEED
 from tunefarm.ir.graph import Graph, Node
 from tunefarm.models.signature import Input
+from tunefarm.records.lines import digest
 
 # Each element may be off by this share of its own size, plus that of the output's root mean square.
 TOLERANCES = {
@@ -108,7 +109,7 @@ def described(
 
     def stored(array: Array) -> str:
         data = array.tobytes()
-        blobs[name := blob_name(data)] = data
+        blobs[name := digest(data)] = data
         return name
 
     arguments = [Argument(role="input", dtype=n.dtype.name, shape=n.shape, initial=stored(n)) for n in inputs]

@@ -14,7 +14,7 @@ from tunefarm.models.results import Latency, TaskResult
 from tunefarm.models.sources import Source
 from tunefarm.models.worker import CompilerProcess
 from tunefarm.records.results import Config
-from tunefarm.runner.local import LocalRunner
+from tunefarm.runner.local import LocalTransport
 from tunefarm.session.pipeline import Pipeline
 
 _PROFILE_SECONDS = 0.5
@@ -37,7 +37,7 @@ class Libraries:
     ) -> None:
         self._source, self._network, self._compiler = source, network, compiler
         self._pipeline, self._folder, self._report = pipeline, folder, report
-        self._is_local = isinstance(pipeline.runner, LocalRunner)
+        self._is_local = isinstance(pipeline.runner, LocalTransport)
         self._untuned = folder / "untuned.so"
         self._profile: dict[str, float] = {}
         self.finishing_seconds = 0.0

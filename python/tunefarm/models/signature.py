@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from tunefarm.checking.check import Array, numpy_dtype
-from tunefarm.support import machine
+from tunefarm.support import cpu
 from tunefarm.support.errors import InputError, unknown_name
 
 NOTE = "tunefarm_signature"  # The library's function that returns a Signature as JSON.
@@ -41,7 +41,7 @@ class Signature(msgspec.Struct, frozen=True):
     cpu_features: tuple[str, ...] = ()
 
     def lacking_features(self) -> list[str]:
-        return sorted(set(self.cpu_features).difference(machine.cpu_features()))
+        return sorted(set(self.cpu_features).difference(cpu.here()))
 
     def ordered(self, arrays: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
         """The arguments of a call, checked and in the model's order."""

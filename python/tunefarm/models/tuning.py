@@ -3,13 +3,11 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from tunefarm.builder.base import Builder
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models.libraries import Libraries
@@ -19,42 +17,19 @@ from tunefarm.models.sources import source_of
 from tunefarm.models.worker import CompilerProcess
 from tunefarm.pool import ForkServer, Scratch
 from tunefarm.records.output import refuse_overwriting
-from tunefarm.runner.base import Runner
+from tunefarm.search.options import ModelOptions
 from tunefarm.search.planner import SearchPlanner
-from tunefarm.search.results import Progress
-from tunefarm.search.strategies import StrategyFactory
-from tunefarm.session.journal import LogLike
 from tunefarm.support.errors import InputError, require_positive
 from tunefarm.support.files import whole_file
+from tunefarm.support.options import taking
 from tunefarm.tvm_api.targets import Target, buildable_target, default_for
 
 DEFAULT_SECONDS = 300.0
 DEFAULT_PLATEAU = 48  # So that a small model does not take all of the default time.
 
 
-def tune_model(
-    model: Any,
-    example_inputs: Any = None,
-    *,
-    trials: int | None = None,
-    time: float | None = None,
-    plateau: int | None = None,
-    sizes: dict[str, Any] | None = None,
-    target: str | Target | None = None,
-    threads: int | None = None,
-    log: LogLike | None = None,
-    output: str | os.PathLike[str] | None = None,
-    warm_start: Sequence[LogLike] | LogLike = (),
-    strategy: str | StrategyFactory = "model",
-    seed: int = 0,
-    cold: bool = False,
-    build_timeout: float | None = None,
-    run_timeout: float | None = None,
-    builder: Builder | None = None,
-    runner: Runner | None = None,
-    progress: Callable[[Progress], None] | None = None,
-    retry_failed: bool = False,
-) -> ModelResult:
+@taking(ModelOptions)
+def tune_model(model: Any, options: ModelOptions) -> ModelResult:
     """Tunes a model, resuming from `log`, and writes its library to `output`.
 
     `model` is an .onnx or .pt2 file, a PyTorch module or ExportedProgram, or a Relax module. It is also
@@ -62,32 +37,21 @@ def tune_model(
     The options are tune()'s. `time` bounds the whole call, `trials` covers all tasks together and may be 0,
     `plateau` applies to each task, and `sizes` gives the inputs' dynamic dimensions.
     """
-    began = monotonic()
+    began, trials, time, plateau = monotonic(), options.trials, options.time, options.plateau
+    target, threads, output, builder = options.target, options.threads, options.output, options.builder
     require_positive(trials=trials or None, time=time, plateau=plateau, threads=threads)
     if trials is None and time is None and plateau is None:
         time, plateau = DEFAULT_SECONDS, DEFAULT_PLATEAU
     wanted = _cpu_target(target or "llvm", threads)
-    planner = SearchPlanner(
-        log=log,
-        seed=seed,
-        strategy=strategy,
-        builder=builder,
-        runner=runner,
-        build_timeout=build_timeout,
-        run_timeout=run_timeout,
-        cold=cold,
-        warm_start=warm_start,
-        progress=progress,
-        retry_failed=retry_failed,
-    )
+    planner = SearchPlanner(options)
     with ExitStack() as stack:
         folder, pipeline = stack.enter_context(Scratch()).path, stack.enter_context(planner.pipeline)
         stack.enter_context(ForkServer.shared(COMPILER_PRELOAD, WORKER_ENVIRONMENT))
         log_path = pipeline.journal.log.path if pipeline.journal.log else None
         if output is not None:
-            given = (model, example_inputs, log_path)
+            given = (model, options.example_inputs, log_path)
             _check_output(Path(output), [Path(each) for each in given if isinstance(each, str | os.PathLike)])
-        source = source_of(model, example_inputs, sizes or {}, folder)
+        source = source_of(model, options.example_inputs, options.sizes or {}, folder)
         search = ModelSearch(source.name, planner, trials, plateau, began + (time or math.inf))
         search.report("importing")
         pipeline.runner.start()
@@ -98,8 +62,10 @@ def tune_model(
         libraries = Libraries(source, network, compiler, pipeline, folder, search.report)
         profile = libraries.start()  # Now, so that a model that is wrong or cannot run costs no search.
         search.deadline -= libraries.finishing_seconds
-        with_rivals = strategy == "metaschedule"
-        search.admit(network, profile, compiler, wanted, with_rivals=with_rivals, warm=bool(warm_start))
+        with_rivals = options.strategy == "metaschedule"
+        search.admit(
+            network, profile, compiler, wanted, with_rivals=with_rivals, warm=bool(options.warm_start)
+        )
         stopped = search.search()
         tasks, library, timed = libraries.finish(*search.finish())
         if output is not None:
@@ -116,7 +82,7 @@ def tune_model(
         best=timed.get("tuned", timed["untuned"]),
         tasks=tasks,
         stopped=stopped,
-        log=str(log_path) if log_path else None,
+        log=str(log_path) if log_path and log_path.exists() else None,
         output=None if output is None else str(output),
         reference=network.reference,
         onnxruntime=timed.get("onnxruntime"),

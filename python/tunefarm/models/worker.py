@@ -7,7 +7,6 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.checking.arguments import blob_name
 from tunefarm.checking.check import Array, as_array
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
@@ -16,6 +15,7 @@ from tunefarm.models.sources import Source
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Repacking
+from tunefarm.records.lines import digest
 from tunefarm.records.results import Config
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, TunefarmError
@@ -55,7 +55,7 @@ class CompilerProcess(Closable):
         blobs, repackings, layouts = dict(job.blobs), [], []
         for position, packed in self.packed(part, config, arrays).items():
             data = packed.tobytes()
-            blobs[name := blob_name(data)] = data
+            blobs[name := digest(data)] = data
             repackings.append(
                 Repacking(index=position, shape=packed.shape, dtype=packed.dtype.name, blob=name)
             )

@@ -1,10 +1,11 @@
-"""Whole messages over a stream: eight bytes of length, then the bytes."""
+"""The streams between two processes: output, and whole messages as eight bytes of length and the bytes."""
 
 import os
 import socket
 import struct
 
 HEADER = struct.Struct("<Q")
+TAIL_BYTES = 16 * 1024
 _JOIN_BELOW_BYTES = 1 << 16
 _READ_BYTES = 1 << 20
 
@@ -82,3 +83,23 @@ class Inbox:
         message = bytes(memoryview(self._buffer)[HEADER.size : end])
         del self._buffer[:end]
         return message
+
+
+class OutputTail:
+    """The last `limit` bytes of all that it is fed."""
+
+    def __init__(self, limit: int = TAIL_BYTES) -> None:
+        self._limit = limit
+        self._kept = bytearray()
+        self._dropped = 0
+
+    def feed(self, data: bytes) -> None:
+        self._kept += data
+        excess = len(self._kept) - self._limit
+        if excess > 0:
+            del self._kept[:excess]
+            self._dropped += excess
+
+    def text(self) -> str:
+        text = self._kept.decode(errors="replace")
+        return f"[{self._dropped:,} earlier bytes dropped]\n{text}" if self._dropped else text

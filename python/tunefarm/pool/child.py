@@ -1,4 +1,4 @@
-"""The owner's side of one forked process: its messages, output, deadline, memory limit and end.
+"""The owner's side of one process: its messages, output, deadline, memory limit, pauses and end.
 
 Nothing here blocks on the process, so a deadline holds even if it is stopped in mid-message.
 """
@@ -7,118 +7,95 @@ import contextlib
 import io
 import math
 import os
-import pickle
 import select
 import signal
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tunefarm.pool import processes
-from tunefarm.pool.channel import Inbox, frame
-from tunefarm.pool.children import signal_tree
+from tunefarm.pool.channel import Channel, Inbox, OutputTail, frame
 from tunefarm.pool.failures import TaskTimeout, WorkerDied
-from tunefarm.pool.forkserver import ForkServer
-from tunefarm.pool.output import Echo, OutputTail
-from tunefarm.pool.server import ENDED, STARTED
-from tunefarm.pool.tasks import Context, Launch
-from tunefarm.support.errors import SetupError
+from tunefarm.pool.output import Echo
 
-STARTUP_SECONDS = 120.0
 _MEMORY_POLL_SECONDS = 0.05
 _TRANSFER_GRACE_SECONDS = 2.0
 _READ_BYTES = 1 << 18
-_STALL_SECONDS = 1.0
+_LONGEST_WAIT_SECONDS = 1.0
+_LATE_SECONDS = 0.05  # Waking later than this, we were kept from running, and so was the child.
+_SUSPENDED_SECONDS = 0.5
 
 
-class Child:
+class Child(ABC):
     """One thread at a time may talk to it. `abort`, `pause`, `alive` and `pid` are safe from any thread."""
 
-    def __init__(
-        self,
-        server: ForkServer,
-        *,
-        cores: Sequence[int] | None = None,
-        echoes: Sequence[Echo | None] = (None,),
-        command: list[str] | None = None,
-        variables: Mapping[str, str | None] | None = None,
-    ) -> None:
+    suspensions = 0  # How often this process has stood still while it waited for any child.
+
+    def __init__(self, echoes: Sequence[Echo | None]) -> None:
         self.killed_on_request = False
-        self._server = server
-        self._owner = os.getpid()
+        self._owner, self._pid = os.getpid(), 0
         self._lock = threading.RLock()
-        self._tail = OutputTail()
-        self._inbox = Inbox()
+        self._tail, self._inbox = OutputTail(), Inbox()
         self._outbox: deque[memoryview] = deque()
-        self._news = b""
         self._gone = False
-        self._tree: processes.ProcessTree | None = None
-        self._next_memory_check = 0.0
+        self._next_memory_check = time.monotonic() + _MEMORY_POLL_SECONDS
         self._paused_seconds = 0.0
         self._paused_at: float | None = None
         self._outputs: dict[int, tuple[io.FileIO, Echo | None]] = {}
-        try:
-            changes = self._connect(echoes)
-        except OSError as error:
-            raise SetupError(f"Cannot start a worker: {error}. Use fewer, or raise `ulimit -n`.") from None
-        self._poll = select.poll()
-        for descriptor in (self._lifeline.fileno(), self._channel.fileno(), *self._outputs):
-            os.set_blocking(descriptor, False)
-            self._poll.register(descriptor, select.POLLIN)
-        changes.update(variables or {})
-        allowed = sorted(cores or os.sched_getaffinity(self._owner))
-        self.send(pickle.dumps(Launch(changes, allowed, Context.current().folder, command)))
-
-    def _connect(self, echoes: Sequence[Echo | None]) -> dict[str, str | None]:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self._lifeline, lifeline = socket.socketpair()
-            ours.enter_context(self._lifeline)
-            theirs.enter_context(lifeline)
             self._channel, channel = socket.socketpair()
-            ours.enter_context(self._channel)
+            ours.enter_context(self._channel).setblocking(False)  # Whatever socket.setdefaulttimeout says.
             theirs.enter_context(channel)
-            for end in (self._lifeline, self._channel):
-                end.setblocking(False)  # Whatever socket.setdefaulttimeout says.
             writers = []
             for echo in echoes:
                 reader, writer = os.pipe()
                 self._outputs[reader] = (ours.enter_context(io.FileIO(reader)), echo)
                 theirs.callback(os.close, writer)
                 writers.append(writer)
-            changes = self._server.request_process(
-                [lifeline.fileno(), channel.fileno(), writers[0], writers[-1]]
-            )
+            self._start(channel.fileno(), writers[0], writers[-1])
             ours.pop_all()
-        return changes
+        self._poll = select.poll()
+        for descriptor in (self._channel.fileno(), *self._outputs):
+            os.set_blocking(descriptor, False)
+            self._poll.register(descriptor, select.POLLIN)
+
+    @abstractmethod
+    def _start(self, channel: int, stdout: int, stderr: int) -> None: ...
+
+    @abstractmethod
+    def _look(self) -> None:
+        """Brings `_pid` and `_gone` up to date, without waiting."""
+
+    @abstractmethod
+    def _dismiss(self) -> None:
+        """Has the process killed, without waiting."""
+
+    @abstractmethod
+    def _await_end(self) -> None: ...
+
+    @abstractmethod
+    def _why_it_ended(self, output: str) -> Exception: ...
+
+    def _never_started(self) -> Exception:
+        return WorkerDied("The process did not start.")
+
+    def _channel_ended(self) -> None:  # noqa: B027
+        """The process can say no more, though it may live on."""
 
     @property
     def pid(self) -> int | None:
-        """None until the server has forked the process."""
-        if len(self._news) < STARTED.size:
-            self._read_news()
-        return pid if (pid := self._fork_result()) > 0 else None
+        """None until the process has been forked."""
+        if not self._pid:
+            self._look()
+        return self._pid if self._pid > 0 else None
 
     @property
     def alive(self) -> bool:
-        self._read_news()
+        self._look()
         return not self._gone and not self.killed_on_request
-
-    def _fork_result(self) -> int:
-        return int(STARTED.unpack_from(self._news)[0]) if len(self._news) >= STARTED.size else 0
-
-    def _read_news(self) -> None:
-        with self._lock:
-            while not self._gone:
-                try:
-                    news = self._lifeline.recv(64)
-                except BlockingIOError:
-                    return
-                except OSError:
-                    news = b""
-                self._news += news
-                self._gone = not news
 
     def prepare(self) -> None:
         """Undoes a stop signal and drops any output from while the process was idle."""
@@ -127,13 +104,13 @@ class Child:
             processes.send_signal([pid], signal.SIGCONT)
 
     def pause(self, paused: bool) -> None:
-        """Stops the process and its descendants, or lets them go on. Time limits leave a pause out."""
+        """Freezes the process and its descendants, or lets them go on. Time limits leave a pause out."""
         with self._lock:
             if self._paused_at is not None:
                 self._paused_seconds += time.monotonic() - self._paused_at
             self._paused_at = time.monotonic() if paused else None
         if self.alive and (pid := self.pid) is not None:
-            signal_tree(pid, signal.SIGSTOP if paused else signal.SIGCONT)
+            (processes.freeze if paused else processes.thaw)(pid)
 
     def _now(self) -> float:
         with self._lock:
@@ -164,10 +141,7 @@ class Child:
         self, timeout: float | None, memory_limit: int | None = None, *, doing: str = "The task"
     ) -> bytes:
         """The next message. Failing that, ends the process and raises TaskTimeout or WorkerDied."""
-        now = self._now()
-        deadline = now + (math.inf if timeout is None else timeout)
-        self._next_memory_check = max(self._next_memory_check, now + _MEMORY_POLL_SECONDS / 4)
-        overdue = False
+        deadline, overdue = self._now() + (math.inf if timeout is None else timeout), False
         while (message := self._inbox.pop()) is None:
             if self._gone or self.killed_on_request:
                 if not self.killed_on_request and self._read_channel():
@@ -176,12 +150,13 @@ class Child:
             if overdue:
                 raise self._overdue(f"{doing} took longer than the limit of {timeout:g} s.")
             now = self._now()
-            if memory_limit is not None and now >= self._next_memory_check:
-                self._enforce(memory_limit)
-            wake = deadline if memory_limit is None else min(deadline, self._next_memory_check)
-            if self._pump(wake - now) and self._inbox:
+            wait = deadline - now if memory_limit is None else min(deadline - now, _MEMORY_POLL_SECONDS)
+            if self._pump(wait) and self._inbox:
                 # A reply has begun, so the work is done: its size must not make it late.
                 deadline = max(deadline, self._now() + _TRANSFER_GRACE_SECONDS)
+            # A leak may grow over many calls, each too short for a look of its own.
+            if memory_limit is not None and time.monotonic() >= self._next_memory_check:
+                self._enforce(memory_limit)
             # `now` is from before the poll: a reply that came while this thread was held up still counts.
             overdue = now >= deadline
         return message
@@ -189,23 +164,24 @@ class Child:
     def _pump(self, seconds: float) -> bool:
         """Waits for any event and handles it. Tells whether bytes of a message came."""
         received = False
-        for descriptor, events in self._wait(min(max(seconds, 0), _STALL_SECONDS)):
+        for descriptor, events in self._wait(min(max(seconds, 0), _LONGEST_WAIT_SECONDS)):
             if descriptor in self._outputs:
                 self._read_output(descriptor)
-            elif descriptor == self._lifeline.fileno():
-                self._read_news()
-            else:
+            elif descriptor == self._channel.fileno():
                 if events & select.POLLOUT:
                     self._write()
                 if events & ~select.POLLOUT:
                     received = self._read_channel()
+        if not received:
+            self._look()
         return received
 
     def _wait(self, seconds: float) -> list[tuple[int, int]]:
         """Waking far too late means that we were suspended, which time limits leave out like a pause."""
         due = self._now() + seconds
         events = self._poll.poll(1000 * seconds)
-        if (late := self._now() - due) > _STALL_SECONDS:
+        if (late := self._now() - due) > _LATE_SECONDS:
+            Child.suspensions += late > _SUSPENDED_SECONDS
             with self._lock:
                 self._paused_seconds += late
         return events
@@ -221,6 +197,7 @@ class Child:
         if not data:
             with contextlib.suppress(KeyError):
                 self._poll.unregister(self._channel)
+            self._channel_ended()
         return bool(data)
 
     def _read_output(self, descriptor: int) -> None:
@@ -244,9 +221,7 @@ class Child:
         return tail.text()
 
     def exceeds(self, limit_bytes: int) -> bool:
-        if self._tree is None and (pid := self.pid) is not None:
-            self._tree = processes.ProcessTree(pid)
-        return self._tree is not None and self._tree.exceeds(limit_bytes)
+        return (pid := self.pid) is not None and processes.exceeds(pid, limit_bytes)
 
     def _enforce(self, limit_bytes: int) -> None:
         if self.exceeds(limit_bytes):
@@ -256,37 +231,20 @@ class Child:
                 out_of_memory=True,
                 output=self.end(),
             )
-        self._next_memory_check = self._now() + _MEMORY_POLL_SECONDS
+        self._next_memory_check = time.monotonic() + _MEMORY_POLL_SECONDS
 
     def _overdue(self, message: str) -> Exception:
         pid = self.pid
         if not self.alive or (pid is not None and processes.is_exiting(pid)):
             return self._death()  # A large process takes many milliseconds to go.
-        forked = pid is not None
-        output = self.end()
-        return TaskTimeout(message, output=output) if forked else self._server.start_failure("it is too slow")
+        stopped, output = pid is not None and processes.is_stopped(pid), self.end()
+        return TaskTimeout(message, output=output, stopped=stopped) if pid else self._never_started()
 
     def _death(self) -> Exception:
         output = self.end()
         if self.killed_on_request:
             return WorkerDied("The worker was killed on request.", signal=signal.SIGKILL, output=output)
-        if (result := self._fork_result()) < 0:
-            return SetupError(
-                f"Cannot start a worker: {os.strerror(-result)}. Free some memory or disk space."
-            )
-        if len(self._news) < STARTED.size + ENDED.size:
-            self._server.recover()
-            return WorkerDied("The worker died with its fork server.", signal=signal.SIGKILL, output=output)
-        code, out_of_memory = ENDED.unpack_from(self._news, STARTED.size)
-        number, exit_code = (-code, None) if code < 0 else (None, code)
-        ending = ("was " if number else "") + processes.describe_exit(number, exit_code)
-        return WorkerDied(
-            f"The worker {ending}{' when the machine ran out of memory' if out_of_memory else ''}.",
-            signal=number,
-            exit_code=exit_code,
-            out_of_memory=out_of_memory,
-            output=output,
-        )
+        return self._why_it_ended(output)
 
     def abort(self) -> None:
         """Has the process killed and wakes the thread that waits for it. Does not wait."""
@@ -295,33 +253,67 @@ class Child:
 
     def _hang_up(self) -> None:
         with self._lock:
-            if os.getpid() == self._owner:
-                for end, how in ((self._lifeline, socket.SHUT_WR), (self._channel, socket.SHUT_RD)):
-                    with contextlib.suppress(OSError):
-                        end.shutdown(how)
+            if os.getpid() == self._owner and self._channel.fileno() >= 0:
+                self._dismiss()
+                with contextlib.suppress(OSError):
+                    self._channel.shutdown(socket.SHUT_RD)
 
     def end(self) -> str:
         """Returns the last output, once the process, its descendants and its temporary folder are gone."""
-        if self._lifeline.fileno() < 0 or os.getpid() != self._owner:
+        if self._channel.fileno() < 0 or os.getpid() != self._owner:
             return ""
         self._hang_up()
         try:
-            # A process not yet forked is killed as soon as it is, and has nothing to wait for.
-            if (pid := self.pid) is not None:
-                self._await_end(pid)
+            self._await_end()
             return self.take_output()
         finally:
             with self._lock:
                 self._gone = True
-                self._lifeline.close()
                 self._channel.close()
             while self._outputs:
                 self._outputs.popitem()[1][0].close()
 
-    def _await_end(self, pid: int) -> None:
-        poll = select.poll()
-        poll.register(self._lifeline, select.POLLIN)
-        while not self._gone and poll.poll(1000 * processes.DEATH_WAIT_SECONDS):
-            self._read_news()
-        if len(self._news) < STARTED.size + ENDED.size:
-            processes.kill_session(pid)  # The server is dead or stuck, and cannot do it.
+
+class ForkedChild(Child):
+    """`main(channel)` in a copy of this process, which must have no other thread at work.
+
+    What a dead child leaves behind comes to this process, and is ended with it.
+    """
+
+    def __init__(self, main: Callable[[Channel], int | None], echo: Echo | None = None) -> None:
+        self._main, self._code = main, 0
+        processes.adopt_orphans()
+        self._bystanders = processes.children(os.getpid())
+        super().__init__([echo])
+
+    def pause(self, paused: bool) -> None:
+        if not paused:  # While it was frozen, it cannot have left us any of these.
+            self._bystanders = processes.children(self._owner)
+        super().pause(paused)
+
+    def _start(self, channel: int, stdout: int, stderr: int) -> None:
+        def main() -> int | None:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.dup2(stdout, 1)
+            os.dup2(stdout, 2)
+            return self._main(Channel(channel))
+
+        self._pid = processes.fork(main, keep={channel, stdout})
+
+    def _look(self) -> None:
+        # A process that the child forked may hold the channel open after the child's death.
+        self._gone = self._gone or bool(os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
+    def _channel_ended(self) -> None:
+        self._gone = True
+
+    def _dismiss(self) -> None:
+        if self._paused_at is not None:
+            self._bystanders = processes.children(self._owner)
+        os.kill(self._pid, signal.SIGKILL)
+
+    def _await_end(self) -> None:
+        self._code = processes.end_child(self._pid, self._bystanders)
+
+    def _why_it_ended(self, output: str) -> Exception:
+        return WorkerDied.of(self._code, False, output=output)

@@ -12,10 +12,10 @@ from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple, TypeVar
 
 from tunefarm.pool import checks
-from tunefarm.pool.child import STARTUP_SECONDS
 from tunefarm.pool.failures import TaskTimeout
 from tunefarm.pool.output import Stream
 from tunefarm.pool.processes import DEATH_WAIT_SECONDS
+from tunefarm.pool.served import STARTUP_SECONDS
 from tunefarm.pool.worker import Outcome, Worker
 from tunefarm.records.status import StatusKind
 
@@ -113,7 +113,7 @@ class _Workers:
 
     def pause(self, paused: bool) -> None:
         for worker, _ in self._running:
-            worker._pause(paused)
+            worker.pause(paused)
 
     def abort(self) -> None:
         for worker, _ in self._running:
@@ -195,8 +195,11 @@ class PopenPoolExecutor(Executor):
         memory_limit = self._memory_limit
         if memory_limit_bytes is not _THE_POOLS:
             memory_limit = checks.count("memory_limit_bytes", memory_limit_bytes)
-        future: TaskFuture[T] = TaskFuture()
-        call = (fn, tuple(args), dict(kwargs or {}), timeout, memory_limit)
+        return self.start_task(fn, tuple(args), dict(kwargs or {}), timeout, memory_limit)
+
+    def start_task(self, *call: Any) -> TaskFuture[Any]:
+        """`call` is what Worker.attempt takes, and is not checked."""
+        future: TaskFuture[Any] = TaskFuture()
         self._workers.add(_Task(future, lambda worker: worker.attempt(*call)))
         return future
 
@@ -220,16 +223,15 @@ class PopenPoolExecutor(Executor):
         self._workers.abort()
         self._workers.join(DEATH_WAIT_SECONDS)
 
+    def pause(self, paused: bool) -> None:
+        """Freezes its processes, or lets them go on. Time limits leave a pause out."""
+        self._workers.pause(paused)
+
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and not issubclass(kind, Exception):  # Ctrl-C or sys.exit must not wait.
             self.kill()
         else:
             self.shutdown()
-
-
-def pause_workers(pool: PopenPoolExecutor, paused: bool) -> None:
-    """Stops the pool's processes, or lets them go on. Time limits leave a pause out."""
-    pool._workers.pause(paused)
 
 
 def _outcomes(futures: deque[TaskFuture[Any]]) -> Iterator[MapResult]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tunefarm.pool.processes import describe_exit
 from tunefarm.records.status import Cause
 from tunefarm.support.errors import TunefarmError
 
@@ -9,9 +10,10 @@ from tunefarm.support.errors import TunefarmError
 class TaskTimeout(TimeoutError):
     """A call passed its time limit. Its process and all that it started have been ended."""
 
-    def __init__(self, message: str = "", *, output: str = "") -> None:
+    def __init__(self, message: str = "", *, output: str = "", stopped: bool = False) -> None:
         super().__init__(message)
         self.output = output
+        self.stopped = stopped  # By a signal, when its time ran out.
 
 
 class WorkerDied(ChildProcessError):
@@ -31,6 +33,14 @@ class WorkerDied(ChildProcessError):
         self.exit_code = exit_code
         self.out_of_memory = out_of_memory
         self.output = output
+
+    @classmethod
+    def of(cls, code: int, out_of_memory: bool, *, output: str) -> "WorkerDied":
+        """`code` is as subprocess gives it."""
+        number, exit_code = (-code, None) if code < 0 else (None, code)
+        ending = ("was " if number else "") + describe_exit(number, exit_code)
+        message = f"The worker {ending}{' when the machine ran out of memory' if out_of_memory else ''}."
+        return cls(message, signal=number, exit_code=exit_code, out_of_memory=out_of_memory, output=output)
 
     @property
     def cause(self) -> Cause:

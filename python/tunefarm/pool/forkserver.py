@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from tunefarm.pool import checks, processes
-from tunefarm.pool.output import TAIL_BYTES
+from tunefarm.pool.channel import TAIL_BYTES
 from tunefarm.pool.scratch import Scratch
 from tunefarm.pool.server import READY_FILE
 from tunefarm.pool.tasks import Context

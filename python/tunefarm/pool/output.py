@@ -1,4 +1,4 @@
-"""Where a worker's output goes: a bounded tail, and any stream that the user named."""
+"""Copying a worker's output to a stream that the user named."""
 
 import contextlib
 import io
@@ -12,28 +12,7 @@ from tunefarm.support.errors import InputError
 
 Stream = int | IO[Any] | None
 
-TAIL_BYTES = 16 * 1024
 _STALL_MILLISECONDS = 200
-
-
-class OutputTail:
-    """The last `limit` bytes of all that it is fed."""
-
-    def __init__(self, limit: int = TAIL_BYTES) -> None:
-        self._limit = limit
-        self._kept = bytearray()
-        self._dropped = 0
-
-    def feed(self, data: bytes) -> None:
-        self._kept += data
-        excess = len(self._kept) - self._limit
-        if excess > 0:
-            del self._kept[:excess]
-            self._dropped += excess
-
-    def text(self) -> str:
-        text = self._kept.decode(errors="replace")
-        return f"[{self._dropped:,} earlier bytes dropped]\n{text}" if self._dropped else text
 
 
 class Echo:

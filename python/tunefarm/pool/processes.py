@@ -1,21 +1,28 @@
-"""Finding, measuring and ending trees of Linux processes."""
+"""Starting, freezing, measuring and ending trees of Linux processes. Every fork of ours is here."""
 
 import contextlib
 import ctypes
+import gc
+import itertools
 import os
+import resource
 import signal as signals
+import sys
 import time
+import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-# A process in an uninterruptible system call outlives SIGKILL, so no wait for a death is longer than this.
 _EXITING_FLAG = 0x4  # PF_EXITING, in the flags of /proc/PID/stat.
+# A process in an uninterruptible system call outlives SIGKILL, so no wait for a death is longer than this.
 DEATH_WAIT_SECONDS = 5.0
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_KERNEL_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_HANDLED = (signals.SIGINT, signals.SIGTERM, signals.SIGCHLD, signals.SIGHUP)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -36,7 +43,114 @@ def die_with_parent(parent: int | None = None, *, signal: int = signals.SIGKILL)
 
 def adopt_orphans() -> None:
     """Makes this process the parent of its orphaned descendants, so that none can leave its tree."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    with contextlib.suppress(OSError):  # qemu-user before 8 lacks it. Groups and sessions still reach most.
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def fork(
+    main: Callable[[], int | None],
+    *,
+    keep: Collection[int] | None = None,
+    session: bool = False,
+    on_orphaning: int = signals.SIGKILL,
+) -> int:
+    """Runs `main` in a child, whose exit code is what that returns. Gives the child's id.
+
+    The child leads a group, or with `session` a session. It adopts its orphans, and gets the signal
+    `on_orphaning` if this thread ends. With `keep`, it has only those descriptors and the standard three.
+    """
+    flush_streams()
+    parent = os.getpid()
+    # Until the child has dropped our handlers, a signal to it would wake us.
+    mask = signals.pthread_sigmask(signals.SIG_BLOCK, _HANDLED)
+    try:
+        if pid := os.fork():
+            return pid
+        code = 1
+        try:
+            _leave_parent(parent, keep, session, on_orphaning)
+            code = main() or 0
+        except SystemExit as request:
+            code = request.code & 0xFF if isinstance(request.code, int) else int(request.code is not None)
+            if isinstance(request.code, str):
+                print(request.code, file=sys.stderr)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            flush_streams()
+            os._exit(code)
+    finally:
+        signals.pthread_sigmask(signals.SIG_SETMASK, mask)
+
+
+def _leave_parent(parent: int, keep: Collection[int] | None, session: bool, on_orphaning: int) -> None:
+    os.setsid() if session else os.setpgid(0, 0)
+    signals.set_wakeup_fd(-1)
+    # SIGSEGV too: TVM's handler takes so long over a backtrace that a crash can pass for a timeout.
+    for number in (*_HANDLED, signals.SIGSEGV):
+        signals.signal(number, signals.SIG_DFL)
+    signals.pthread_sigmask(signals.SIG_SETMASK, {on_orphaning})  # One that can be blocked is waited for.
+    die_with_parent(parent, signal=on_orphaning)
+    adopt_orphans()
+    # Crashes are routine here: a core dump would take seconds and litter the user's folder.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    if keep is not None:
+        gc.freeze()  # Collecting an inherited file object would close whatever reuses its number.
+        for low, high in itertools.pairwise(
+            [2, *sorted(keep), resource.getrlimit(resource.RLIMIT_NOFILE)[0]]
+        ):
+            os.closerange(low + 1, high)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def children(pid: int) -> set[int]:
+    """Cheap enough to ask on every turn of a candidate's."""
+    if not _KERNEL_LISTS_CHILDREN:
+        return {child for child, stat in _stats(_all_pids()).items() if stat.parent == pid}
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return set()
+    return {int(child) for each in threads for child in _read(f"/proc/{pid}/task/{each}/children").split()}
+
+
+def tree(pid: int) -> Iterator[int]:
+    """`pid` and its descendants in any group or session, each before its children are looked for."""
+    waiting = [pid]
+    while waiting:
+        yield (member := waiting.pop())
+        waiting += children(member)
+
+
+def freeze(pid: int) -> None:
+    send_signal(tree(pid), signals.SIGSTOP)
+
+
+def thaw(pid: int) -> None:
+    """`pid` goes last, so that the caller is not still at work on its core while it is timed."""
+    send_signal(reversed(list(tree(pid))), signals.SIGCONT)
+
+
+def end_child(pid: int, spare: Collection[int] = ()) -> int:
+    """Ends and reaps a child from `fork`, and all that it left to us. Gives its code as subprocess does.
+
+    `spare` are this process's other children.
+    """
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signals.SIGKILL)
+    os.kill(pid, signals.SIGKILL)
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    while strays := children(os.getpid()).difference(spare):
+        for stray in strays:
+            kill_tree(stray)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(stray, 0)
+    return code
 
 
 def describe_exit(signal: int | None, exit_code: int | None) -> str:
@@ -55,6 +169,7 @@ class _Stat(NamedTuple):
     parent: int
     session: int
     running: bool
+    stopped: bool
     resident_bytes: int
 
 
@@ -76,7 +191,7 @@ def _stat(pid: int) -> _Stat | None:
         return None
     # A process whose first thread has ended shows as a zombie while its other threads run.
     running = fields[0] not in b"ZX" or int(fields[17]) > 1
-    return _Stat(int(fields[1]), int(fields[3]), running, int(fields[21]) * _PAGE_BYTES)
+    return _Stat(int(fields[1]), int(fields[3]), running, fields[0] == b"T", int(fields[21]) * _PAGE_BYTES)
 
 
 def _all_pids() -> set[int]:
@@ -176,33 +291,20 @@ def _field(text: bytes, label: bytes) -> int | None:
     return int(rest.split(None, 1)[0]) if rest else None
 
 
-class ProcessTree:
-    """A process and its descendants, whose memory is cheap to poll: any other process is read only once."""
+def exceeds(pid: int, limit_bytes: int) -> bool:
+    """Whether the tree's resident memory is above the limit, counting pages that it shares once."""
+    sizes = {member: stat.resident_bytes for member, stat in _stats(tree(pid)).items()}
+    if sum(sizes.values()) <= limit_bytes:
+        return False
+    if max(sizes.values()) > limit_bytes:
+        return True
+    # Proportional sizes take milliseconds to read, so they only settle the doubtful case.
+    shares = (_field(_read(f"/proc/{member}/smaps_rollup"), b"\nPss:") or 0 for member in sizes)
+    return sum(shares) * 1024 > limit_bytes
 
-    def __init__(self, pid: int) -> None:
-        self._members = {pid}
-        self._seen: set[int] = set()
 
-    def _sizes(self) -> dict[int, int]:
-        present = _all_pids()
-        self._members &= present
-        newcomers = _stats(present - self._seen)
-        self._members |= _beneath(self._members, newcomers)
-        # One whose parent died during the search is being adopted, and needs another look.
-        placed = (self._seen & present) | newcomers.keys() | {0}
-        self._seen = present - {pid for pid, stat in newcomers.items() if stat.parent not in placed}
-        return {pid: stat.resident_bytes for pid, stat in _stats(self._members).items()}
-
-    def exceeds(self, limit_bytes: int) -> bool:
-        """Whether the tree's resident memory is above the limit, counting pages that it shares once."""
-        sizes = self._sizes()
-        if sum(sizes.values()) <= limit_bytes:
-            return False
-        if max(sizes.values()) > limit_bytes:
-            return True
-        # Proportional sizes take milliseconds to read, so they only settle the doubtful case.
-        shares = (_field(_read(f"/proc/{pid}/smaps_rollup"), b"\nPss:") or 0 for pid in sizes)
-        return sum(shares) * 1024 > limit_bytes
+def is_stopped(pid: int) -> bool:
+    return any(stat.stopped for stat in _stats([pid]).values())
 
 
 def is_exiting(pid: int) -> bool:

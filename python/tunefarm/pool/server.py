@@ -78,32 +78,25 @@ class _Server:
         channel, stdout, stderr = descriptors[1:]
         folder = os.path.join(self._folder, str(next(self._numbers)))
         oom_kills = processes.kernel_oom_kills()
-        server = os.getpid()
+
+        def work() -> int:
+            # Only ours are closed, since the preloaded modules may hold descriptors too.
+            others = (each.lifeline for each in self._workers.values())
+            for end in (lifeline, self._control, self._wakeups, self._waker, *others):
+                end.close()
+            return tasks.become_worker(channel, stdout, stderr, folder)
+
         try:
             os.makedirs(folder, 0o700)
-            pid = os.fork()
+            pid = processes.fork(work, session=True)
         except OSError as error:
             _tell(lifeline, STARTED.pack(-(error.errno or 1)))
             lifeline.close()
         else:
-            if pid == 0:
-                try:
-                    lifeline.close()
-                    self._leave_server()
-                    tasks.become_worker(server, channel, stdout, stderr, folder)
-                finally:
-                    os._exit(1)
             self._workers[pid] = _Forked(lifeline, folder, oom_kills)
             _tell(lifeline, STARTED.pack(pid))
         for descriptor in (channel, stdout, stderr):
             os.close(descriptor)
-
-    def _leave_server(self) -> None:
-        signal.set_wakeup_fd(-1)
-        for number in (signal.SIGCHLD, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)
-        for end in (self._control, self._wakeups, self._waker, *(w.lifeline for w in self._workers.values())):
-            end.close()
 
     def _report_deaths(self) -> None:
         """Reports dead workers, but only once nothing that they started is left."""

@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tunefarm.guest import plain
 from tunefarm.pool import checks, interpreter
-from tunefarm.pool.child import STARTUP_SECONDS, Child
+from tunefarm.pool.child import Child
 from tunefarm.pool.failures import RemoteError, RemoteTraceback, StateLost, TaskTimeout, WorkerDied
 from tunefarm.pool.forkserver import ForkServer
-from tunefarm.pool.guest import plain
 from tunefarm.pool.output import Stream
-from tunefarm.pool.owner import ProcessOwner
+from tunefarm.pool.served import STARTUP_SECONDS, ServedChild
+from tunefarm.pool.worker import ProcessOwner
 from tunefarm.support.errors import InputError, SetupError
 
 # Valid in every Python, so that an old one can say that it is too old.
@@ -191,7 +192,7 @@ class StatefulWorker(ProcessOwner):
                 environment = self.environment
                 guest = str(Path(plain.__file__).parent)
                 self._server = self._server or ForkServer.shared()
-                self._child = Child(
+                self._child = ServedChild(
                     self._server,
                     cores=environment.cores,
                     echoes=self._echoes,

@@ -9,7 +9,7 @@ import contextlib
 import importlib
 import os
 import pickle
-import resource
+import signal
 import sys
 import tempfile
 import time
@@ -65,17 +65,14 @@ def _change_folder(folder: str | None) -> None:
             os.chdir(folder)
 
 
-def become_worker(server: int, channel_descriptor: int, stdout: int, stderr: int, temporary: str) -> NoReturn:
+def become_worker(channel_descriptor: int, stdout: int, stderr: int, temporary: str) -> int:
     """Runs in a process that the server has just forked."""
-    code = 1
-    try:
-        for source, target in ((stdout, 1), (stderr, 2)):
-            os.dup2(source, target)
-            os.close(source)
-        os.setsid()
-        processes.die_with_parent(server)
-        processes.adopt_orphans()
-        channel = Channel(channel_descriptor)
+    for source, target in ((stdout, 1), (stderr, 2)):
+        os.dup2(source, target)
+        os.close(source)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    channel = Channel(channel_descriptor)
+    with contextlib.suppress(EOFError, BrokenPipeError):
         launch: Launch = pickle.loads(channel.receive())
         _settle(launch, temporary)
         os.set_inheritable(channel_descriptor, launch.command is not None)
@@ -84,18 +81,7 @@ def become_worker(server: int, channel_descriptor: int, stdout: int, stderr: int
             _become_program(launch.command)
         os.register_at_fork(after_in_child=channel.close)
         _serve(channel)
-    except (EOFError, BrokenPipeError):
-        pass
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            code = (request.code or 0) & 0xFF
-        else:
-            print(request.code, file=sys.stderr)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        _flush()
-        os._exit(code)
+    return 1
 
 
 def _settle(launch: Launch, temporary: str) -> None:
@@ -107,8 +93,6 @@ def _settle(launch: Launch, temporary: str) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
     os.sched_setaffinity(0, launch.cores)
     _change_folder(launch.folder)
-    # Crashes are routine here: a core dump would take seconds and litter the user's folder.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     # When the machine runs out of memory, the kernel should choose a worker before its owner.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"800")
@@ -132,7 +116,7 @@ def _serve(channel: Channel) -> NoReturn:
             context = pickle.loads(changed)
             context.enter()
         reply = _perform(channel, context)
-        _flush()
+        processes.flush_streams()
         if os.getpid() != worker:  # A child that the task forked has returned here.
             os._exit(0)
         channel.send(reply)
@@ -216,9 +200,3 @@ def _pickle_exception(error: BaseException) -> bytes:
             survivor = survivor or pickled
     summary = "".join(traceback.format_exception_only(error)).strip()
     return survivor or pickle.dumps(RuntimeError(f"The task raised an unpicklable exception: {summary}"))
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()

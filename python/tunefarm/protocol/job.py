@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from tunefarm.checking.arguments import Blobs, blob_name
+from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.check import Array
 from tunefarm.protocol.requests import Problem, Program, Repacking
-from tunefarm.records.lines import fingerprint
+from tunefarm.records.lines import digest, fingerprint
 
 
 class Repacker(Protocol):
@@ -20,9 +20,11 @@ class Repacker(Protocol):
     def repack(self, array: Array) -> Array: ...
 
 
-def program_seal(blob: str, knobs: dict[str, Any]) -> str:
-    """The second half of a seal."""
-    return fingerprint(blob, knobs)
+CHECK_VERSION = 2  # A kernel that passed a weaker deep check goes through the present one.
+
+
+def seal_of(program: Program) -> str:
+    return f"{CHECK_VERSION}:{program.seal}"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,6 @@ class Job:
     program: Program
     blobs: Blobs = field(repr=False)
     build_seconds: float = 0.0
-    devices_lost: int = 0  # How many went down under it in earlier runs.
     layouts: tuple[Repacker, ...] = ()  # How the program's repackings were made, for other inputs.
     given_module: bool = False  # TIR from the user, which need not compute what the workload's does.
 
@@ -41,7 +42,7 @@ class Job:
     def seal(self) -> str:
         """Names these very bytes, judged on this basis."""
         basis = self.problem.basis or fingerprint(self.problem.arguments)
-        return f"{basis}:{program_seal(self.program.blob, self.program.knobs)}"
+        return f"{basis}:{seal_of(self.program)}"
 
     @classmethod
     def of(
@@ -54,6 +55,6 @@ class Job:
         **program: Any,
     ) -> "Job":
         data = Path(artifact).read_bytes()
-        name = blob_name(data)
+        name = digest(data)
         built = Program(blob=name, format=Path(artifact).suffix[1:], repackings=repackings, **program)
         return cls(problem, built, {**blobs, name: data}, build_seconds)

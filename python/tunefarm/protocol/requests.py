@@ -4,16 +4,18 @@ Arrays and artifacts are blobs, named by the hash of their bytes so that each is
 """
 
 import math
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import msgspec
 
 from tunefarm.checking.arguments import Argument, InputSet
+from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import MeasureResult
-from tunefarm.timing.routine import Standing
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.standings import Standing
+from tunefarm.timing.subject import Timing
 
-REQUEST_VERSION = 2  # The latest that a device reads. Each request travels as the earliest that has it.
+REQUEST_VERSION = 3  # Host and device must agree on it.
 LEASE_WAIT_SECONDS = 30.0
 COUNTING_SLOWDOWN = 50  # Callgrind's, by which time limits grow.
 _SLOWEST_CHECKING = 20e6  # Elements a second that a small board fills, copies and compares.
@@ -34,21 +36,22 @@ class Problem(_Data, frozen=True, kw_only=True):
     machine: str = ""  # The architecture that artifacts are built for, as `uname -m` spells it.
     cpu_features: tuple[str, ...] = ()  # Those that artifacts may use, as /proc/cpuinfo spells them.
     architecture: str = ""  # The GPU that they are built for, such as sm_90.
-    strict: bool = False  # Failing on a stress input is a wrong answer.
+    strict: bool = True  # Failing on a stress input is a wrong answer.
     basis: str = ""  # Changes with the inputs, the reference and the tolerances.
     recipe: str | None = None  # A blob that stays on the host, from which it makes further inputs.
 
     @property
     def has_answers(self) -> bool:
-        return any(argument.expected for argument in self.arguments)
+        return any(part.expected for argument in self.arguments for part in argument.parts)
 
     @property
     def doubts(self) -> list[str]:
         """Why a wrong answer could pass."""
         return [
-            f"Answers are not called checked: for argument {index}, {argument.doubt}."
+            f"Answers are not called checked: for argument {index}, {part.doubt}."
             for index, argument in enumerate(self.arguments)
-            if argument.doubt
+            for part in argument.parts
+            if part.doubt
         ]
 
     @property
@@ -76,7 +79,7 @@ class Repacking(_Data, frozen=True, kw_only=True):
 class Program(_Data, frozen=True, kw_only=True):
     blob: str
     # so, o, tar or opencl; py for a workload file, pickle for a Python kernel that has no file;
-    # code for an encoded order that any interpreter can load (see device.meters.guest).
+    # code for an encoded order that any interpreter can load (see tunefarm.guest).
     format: str
     entry: str = "main"
     generated: bool = False  # Made by the compiler from a schedule: sure to end, and with no lazy set-up.
@@ -93,6 +96,10 @@ class Program(_Data, frozen=True, kw_only=True):
     def blobs(self) -> set[str]:
         return {self.blob, *(repacking.blob for repacking in self.repackings)}
 
+    @property
+    def seal(self) -> str:
+        return fingerprint(self.blob, self.knobs)
+
     def repacked(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         changed = {each.index: each.applied_to(arguments[each.index]) for each in self.repackings}
         return tuple(changed.get(index, argument) for index, argument in enumerate(arguments))
@@ -105,11 +112,7 @@ class Incumbent(_Data, frozen=True, kw_only=True):
     seconds: float
 
 
-class _Request(_Data, frozen=True, kw_only=True):
-    version: ClassVar[int] = 1
-
-
-class Measure(_Request, frozen=True, kw_only=True, tag=True):
+class Measure(_Data, frozen=True, kw_only=True, tag=True):
     problem: Problem
     program: Program
     timing: Timing
@@ -120,16 +123,15 @@ class Measure(_Request, frozen=True, kw_only=True, tag=True):
         return (self.program, self.incumbent.program) if self.incumbent else (self.program,)
 
 
-class Confirm(_Request, frozen=True, kw_only=True, tag=True):
+class Confirm(_Data, frozen=True, kw_only=True, tag=True):
     problem: Problem
     programs: tuple[Program, ...]
     timing: Timing
 
 
-class Meet(_Request, frozen=True, kw_only=True, tag=True):
+class Compare(_Data, frozen=True, kw_only=True, tag=True):
     """Time programs in paired rounds, each on its own problem and in a fresh process."""
 
-    version: ClassVar[int] = 2
     problems: tuple[Problem, ...]
     programs: tuple[Program, ...]
     timing: Timing
@@ -161,10 +163,9 @@ Meter = Literal[
 ]
 
 
-class Read(_Request, frozen=True, kw_only=True, tag=True):
+class Read(_Data, frozen=True, kw_only=True, tag=True):
     """Find out something other than a program's time, in a fresh process."""
 
-    version: ClassVar[int] = 2
     problem: Problem
     program: Program
     timing: Timing
@@ -175,10 +176,9 @@ class Read(_Request, frozen=True, kw_only=True, tag=True):
         return (self.program,)
 
 
-class Check(_Request, frozen=True, kw_only=True, tag=True):
+class Check(_Data, frozen=True, kw_only=True, tag=True):
     """The deep check. The answer is Checked, or Measured with the failure."""
 
-    version: ClassVar[int] = 2
     problem: Problem
     program: Program
     timing: Timing
@@ -198,10 +198,21 @@ class Check(_Request, frozen=True, kw_only=True, tag=True):
         return {name for each in self.input_sets for argument in each.arguments for name in argument.blobs}
 
 
-class Control(_Request, frozen=True, kw_only=True, tag=True):
+class Call(_Data, frozen=True, kw_only=True, tag=True):
+    """Call a program once, in a fresh process, and check nothing. The answer is Called, or Measured."""
+
+    problem: Problem
+    program: Program
+    timing: Timing
+
+    @property
+    def programs(self) -> tuple[Program, ...]:
+        return (self.program,)
+
+
+class Control(_Data, frozen=True, kw_only=True, tag=True):
     """Do, with code that is known to be good, what a failed candidate needed done."""
 
-    version: ClassVar[int] = 2
     problem: Problem
     timing: Timing
     format: str  # Of the candidate's artifact.
@@ -210,21 +221,20 @@ class Control(_Request, frozen=True, kw_only=True, tag=True):
     programs: tuple[Program, ...] = ()  # Ones that have passed, here or elsewhere. One must pass now.
 
 
-class Store(_Request, frozen=True, kw_only=True, tag=True):
+class Store(_Data, frozen=True, kw_only=True, tag=True):
     """A piece of a blob of `size` bytes. The pieces come in order, and before the request that needs it."""
 
-    version: ClassVar[int] = 2
     name: str
     size: int
     offset: int
     data: bytes
 
 
-class Describe(_Request, frozen=True, kw_only=True, tag=True):
-    pass
+class Describe(_Data, frozen=True, kw_only=True, tag=True):
+    device_type: str = "cpu"
 
 
-Work = Measure | Confirm | Meet | Read | Check | Control
+Work = Measure | Confirm | Compare | Read | Check | Call | Control
 Request = Work | Describe
 
 
@@ -243,7 +253,7 @@ class Confirmed(_Data, frozen=True, kw_only=True, tag=True):
     failures: dict[int, MeasureResult] = {}  # Of the programs that failed this time, by index.
 
 
-class Met(_Data, frozen=True, kw_only=True, tag=True):
+class Compared(_Data, frozen=True, kw_only=True, tag=True):
     results: dict[int, MeasureResult]  # By index. If a program failed, only its own.
     descriptions: dict[int, dict[str, Any]] = {}  # What each piece of code said of itself.
 
@@ -257,6 +267,12 @@ class Checked(_Data, frozen=True, kw_only=True, tag=True):
 
     caveats: tuple[str, ...]
     complete: bool
+    doubt: str = ""  # What this device could not try, without which the program is not called checked.
+
+
+class Called(_Data, frozen=True, kw_only=True, tag=True):
+    changed: dict[int, bytes]  # The arrays that it changed, dense, by their positions.
+    returned: list[tuple[str, tuple[int, ...], bytes]] = []  # Type, shape and contents.
 
 
 class Controlled(_Data, frozen=True, kw_only=True, tag=True):
@@ -277,6 +293,11 @@ class Description(_Data, frozen=True, kw_only=True, tag=True):
     cores: tuple[int, ...]
     tvm: str
     fingerprint: str
+    accelerator: str = ""  # The model of the one that was asked for.
+
+    @property
+    def model(self) -> str:
+        return self.accelerator or self.cpu
 
 
 class Missing(_Data, frozen=True, kw_only=True, tag=True):
@@ -293,7 +314,35 @@ class Refused(_Data, frozen=True, kw_only=True, tag=True):
     surroundings: bool = False  # The machine is at fault, and may recover: a full disk, a limit.
 
 
-Reply = Measured | Confirmed | Met | Reading | Checked | Controlled | Stored | Description | Missing | Refused
+Reply = (
+    Measured
+    | Confirmed
+    | Compared
+    | Reading
+    | Checked
+    | Called
+    | Controlled
+    | Stored
+    | Description
+    | Missing
+    | Refused
+)
+
+
+def mismatch(problem: Problem, host: str, machine: str, features: Iterable[str]) -> str | None:
+    """Why a device cannot run what is built for `problem`, if it cannot."""
+    if problem.machine and problem.machine != machine:
+        return (
+            f"Candidates are built for {problem.machine}, but {host} is {machine}. Give the device's "
+            "triple in the target, such as "
+            f"""--target '{{"kind": "llvm", "mtriple": "{machine}-linux-gnu"}}'."""
+        )
+    if missing := sorted(set(problem.cpu_features).difference(features)):
+        return (
+            f"Candidates are built for a CPU with {', '.join(missing)}, which {host} lacks. "
+            """Name the device's CPU in the target, such as --target '{"kind": "llvm", "mcpu": "haswell"}'."""
+        )
+    return None
 
 
 def blobs_of(request: Request) -> set[str]:
@@ -313,7 +362,7 @@ def patience_seconds(request: Request | Store) -> float:
         return LEASE_WAIT_SECONDS
     slow_loads = sum(program.format != "so" for program in request.programs)
     steps = 4 * len(request.programs) + 2  # A first call, a calibration, and a round of each of two stages.
-    if isinstance(request, Meet | Read):  # Code is also set up and checked, each step under the limit.
+    if isinstance(request, Compare | Read):  # Code is also set up and checked, each step under the limit.
         steps *= 3 * (
             COUNTING_SLOWDOWN if isinstance(request, Read) and request.meter == "instructions" else 1
         )
@@ -321,7 +370,7 @@ def patience_seconds(request: Request | Store) -> float:
         steps, slow_loads = steps + 8, slow_loads + bool(slow_loads)
     if isinstance(request, Check):
         steps += 3 * len(request.input_sets) + 12 if request.seconds is None else 2
-    problems = request.problems if isinstance(request, Meet) else (request.problem,)
+    problems = request.problems if isinstance(request, Compare) else (request.problem,)
     if any(each.device_type != "cpu" for each in problems):  # Its lease, its driver, and loading anew.
         slow_loads += 2 + 2 * len(request.programs)
     timing = request.timing

@@ -16,6 +16,8 @@ import typing
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from tunefarm.records import codec
 from tunefarm.records.lines import Line, Trial, WorkloadInfo
 from tunefarm.records.source import CHUNK_BYTES, GZIP_MAGIC, Damage, blocks
@@ -43,7 +45,7 @@ class Appender:
 
     def _forget(self) -> None:
         self._trial_ids = DigestSet()
-        self._workload_keys: set[str] = set()
+        self._workloads: dict[str, int] = {}  # By key: the hash of the line that stands.
         self._indexed = 0  # The ids cover the bytes before this offset.
         self._line_count = 0
         # Byte ranges from other writers that new_lines has not handed out; None before its first call.
@@ -59,12 +61,12 @@ class Appender:
             added = [line]
             if isinstance(line, WorkloadInfo):
                 self._offered[line.key] = line
-                if line.key in self._workload_keys:
+                if self._workloads.get(line.key) == _hash_of(line):
                     return False
             elif isinstance(line, Trial):
                 if line.id in self._trial_ids:
                     return False
-                if line.workload not in self._workload_keys and line.workload in self._offered:
+                if line.workload not in self._workloads and line.workload in self._offered:
                     added.append(self._offered[line.workload])
                     data = codec.encode(added[-1]) + data
             self._append(fd, data)
@@ -73,7 +75,7 @@ class Appender:
         return True
 
     def has_workload(self, key: str) -> bool:
-        return key in self._workload_keys and key in self._offered
+        return key in self._workloads and key in self._offered
 
     def new_lines(self) -> Iterator[Line]:
         with contextlib.ExitStack() as stack:
@@ -217,7 +219,11 @@ class Appender:
         if isinstance(line, Trial):
             self._trial_ids.add(line.id)
         elif isinstance(line, WorkloadInfo):
-            self._workload_keys.add(line.key)
+            self._workloads[line.key] = _hash_of(line)
+
+
+def _hash_of(info: WorkloadInfo) -> int:
+    return hash(msgspec.json.encode(codec.as_stored(info), order="sorted"))
 
 
 def _release(fd: int) -> None:

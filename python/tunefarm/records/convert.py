@@ -11,13 +11,10 @@ from typing import IO, Any, cast
 
 import msgspec
 
-from tunefarm.records import codec, naming
+from tunefarm.records import codec, migrations, naming
 from tunefarm.records.foreign.metaschedule import RECORD_FILE, WORKLOAD_FILE
 from tunefarm.records.lines import (
-    Confirmation,
-    FarmFault,
     Line,
-    Revision,
     Run,
     Trial,
     WorkloadInfo,
@@ -103,7 +100,7 @@ def _described_trials(lines: Iterable[Line]) -> Iterator[tuple[WorkloadInfo, Tri
     infos: dict[str, WorkloadInfo] = {}
     for line in lines:
         if isinstance(line, WorkloadInfo):
-            infos.setdefault(line.key, line)
+            infos[line.key] = line
         elif isinstance(line, Trial):
             yield infos.get(line.workload) or naming.unknown_workload(line.workload), line
 
@@ -119,9 +116,7 @@ def _packed_if_asked(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _identity(line: Line) -> str:
-    if isinstance(line, Confirmation | FarmFault | Revision):
-        return fingerprint(line)
-    return f"{type(line).__name__} {line.key if isinstance(line, WorkloadInfo) else line.id}"
+    return f"{type(line).__name__} {line.id}" if isinstance(line, Trial | Run) else fingerprint(line)
 
 
 def _write_lines(lines: Iterable[Line], output: Path, once_each: bool = False) -> Written:
@@ -135,7 +130,11 @@ def _write_lines(lines: Iterable[Line], output: Path, once_each: bool = False) -
                     continue
                 seen.add(identity)
             records += isinstance(line, Trial)
-            file.write(codec.encode(line))
+            file.write(
+                codec.encode(
+                    migrations.without_private_data(line) if isinstance(line, WorkloadInfo) else line
+                )
+            )
     return Written(output=str(output), format="tunefarm", records=records, left_out=repeats)
 
 

@@ -1,7 +1,12 @@
 """Failures, typed where they happen: the candidate's own, or its surroundings'."""
 
+from collections.abc import Iterable
+
+from tunefarm.records.lines import Trial
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
+
+STRICT_ADVICE = "If such inputs never come, allow this with Workload(strict=False)."
 
 
 class CandidateFailure(Exception):
@@ -53,3 +58,18 @@ def farm_fault(cause: Cause, message: str, device: str = "") -> MeasureResult:
 
 def artifact_gone(error: OSError) -> MeasureResult:
     return farm_fault(Cause.EXCEPTION, f"The artifact cannot be read ({error}). Build it again.")
+
+
+def withdrawn(reason: str) -> MeasureResult:
+    """The result of a candidate that its workload no longer has."""
+    return CandidateFailure(
+        MeasureErrorNo.INSTANTIATION_ERROR, Stage.INSTANTIATE, Cause.WITHDRAWN, reason
+    ).result()
+
+
+def stress_failure(trials: Iterable[Trial]) -> str:
+    """Why there is no winner, if that is because candidates fail on stress inputs."""
+    for result in (each.result for each in trials):
+        if result.is_known_to_fail or STRICT_ADVICE in result.error_msg:
+            return f"There is no winner. {result.error_msg or ' '.join([*result.caveats, STRICT_ADVICE])}"
+    return ""

@@ -2,11 +2,13 @@
 
 import bisect
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import msgspec
 
 from tunefarm.records.lines import Confirmation, Finalist, Line, Revision, Trial
+from tunefarm.records.objective import FASTEST, SECONDS, Objective, Reading
 from tunefarm.records.results import MeasureResult
 
 PROMOTION_RATIO = 0.92
@@ -15,7 +17,8 @@ FINALIST_RATIO = 1.12
 
 
 def is_rankable(result: MeasureResult) -> bool:
-    return result.ok and result.seconds is not None and not result.lower_bound
+    has_value = result.seconds is not None or bool(result.metrics)
+    return result.ok and has_value and not (result.lower_bound or result.is_known_to_fail)
 
 
 def replaces_incumbent(result: MeasureResult, incumbent_seconds: float | None) -> bool:
@@ -26,6 +29,13 @@ def replaces_incumbent(result: MeasureResult, incumbent_seconds: float | None) -
     return incumbent_seconds is None or at_worst < incumbent_seconds * PROMOTION_RATIO
 
 
+def reading_of(timed: MeasureResult | Finalist) -> Reading:
+    if timed.seconds is None:
+        return Reading(timed.metrics, timed.metric_intervals)
+    interval = timed.interval or (timed.seconds, timed.seconds)
+    return Reading({**timed.metrics, SECONDS: timed.seconds}, {**timed.metric_intervals, SECONDS: interval})
+
+
 @dataclass(frozen=True)
 class Place:
     """If `confirmed`, the time is from paired rounds and not from the trial's first timing."""
@@ -33,23 +43,32 @@ class Place:
     trial: Trial
     seconds: float
     interval: tuple[float, float] | None
+    metrics: dict[str, float]
     confirmed: bool = False
     tied: bool = False  # Could not be told apart from the winner.
 
 
 class Leaderboard:
-    """Keeps the `size` fastest trials, the incumbent, and the finalists of the confirmation that stands."""
+    """Keeps the `size` best trials, the incumbent, and the finalists of the confirmation that stands.
 
-    def __init__(self, size: int = 8 * FINALISTS) -> None:
-        self.incumbent: Trial | None = None  # The last clear winner. The fastest may only have been lucky.
+    A kernel that is known to fail, or that breaks a limit, has no place. One with caveats has a place only
+    behind all others, once any kernel has passed the whole check without them.
+    """
+
+    def __init__(self, size: int = 8 * FINALISTS, objective: Objective = FASTEST) -> None:
+        self.objective = objective
+        self.incumbent: Trial | None = (
+            None  # The last clear winner on time. The fastest may only have been lucky.
+        )
         self.confirmation: Confirmation | None = None  # The one that stands, less the disqualified.
         self._size = size
-        self._fastest: list[Trial] = []
+        self._best: list[Trial] = []
         self._kept: dict[str, Trial] = {}
         self._confirmations: list[Confirmation] = []
         self._disqualified: set[str] = set()
         self._revised: dict[str, MeasureResult] = {}
         self._with_caveats: set[str] = set()
+        self._has_clean = self._has_overflowed = False
         self._latest_trial_at = 0.0
 
     def __contains__(self, trial_id: str) -> bool:
@@ -59,7 +78,6 @@ class Leaderboard:
         """Takes any line of the workload's."""
         if isinstance(line, Trial):
             self._latest_trial_at = max(self._latest_trial_at, line.result.timestamp)
-            self._forget_if_superseded(line)
             self._add(line)
         elif isinstance(line, Confirmation):
             bisect.insort(self._confirmations, line, key=lambda each: each.timestamp)
@@ -67,20 +85,37 @@ class Leaderboard:
         elif isinstance(line, Revision):
             self._revise(line.trial, line.result)
 
+    def exclude(self, trial_id: str) -> None:
+        """For a trial that this run may not or cannot run."""
+        self._disqualified.add(trial_id)
+        self._drop(trial_id)
+        self._choose_confirmation()
+
+    @property
+    def kept(self) -> list[Trial]:
+        return [*self._kept.values(), *filter(None, [self.incumbent])]
+
     @property
     def missing(self) -> set[str]:
         """Confirmed finalists that were too slow to keep when they came. `restore` takes them."""
         return {each.trial for each in self._confirmed}.difference(self._kept)
 
     def restore(self, trial: Trial) -> None:
-        if (result := self._revised.get(trial.id, trial.result)).ok:
+        if is_rankable(result := self._revised.get(trial.id, trial.result)):
             self._kept.setdefault(trial.id, msgspec.structs.replace(trial, result=result))
+
+    def refill(self, trials: Iterable[Trial]) -> None:
+        """Reads `trials` only if it has lost so many leaders that those it has forgotten may matter."""
+        if self._has_overflowed and len(self._best) < min(2 * FINALISTS, self._size):
+            self._has_overflowed = False
+            for trial in trials:
+                self._add(trial)
 
     @property
     def is_confirmed(self) -> bool:
         """Whether a confirmation has seen every trial, and none of its finalists has failed since."""
         standing = self.confirmation
-        if standing is None or standing not in self._confirmations:
+        if standing is None or standing not in self._confirmations or standing.objective != self.objective:
             return False
         return standing.timestamp >= self._latest_trial_at
 
@@ -91,8 +126,6 @@ class Leaderboard:
         if trial is None or standing is None or trial.result.timestamp <= standing.timestamp:
             return None
         met = any(each.trial == trial.id for each in standing.finalists)
-        if trial.result.caveats and standing.finalists[0].trial not in self._with_caveats:
-            return None
         return trial if not met and replaces_incumbent(trial.result, standing.finalists[0].seconds) else None
 
     @property
@@ -100,110 +133,190 @@ class Leaderboard:
         return next(iter(self.ranking(1)), None)
 
     def ranking(self, count: int) -> list[Place]:
-        """A challenger if there is one, then confirmed finalists in their order, then the fastest others."""
-        places = {trial.id: _first_timing(trial) for trial in filter(None, [self.challenger])}
-        for each in self._confirmed:
-            if each.trial in self._kept:
-                places[each.trial] = Place(
-                    self._kept[each.trial], each.seconds, each.interval, True, each.tied
-                )
-        for trial in self._fastest[:count]:
-            places.setdefault(trial.id, _first_timing(trial))
-        return list(places.values())[:count]
+        """By time: a challenger, then confirmed finalists in their order, then the fastest others."""
+        by_rounds = (
+            self.objective.is_time and self.confirmation and self.confirmation.objective == self.objective
+        )
+        entries: dict[str, tuple[Trial, MeasureResult | Finalist]] = {}
+        if by_rounds and (challenger := self.challenger):
+            entries[challenger.id] = (challenger, challenger.result)
+        entries |= {
+            each.trial: (self._kept[each.trial], each) for each in self._confirmed if each.trial in self._kept
+        }
+        for trial in self._best:
+            entries.setdefault(trial.id, (trial, trial.result))
+        admitted = [each for each in entries.values() if self.objective.admits(reading_of(each[1]))]
+        admitted.sort(
+            key=lambda each: (self._is_behind(each[0].id), () if by_rounds else self._cost(each[1]))
+        )
+        return [_place(*each, ties=bool(by_rounds)) for each in admitted[:count]]
 
     @property
     def finalists(self) -> list[Trial]:
-        """Those that may be the fastest, one for each program, the incumbent and the confirmed winner."""
+        """Those that may be the best, one for each program, the incumbent and the confirmed winner."""
         programs: dict[str, Trial] = {}
-        for trial in self._fastest:
-            if len(programs) < FINALISTS and _seconds(trial) <= self._bar:
-                programs.setdefault(trial.recipe.get("program") or trial.id, trial)
-        if self.incumbent and (held := self._kept.get(self.incumbent.id)):
-            programs.setdefault(held.recipe.get("program") or held.id, held)
+        for trial in self._best:
+            if len(programs) < FINALISTS and self._is_close(trial.result) and not self._is_behind(trial.id):
+                programs.setdefault(trial.program, trial)
+        if self.objective.is_time and self.incumbent and (held := self._kept.get(self.incumbent.id)):
+            programs.setdefault(held.program, held)
         for trial in filter(None, (self._kept.get(each.trial) for each in self._confirmed[:1])):
-            programs[trial.recipe.get("program") or trial.id] = trial
-        return list(programs.values())
+            programs[trial.program] = trial
+        return [each for each in programs.values() if not self._is_behind(each.id)]
 
     def would_be_finalist(self, result: MeasureResult) -> bool:
-        if not is_rankable(result) or not (finalists := self.finalists):
-            return is_rankable(result)
-        times = sorted(map(_seconds, finalists))
-        return (result.seconds or 0) <= (times[-1] if len(times) >= FINALISTS else self._bar)
+        if not self._has_place(result) or len(finalists := self.finalists) < FINALISTS:
+            return self._has_place(result) and self._is_close(result)
+        return self._cost(result) <= max(self._cost(each.result) for each in finalists)
 
-    @property
-    def _bar(self) -> float:
+    def would_lead(self, result: MeasureResult) -> bool:
+        """Whether it would be the incumbent, or the choice of a caller who takes the best first timing."""
+        if not self._has_place(result):
+            return False
+        is_first = not self._best or self._cost(result) < self._cost(self._best[0].result)
+        return is_first or (self.objective.is_time and self._would_promote(result))
+
+    def _has_place(self, result: MeasureResult) -> bool:
+        """A first timing is rough, so a limit that it only just breaks is left to the confirmation."""
+        if not is_rankable(result):
+            return False
+        values, intervals = reading_of(result)
+        return self.objective.name in values and all(
+            any(limit.holds(Reading({limit.name: values[limit.name] * factor}, {})) for factor in factors)
+            for limit in self.objective.limits
+            for factors in [
+                ()
+                if limit.name not in values
+                else (1 / FINALIST_RATIO, FINALIST_RATIO)
+                if limit.name in intervals
+                else (1,)
+            ]
+        )
+
+    def _is_close(self, result: MeasureResult) -> bool:
         """On a noisy machine the lowest of many times is far too low, so it cannot set the bar alone."""
-        lowest = _seconds(self._fastest[0]) if self._fastest else math.inf
-        return max(lowest * FINALIST_RATIO, _seconds(self.incumbent) if self.incumbent else 0)
+        sure = next(
+            (each.result for each in self._best if self.objective.admits(reading_of(each.result))), None
+        )
+        if sure is None:
+            return True
+        lowest, is_measured = self._cost(sure)[0], self.objective.name in reading_of(sure).intervals
+        bar = lowest + abs(lowest) * (FINALIST_RATIO - 1) * is_measured
+        if self.objective.is_time and self.incumbent:
+            bar = max(bar, self.incumbent.result.seconds or 0)
+        return self._cost(result)[0] <= bar
+
+    def _cost(self, timed: MeasureResult | Finalist) -> tuple[float, float]:
+        """Of equals, the faster is the better."""
+        seconds = math.inf if timed.seconds is None else timed.seconds
+        return seconds if self.objective.is_time else self.objective.cost(reading_of(timed)), seconds
+
+    def _is_behind(self, trial_id: str) -> bool:
+        return self._has_clean and trial_id in self._with_caveats
+
+    def _order(self, trial: Trial) -> tuple[bool, tuple[float, float]]:
+        return self._is_behind(trial.id), self._cost(trial.result)
+
+    def _would_promote(self, result: MeasureResult) -> bool:
+        return replaces_incumbent(result, self.incumbent.result.seconds if self.incumbent else None)
 
     @property
     def _confirmed(self) -> list[Finalist]:
         return self.confirmation.finalists if self.confirmation else []
 
-    def _forget_if_superseded(self, trial: Trial) -> None:
-        """A candidate that is measured again, by other standards or from other files, starts afresh."""
-        earlier = self._kept.get(trial.id)
-        result = earlier.result if earlier else self._revised.get(trial.id)
-        other_files = earlier and earlier.recipe.get("includes") != trial.recipe.get("includes")
-        rebuilt = earlier is None and "includes" in trial.recipe
-        if result and (result.basis != trial.result.basis or other_files or rebuilt):
-            self._drop(trial.id)
-            self._revise(trial.id, trial.result)
-
     def _add(self, trial: Trial) -> None:
-        if trial.result.caveats:
-            self._with_caveats.add(trial.id)
-        if not is_rankable(trial.result) or trial.id in self._disqualified:
+        result = trial.result
+        if result.is_known_to_fail:
+            self.exclude(trial.id)
+        if not is_rankable(result) or trial.id in self._disqualified:
             return
-        if replaces_incumbent(trial.result, _seconds(self.incumbent) if self.incumbent else None):
+        self._note_caveats(trial.id, result)
+        has_place = self._has_place(result)
+        if (
+            (has_place or not self.objective.is_time)
+            and not self._is_behind(trial.id)
+            and self._would_promote(result)
+        ):
             self.incumbent = trial
+        if not has_place:
+            return
         if earlier := self._kept.get(trial.id):  # Joined logs can hold a candidate twice; it takes one place.
-            if _seconds(earlier) <= _seconds(trial):
+            if earlier in self._best and self._cost(earlier.result) <= self._cost(result):
                 return
-            self._drop(trial.id)
+            self._best = [each for each in self._best if each is not earlier]
         self._kept[trial.id] = trial
-        bisect.insort(self._fastest, trial, key=_seconds)
-        if len(self._fastest) > self._size:
-            slowest = self._fastest.pop()
-            if slowest is not self.incumbent and all(each.trial != slowest.id for each in self._confirmed):
-                del self._kept[slowest.id]
+        bisect.insort(self._best, trial, key=self._order)
+        if len(self._best) > self._size:
+            self._has_overflowed, worst = True, self._best.pop()
+            if worst is not self.incumbent and all(each.trial != worst.id for each in self._confirmed):
+                del self._kept[worst.id]
+
+    def _note_caveats(self, trial_id: str, result: MeasureResult) -> None:
+        (self._with_caveats.add if result.caveats else self._with_caveats.discard)(trial_id)
+        if result.seal and not (result.caveats or self._has_clean):
+            self._has_clean = True
+            self._best.sort(key=self._order)
+            if self.incumbent and self._is_behind(self.incumbent.id):
+                self._replace_incumbent()
 
     def _drop(self, trial_id: str) -> Trial | None:
-        self._fastest = [each for each in self._fastest if each.id != trial_id]
+        self._best = [each for each in self._best if each.id != trial_id]
+        if self.incumbent and self.incumbent.id == trial_id:
+            self._replace_incumbent()
         return self._kept.pop(trial_id, None)
 
+    def _replace_incumbent(self) -> None:
+        self.incumbent = next((each for each in self._best if not self._is_behind(each.id)), None)
+
     def _revise(self, trial_id: str, result: MeasureResult) -> None:
-        trial, self._revised[trial_id] = self._drop(trial_id), result
-        (self._with_caveats.add if result.caveats else self._with_caveats.discard)(trial_id)
-        if self.incumbent and self.incumbent.id == trial_id:
-            self.incumbent = None
+        if (kept := self._kept.get(trial_id)) and kept.result.timestamp > result.timestamp:
+            return  # A reader gives each trial its latest result, and then still passes the earlier ones.
+        self._revised[trial_id] = result
         if not is_rankable(result):
-            self._disqualified.add(trial_id)
-        else:
-            self._disqualified.discard(trial_id)
-            if trial:
-                self._add(msgspec.structs.replace(trial, result=result))
-        self.incumbent = self.incumbent or next(iter(self._fastest), None)
+            self.exclude(trial_id)
+            return
+        was_incumbent = self.incumbent is not None and self.incumbent.id == trial_id
+        self._disqualified.discard(trial_id)
+        self._latest_trial_at = max(self._latest_trial_at, result.timestamp)
+        self._note_caveats(trial_id, result)
+        if kept:
+            self._drop(trial_id)
+            self._add(revised := msgspec.structs.replace(kept, result=result))
+            if was_incumbent and result.seconds == kept.result.seconds and not self._is_behind(trial_id):
+                self.incumbent = revised
         self._choose_confirmation()
 
     def _choose_confirmation(self) -> None:
         """A later one stands if it met the earlier winner. Otherwise, as in merged logs, the faster does."""
         self.confirmation = None
         for later in self._confirmations:
-            finalists = [each for each in later.finalists if each.trial not in self._disqualified]
+            finalists = [
+                each
+                for each in later.finalists
+                if each.trial not in self._disqualified
+                if each.trial not in self._revised or self._revised[each.trial].timestamp <= later.timestamp
+            ]
+            standing: Confirmation | None = self.confirmation
             earlier = next(iter(self._confirmed), None)
             if finalists and (
                 earlier is None
-                or (earlier.trial in self._with_caveats and finalists[0].trial not in self._with_caveats)
-                or finalists[0].seconds <= earlier.seconds
-                or any(each.trial == earlier.trial for each in finalists)
+                or (standing and standing.objective != self.objective)
+                or (
+                    later.objective == self.objective
+                    and (
+                        (earlier.trial in self._with_caveats and finalists[0].trial not in self._with_caveats)
+                        or not self.objective.is_time
+                        or finalists[0].seconds <= earlier.seconds
+                        or any(each.trial == earlier.trial for each in finalists)
+                    )
+                )
             ):
                 self.confirmation = msgspec.structs.replace(later, finalists=finalists)
 
 
-def _seconds(trial: Trial) -> float:
-    return trial.result.seconds or 0.0
-
-
-def _first_timing(trial: Trial) -> Place:
-    return Place(trial, _seconds(trial), trial.result.interval)
+def _place(trial: Trial, timed: MeasureResult | Finalist, ties: bool) -> Place:
+    is_confirmed = isinstance(timed, Finalist)
+    tied = ties and isinstance(timed, Finalist) and timed.tied
+    return Place(
+        trial, timed.seconds or 0.0, timed.interval, dict(reading_of(timed).values), is_confirmed, tied
+    )

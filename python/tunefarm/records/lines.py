@@ -1,14 +1,42 @@
 """The typed lines of a tunefarm log. Every line carries the format version under the key `tunefarm`."""
 
 import hashlib
+import os
 import time
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
+from tunefarm.records.objective import FASTEST, Objective
 from tunefarm.records.results import Config, MeasureResult
+from tunefarm.records.status import Cause
 
-FORMAT_VERSION = 2  # The newest that this release reads. Each line carries the oldest that can hold it.
+FORMAT_VERSION = 3  # The newest that this release reads. Each line carries the oldest that can hold it.
+
+
+def digest(data: bytes) -> str:
+    """The name of these very bytes."""
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def file_digest(name: str) -> str | None:
+    """None for a file that cannot be read."""
+    try:
+        status = os.stat(name)
+        # A file system's clock is coarse, so a file that is this new may change again and keep its time.
+        is_settled = time.time() - status.st_ctime > 1
+        return _file_digest(
+            name, (status.st_ino, status.st_size, status.st_ctime_ns) if is_settled else object()
+        )
+    except OSError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _file_digest(name: str, _: object) -> str:
+    with open(name, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def fingerprint(*parts: object) -> str:
@@ -34,8 +62,21 @@ class Run(_Line, frozen=True, kw_only=True, tag="run"):
     environment: dict[str, Any] = {}
 
 
+class DeviceKind(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Devices whose times can be compared."""
+
+    model: str  # Of the CPU or the GPU. Empty if the device does not tell.
+    key: str = ""  # On a farm.
+
+    def __str__(self) -> str:
+        return " on ".join(filter(None, [self.key, self.model]))
+
+
 class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
-    """A kernel at given sizes for one target. `key` covers all that affects its time."""
+    """A kernel at given sizes on one kind of device. `key` covers all that affects its time.
+
+    The latest line with a key stands.
+    """
 
     key: str
     name: str
@@ -48,7 +89,21 @@ class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
     source: str | None = None  # A built-in's name or a workload file's absolute path.
     # For TIR, the unscheduled module as a MetaSchedule database stores it: hash and base64.
     module: tuple[str, str] | None = None
-    snapshot: str | None = None  # From a Session: the workload itself, for when its files are gone.
+    snapshot: str | None = (
+        None  # In version 2, the whole workload. It may hold private data, so none is written.
+    )
+    device: DeviceKind | None = None
+    base: str = ""  # The key that it has before a device is chosen.
+    basis: str = ""  # As in its results, for the workload as it last stood.
+    files: dict[str, str] = {}  # The digests of the user's files that it was loaded from, by path.
+    kernel: dict[str, Any] = {}  # What builds it with no Python file: its sources, flags and arguments.
+    objective: Objective = FASTEST  # That of the latest run.
+
+    def on(self, device: DeviceKind) -> "WorkloadInfo":
+        base = self.base or self.key
+        return msgspec.structs.replace(
+            self, version=3, base=base, device=device, key=fingerprint(base, device)
+        )
 
 
 class Trial(_Line, frozen=True, kw_only=True, tag="trial"):
@@ -70,8 +125,13 @@ class Trial(_Line, frozen=True, kw_only=True, tag="trial"):
         """What its author called it, if anything."""
         return str(self.recipe.get("name", ""))
 
+    @property
+    def program(self) -> str:
+        """Equal for trials that ran the same code."""
+        return str(self.recipe.get("program") or self.id)
 
-class Finalist(msgspec.Struct, frozen=True, kw_only=True):
+
+class Finalist(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A trial's time in fresh rounds."""
 
     trial: str
@@ -79,6 +139,8 @@ class Finalist(msgspec.Struct, frozen=True, kw_only=True):
     interval: tuple[float, float]
     costs: tuple[float, ...] = ()
     tied: bool = False  # Could not be told apart from the winner.
+    metrics: dict[str, float] = {}
+    metric_intervals: dict[str, tuple[float, float]] = {}
 
 
 class Confirmation(_Line, frozen=True, kw_only=True, tag="confirmation"):
@@ -87,6 +149,7 @@ class Confirmation(_Line, frozen=True, kw_only=True, tag="confirmation"):
     workload: str
     finalists: list[Finalist]
     baseline_seconds: float | None = None  # The untuned kernel.
+    objective: Objective = FASTEST  # By which the finalists were chosen.
     run: str = ""
     timestamp: float = msgspec.field(default_factory=time.time)
 
@@ -102,6 +165,15 @@ class FarmFault(_Line, frozen=True, kw_only=True, tag="farm_fault"):
     devices_lost: int | None = None  # How many have gone down under the candidate, earlier runs included.
     run: str = ""
     timestamp: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def devices_down(self) -> int:
+        """The earliest logs have no count. Their runs gave up at the second loss."""
+        return (
+            2 * bool(self.cause == Cause.DEVICE_LOST and self.device)
+            if self.devices_lost is None
+            else self.devices_lost
+        )
 
 
 class Revision(_Line, frozen=True, kw_only=True, tag="revision"):

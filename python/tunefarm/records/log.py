@@ -1,26 +1,24 @@
 """The log: an append-only file of typed lines, and the same view of other tools' logs."""
 
-import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypedDict, Unpack
 
 import msgspec
 
 from tunefarm.records import codec, naming, queries
 from tunefarm.records.appender import Appender
 from tunefarm.records.code import has_code
-from tunefarm.records.leaderboard import Leaderboard
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Revision, Trial, WorkloadInfo, trial_id
 from tunefarm.records.naming import Target
+from tunefarm.records.objective import Objective
 from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.reader import Reader
 from tunefarm.records.results import BuildResult, Config, MeasureResult
 from tunefarm.records.source import Damage, Source
-from tunefarm.records.status import Cause
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError
 
@@ -29,7 +27,15 @@ __all__ = ["Best", "FailureGroup", "Log", "Summary"]
 _open_logs: "weakref.WeakSet[Log]" = weakref.WeakSet()
 
 
-class Candidate(Protocol):
+class Choice(TypedDict, total=False):
+    """Which of a log's winners is meant. By default, the best by the objective of the latest run."""
+
+    key: str | None  # The farm key of the devices that measured it.
+    objective: str | None
+    limits: Sequence[str]
+
+
+class Loggable(Protocol):
     """What the log needs of a MeasureInput."""
 
     @property
@@ -40,13 +46,18 @@ class Candidate(Protocol):
 
 
 def as_trial(
-    candidate: Candidate, result: MeasureResult, build: BuildResult | None, run: str, predicted: float | None
+    key: str,
+    candidate: Loggable,
+    result: MeasureResult,
+    build: BuildResult | None,
+    run: str,
+    predicted: float | None,
 ) -> Trial:
-    key, config = candidate.info.key, codec.as_stored(candidate.config)
+    config = codec.as_stored(candidate.config)
     if result.ok and result.costs and result.seconds is None:  # From a runner of the user's own.
         result = msgspec.structs.replace(result, seconds=sum(result.costs) / len(result.costs))
     return Trial(
-        version=2 if has_code(config) else 1,  # Release 0.1 would take it for the workload's own kernel.
+        version=2 if has_code(config) else 1,
         id=trial_id(key, config),
         workload=key,
         config=config,
@@ -78,15 +89,6 @@ def revision_for(trial: Trial) -> Revision:
     return Revision(
         workload=trial.workload, trial=trial.id, result=trial.result, run=trial.run, recipe=trial.recipe
     )
-
-
-def note_devices_lost(fault: FarmFault, by_trial: dict[str, int]) -> None:
-    count = fault.devices_lost
-    if count is None and fault.cause == Cause.DEVICE_LOST and fault.device:
-        count = 2  # Release 0.1 gave no count, and as a rule gave up at the second loss.
-    if count:
-        identity = trial_id(fault.workload, fault.config)
-        by_trial[identity] = max(count, by_trial.get(identity, 0))
 
 
 class Log(Closable):
@@ -123,7 +125,7 @@ class Log(Closable):
 
     def append(
         self,
-        measure_input: Candidate,
+        measure_input: Loggable,
         result: MeasureResult,
         *,
         build: BuildResult | None = None,
@@ -131,10 +133,10 @@ class Log(Closable):
         predicted: float | None = None,
     ) -> bool:
         """Records a measurement. False if the candidate already has its record."""
-        measure_input = getattr(measure_input, "entered_as", None) or measure_input
-        if not self._appender.has_workload(measure_input.info.key):
+        measure_input = getattr(measure_input, "entered_as", {}).get(result.device, measure_input)
+        if not self._appender.has_workload(key := measure_input.info.key):
             self.write(measure_input.info)
-        return self.write(line_for(as_trial(measure_input, result, build, run, predicted)))
+        return self.write(line_for(as_trial(key, measure_input, result, build, run, predicted)))
 
     def new_lines(self) -> list[Line]:
         """Every line at the first call; after that, what other writers have added since the last."""
@@ -159,16 +161,19 @@ class Log(Closable):
         for batch in self._reader().brief_batches():
             for line in batch:
                 if isinstance(line, WorkloadInfo):
-                    infos.setdefault(line.key, line)
+                    infos[line.key] = line
         return list(infos.values())
 
-    def check_choice(self, workload: str | None = None, target: Target | None = None) -> None:
+    def check_choice(
+        self, workload: str | None = None, target: Target | None = None, key: str | None = None
+    ) -> None:
         """Raises InputError, with what the log does hold, if no workload matches."""
-        if workload is None and target is None:
+        if workload is None and target is None and key is None:
             return
         infos = self.workloads()
-        if not any(naming.matches(info, workload, target) for info in infos):
+        if not any(naming.matches(info, workload, target, key) for info in infos):
             asked = ("" if workload is None else f" {workload!r}") + (f" for {target!r}" if target else "")
+            asked += f" under the farm key {key!r}" if key else ""
             raise InputError(
                 f"{self._source.name} has no workload{asked}. Choose by key, name or target from:"
                 f"{naming.listing(infos)}"
@@ -179,23 +184,29 @@ class Log(Closable):
         lines = itertools.chain.from_iterable(self._reader().brief_batches())
         return queries.standing_confirmations(lines).get(workload_key)
 
-    def best(self, workload: str | None = None, target: Target | None = None) -> Best | None:
+    def best(
+        self, workload: str | None = None, target: Target | None = None, **choice: Unpack[Choice]
+    ) -> Best | None:
         """The confirmed winner, else the fastest trial. None if nothing that matches has succeeded."""
-        return next(iter(self.top(1, workload, target)), None)
+        return next(iter(self.top(1, workload, target, **choice)), None)
 
-    def top(self, k: int, workload: str | None = None, target: Target | None = None) -> list[Best]:
+    def top(
+        self, k: int, workload: str | None = None, target: Target | None = None, **choice: Unpack[Choice]
+    ) -> list[Best]:
         """The best `k` of one workload: confirmed finalists in their order, then the fastest others."""
-        ranking = self._rank(k, workload, target)
-        if len(ranking) > 1:
+        ranking = self._rank(k, workload, target, **choice)
+        if len(ranking := naming.for_this_machine(ranking, lambda each: each[0])) > 1:
             raise InputError(
                 f"{self._source.name} has {len(ranking)} workloads that match. Choose one by its key, "
-                f"name or target:{naming.listing(info for info, _ in ranking)}"
+                f"name, target or farm key:{naming.listing(info for info, _ in ranking)}"
             )
         return ranking[0][1] if ranking else []
 
-    def winners(self, workload: str | None = None, target: Target | None = None, k: int = 1) -> list[Best]:
+    def winners(
+        self, workload: str | None = None, target: Target | None = None, k: int = 1, **choice: Unpack[Choice]
+    ) -> list[Best]:
         """The best `k` of every workload that matches."""
-        return [best for _, top in self._rank(k, workload, target) for best in top]
+        return [best for _, top in self._rank(k, workload, target, **choice) for best in top]
 
     def summary(self) -> Summary:
         return queries.summarise(self._reader())
@@ -208,36 +219,27 @@ class Log(Closable):
         return Reader(self._source, Damage(self._strict, self._warned), may_be_empty=self._appender.opened)
 
     def _rank(
-        self, k: int, workload: str | None, target: Target | None
+        self,
+        k: int,
+        workload: str | None,
+        target: Target | None,
+        key: str | None = None,
+        objective: str | None = None,
+        limits: Sequence[str] = (),
     ) -> list[tuple[WorkloadInfo, list[Best]]]:
         if k < 1:
             raise InputError(f"Cannot list the top {k}. Ask for 1 or more.")
-        ranking = queries.rank(self.numbered_lines, k, lambda info: naming.matches(info, workload, target))
+        asked = Objective.parse(objective, limits) if objective or limits else None
+        ranking = queries.rank(
+            self.numbered_lines, k, lambda info: naming.matches(info, workload, target, key), asked
+        )
         exact = [entry for entry in ranking if workload in (entry[0].key, entry[0].name)]
         return exact or ranking
 
 
-def logged_incumbent(workload_key: str) -> Trial | None:
-    """The workload's incumbent in a log that this process has open.
+def open_logs() -> list[Path]:
+    """The files of the logs that this process has open.
 
     A user's own loop gives its runner and its log no link, yet a resumed loop must race the earlier best.
     """
-    for path in sorted({log.path for log in list(_open_logs) if log.path.is_file()}):
-        board = Leaderboard(1)
-        with contextlib.suppress(InputError):  # Empty, or not a log: its own reader will say so.
-            for trial in Log(path).trials(workload_key):
-                board.tell(trial)
-        if board.incumbent:
-            return board.incumbent
-    return None
-
-
-def logged_devices_lost(workload_key: str) -> dict[str, int]:
-    """By trial id, from the logs that this process has open."""
-    by_trial: dict[str, int] = {}
-    for path in {log.path for log in list(_open_logs) if log.path.is_file()}:
-        with contextlib.suppress(InputError):
-            for line in itertools.chain.from_iterable(Log(path)._reader().brief_batches()):
-                if isinstance(line, FarmFault) and line.workload == workload_key:
-                    note_devices_lost(line, by_trial)
-    return by_trial
+    return sorted({log.path for log in list(_open_logs) if log.path.is_file()})

@@ -1,15 +1,17 @@
 """How workloads, targets and times are spelt for people, and how a spelling finds its workload."""
 
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
 from tunefarm.records.lines import WorkloadInfo
+from tunefarm.support import cpu
 from tunefarm.support.errors import InputError
 
 Target = str | dict[str, Any]
+T = TypeVar("T")
 _LIST_OPTIONS = {"keys", "libs", "mattr", "cl-opt"}
 
 
@@ -70,13 +72,36 @@ def unknown_workload(key: str) -> WorkloadInfo:
     return WorkloadInfo(key=key, name=key, kind="unknown", target={"kind": "unknown"})
 
 
-def matches(info: WorkloadInfo, workload: str | None, target: Target | None) -> bool:
+def matches(
+    info: WorkloadInfo, workload: str | None, target: Target | None, farm_key: str | None = None
+) -> bool:
     """`workload` is a key, a name, its first word or a label. Every option in `target` must agree."""
-    names = (info.key, info.name, info.name.partition(" ")[0], label(info))
-    if workload is not None and workload not in names:
+    names = (info.key, info.base, info.name, info.name.partition(" ")[0], label(info))
+    if workload not in (None, *names) or farm_key not in (None, info.device and info.device.key):
         return False
     wanted = {} if target is None else parse_target(target)
     return all(_same(info.target.get(name, ""), value) for name, value in wanted.items())
+
+
+def for_this_machine(entries: Sequence[T], info_of: Callable[[T], WorkloadInfo]) -> list[T]:
+    """Of one workload's entries for several kinds of device, the one for the kind most like this machine."""
+
+    def likeness(entry: T) -> tuple[bool, bool, int, bool]:
+        info = info_of(entry)
+        machine, needed = info.kernel.get("machine"), set(info.kernel.get("cpu_features", ()))
+        runs = machine in (None, "", cpu.this_machine()) and needed <= set(cpu.here())
+        is_same_model = bool(info.device and info.device.model == cpu.model())
+        return runs, is_same_model, len(needed), bool(info.device and not info.device.key)
+
+    groups: dict[str, list[T]] = {}
+    for entry in entries:
+        groups.setdefault(label(info_of(entry)), []).append(entry)
+    chosen = []
+    for group in groups.values():
+        best = max(map(likeness, group))
+        is_by_device = len({info_of(each).device for each in group}) == len(group)
+        chosen += [each for each in group if not (is_by_device and best[0]) or likeness(each) == best]
+    return chosen
 
 
 def _same(recorded: Any, wanted: Any) -> bool:
@@ -86,5 +111,8 @@ def _same(recorded: Any, wanted: Any) -> bool:
 
 
 def listing(workloads: Iterable[WorkloadInfo], limit: int = 20) -> str:
-    rows = [f"\n  {info.key}  {label(info)}  ({target_text(info.target)})" for info in workloads]
+    rows = [
+        f"\n  {info.key}  {label(info)}  ({target_text(info.target)})  {info.device or ''}".rstrip()
+        for info in workloads
+    ]
     return "".join(rows[:limit]) + (f"\n  and {len(rows) - limit} more" if len(rows) > limit else "")

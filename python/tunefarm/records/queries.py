@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import msgspec
 
 from tunefarm.records import naming
-from tunefarm.records.leaderboard import Leaderboard
+from tunefarm.records.leaderboard import FINALISTS, Leaderboard
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Revision, Run, Trial, WorkloadInfo
+from tunefarm.records.objective import FASTEST, Objective
 from tunefarm.records.reader import BriefTrial, Reader
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import MeasureErrorNo
@@ -23,6 +24,7 @@ class Best(msgspec.Struct, frozen=True, kw_only=True):
     interval: tuple[float, float] | None
     confirmed: bool
     tied: bool = False  # Could not be told apart from the winner.
+    metrics: dict[str, float] = {}  # The workload's own, and "seconds".
     line: int = 0  # Where the trial is in its file, from 1.
 
 
@@ -35,6 +37,7 @@ class WorkloadSummary(msgspec.Struct, frozen=True, kw_only=True):
     failures: int
     best_seconds: float | None
     confirmed: bool
+    device: str = ""
 
 
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,7 +96,7 @@ def summarise(reader: Reader) -> Summary:
                 if result.seconds is not None and result.seconds < tally.to_beat:
                     tally.enter(line)
             elif isinstance(line, WorkloadInfo):
-                infos.setdefault(line.key, line)
+                infos[line.key] = line
                 tallies.setdefault(line.key, _Tally())
             elif isinstance(line, FarmFault):
                 farm_faults += 1
@@ -114,6 +117,7 @@ def summarise(reader: Reader) -> Summary:
                 failures=sum(tally.counts[1:]),
                 best_seconds=best_seconds,
                 confirmed=confirmed,
+                device=str(info.device or ""),
             )
         )
     totals = [sum(counts) for counts in zip(*(tally.counts for tally in tallies.values()), strict=True)]
@@ -173,23 +177,33 @@ def rank(
     read: Callable[[], Iterator[tuple[int, Line]]],
     k: int,
     wanted: Callable[[WorkloadInfo], bool],
+    asked: Objective | None = None,
+    objectives: Mapping[str, Objective] = {},
 ) -> list[tuple[WorkloadInfo, list[Best]]]:
-    """The top `k` of each wanted workload that has trials."""
+    """The top `k` of each wanted workload that has trials, by the objective `asked` or else its own."""
     infos: dict[str, WorkloadInfo] = {}
-    boards: defaultdict[str, Leaderboard] = defaultdict(lambda: Leaderboard(k))
-    tried: dict[str, None] = {}
+    boards: dict[str, Leaderboard] = {}
+    tried: dict[str, set[str]] = {}  # With the names of its metrics.
     numbers: dict[str, int] = {}
     for number, line in read():
         if isinstance(line, WorkloadInfo):
-            infos.setdefault(line.key, line)
+            infos[line.key] = line
         elif not isinstance(line, Run):
-            (board := boards[line.workload]).tell(line)
+            if (board := boards.get(key := line.workload)) is None:
+                objective = (
+                    asked or objectives.get(key) or (infos[key].objective if key in infos else FASTEST)
+                )
+                board = boards[key] = Leaderboard(k + FINALISTS * (objective != FASTEST), objective)
+            board.tell(line)
             if isinstance(line, Trial):
-                tried[line.workload] = None
+                tried.setdefault(key, set()).update(line.result.metrics)
                 if line.id in board or board.incumbent is line:
                     numbers.setdefault(line.id, number)
-
     chosen = list(filter(wanted, (infos.get(key) or naming.unknown_workload(key) for key in tried)))
+    if asked and chosen:
+        asked.require_known(name for info in chosen for name in tried[info.key])
+    elif any(boards[info.key].objective != info.objective for info in chosen):  # A later run had another.
+        return rank(read, k, wanted, objectives={info.key: info.objective for info in chosen})
     if missing := {each for info in chosen for each in boards[info.key].missing}:
         for number, line in read():
             if isinstance(line, Trial) and line.id in missing:

@@ -48,6 +48,8 @@ class _BriefResult(msgspec.Struct, gc=False):
     lower_bound: bool = False
     interval: tuple[float, float] | None = None
     timestamp: float = 0.0
+    caveats: tuple[str, ...] = ()
+    lenient: bool = False
 
 
 class BriefTrial(msgspec.Struct, gc=False, tag_field="type", tag="trial"):
@@ -57,7 +59,7 @@ class BriefTrial(msgspec.Struct, gc=False, tag_field="type", tag="trial"):
     workload: str
     config: _Anything
     result: _BriefResult
-    version: Literal[1, 2] = msgspec.field(default=1, name="tunefarm")
+    version: Literal[1, 2, 3] = msgspec.field(default=1, name="tunefarm")
 
 
 Brief = BriefTrial | Run | WorkloadInfo | Confirmation | FarmFault
@@ -128,6 +130,12 @@ class Reader:
                 kernel_tuner.FORMAT, kernel_tuner.read(chunks, self.source.name, self.damage)
             )
             return
+        if first in (b"{", b"[") and _is_one_document(head):
+            raise InputError(
+                f"{self.source.name} is one JSON document, of no format that tunefarm knows. "
+                "Of such documents "
+                "it reads Kernel Tuner caches and T4 results files."
+            )
         if metaschedule.starts_workload(first):
             if path := metaschedule.sibling(self.source.path, "workload", "tuning_record"):
                 self._read_workloads(chunks, self.source.name)
@@ -149,8 +157,8 @@ class Reader:
             self.formats[name] = None
         if scores:
             self.damage.notes.append(
-                f"{self.source.name} has records with {', '.join(scores)} and no time. They are kept, with "
-                "those values as their meters, but only times are ranked."
+                f"{self.source.name} has records with {', '.join(scores)} and no time. To rank them, give "
+                "--objective NAME or --objective max:NAME."
             )
 
     def _read_workloads(self, chunks: Iterable[bytes], name: str) -> None:
@@ -285,6 +293,11 @@ class _NotJson(BadRecord):
 def _content(data: bytes) -> bytes:
     data = data.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
     return b"" if data.startswith((b"#", b"//")) else data
+
+
+def _is_one_document(head: bytes) -> bool:
+    """Whether no line is a record of its own, as in indented JSON."""
+    return not any(line.startswith((b'{"', b'["', b"[0")) for line in head.splitlines())
 
 
 def _parse(data: bytes) -> Any:

@@ -8,6 +8,9 @@ import msgspec
 from tunefarm.records.status import MeasureErrorNo, Stage, StatusKind
 
 Config = dict[str, Any]
+# Logs hold caveats as text, so these words are part of the format.
+STRESS_CAVEAT = "It fails on"
+ALIGNMENT_CAVEAT = "It needs arrays aligned to 64 bytes, which NumPy's are not."
 
 
 class BuildResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -45,11 +48,15 @@ class MeasureResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     basis: str = ""  # Fingerprint of the inputs, reference and tolerances that it was judged by.
     seal: str = ""  # Fingerprint of that basis and the program, once it has passed the whole deep check.
     caveats: tuple[str, ...] = ()  # What the deep check found that does not make it wrong.
+    lenient: bool = False  # It was checked with strict=False, which forgives failing under stress.
+    doubt: str = ""  # What the device could not try, for want of which it is not called checked.
     noisy: bool = False
     calls: int = 1
     incumbent_costs: tuple[float, ...] = ()  # The incumbent's samples from the same moments.
     flush: str | None = None  # How caches were emptied; None for warm timing.
     meters: dict[str, tuple[float, ...]] = {}  # Raw samples of meters other than wall time.
+    metrics: dict[str, float] = {}  # The workload's own, by name.
+    metric_intervals: dict[str, tuple[float, float]] = {}  # Of those that depend on the time.
     build_seconds: float = 0.0
     stage: str | None = None
     cause: str | None = None
@@ -66,6 +73,18 @@ class MeasureResult(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     @property
     def ok(self) -> bool:
         return self.error_no is MeasureErrorNo.NO_ERROR
+
+    @property
+    def fails_under_stress(self) -> bool:
+        return any(each.startswith(STRESS_CAVEAT) for each in self.caveats)
+
+    @property
+    def is_known_to_fail(self) -> bool:
+        """Under stress, and with no leave from the user.
+
+        Logs from before strict was the default hold such.
+        """
+        return self.fails_under_stress and not self.lenient
 
     @property
     def farm_fault(self) -> bool:

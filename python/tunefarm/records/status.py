@@ -48,6 +48,7 @@ class Cause(StrEnum):
     """Why an attempt failed, more finely than its error number says."""
 
     INVALID_CONFIG = "invalid_config"
+    WITHDRAWN = "withdrawn"  # The workload has changed, so that what was measured no longer holds.
     COMPILE_ERROR = "compile_error"
     EXCEPTION = "exception"
     SIGNAL = "signal"
@@ -62,6 +63,8 @@ class Cause(StrEnum):
     OUT_OF_BOUNDS = "out_of_bounds"
     KEEPS_STATE = "keeps_state"
     LATE_WRITE = "late_write"
+    LEAK = "leak"
+    DATA_RACE = "data_race"
     DEVICE_LOST = "device_lost"
     NO_DEVICE = "no_device"
 

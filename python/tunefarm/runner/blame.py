@@ -15,13 +15,13 @@ from typing import NamedTuple
 from tunefarm.checking.arguments import Blobs
 from tunefarm.protocol.requests import (
     Checked,
+    Compare,
+    Compared,
     Confirmed,
     Control,
     Controlled,
     Measure,
     Measured,
-    Meet,
-    Met,
     Problem,
     Program,
     Reply,
@@ -31,7 +31,7 @@ from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, Stage
 from tunefarm.support.surroundings import MachineFault
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 
 Ask = Callable[[Work, Blobs], Reply]
 
@@ -62,9 +62,11 @@ def failures_in(request: Work, reply: Reply) -> list[Failure]:
     results: dict[int, MeasureResult] = {}
     if isinstance(reply, Measured):
         results = {0: reply.result}
-    elif isinstance(reply, Confirmed | Met):
-        results = reply.results if isinstance(reply, Met) else reply.failures
-    problems = request.problems if isinstance(request, Meet) else (request.problem,) * len(request.programs)
+    elif isinstance(reply, Confirmed | Compared):
+        results = reply.results if isinstance(reply, Compared) else reply.failures
+    problems = (
+        request.problems if isinstance(request, Compare) else (request.problem,) * len(request.programs)
+    )
     return [
         Failure(problems[index], request.programs[index], result)
         for index, result in results.items()
@@ -126,7 +128,7 @@ class RunJudge:
 
     def control(self, ask: Ask, request: Work, blobs: Blobs) -> None:
         """Raises MachineFault unless the device can now run what `request` needs."""
-        problem = request.problems[0] if isinstance(request, Meet) else request.problem
+        problem = request.problems[0] if isinstance(request, Compare) else request.problem
         self._run_control(
             ask, [Failure(problem, request.programs[0], MeasureResult())], request.timing, blobs
         )
@@ -135,7 +137,7 @@ class RunJudge:
         """True if a known-good kernel passed, and False if only our own code could be tried."""
         problem, program, result = failures[0]
         good = self._controls(problem, failures)
-        over_a_guess = result.cause == Cause.OUT_OF_MEMORY and not timing.memory_limit_bytes
+        over_default_limit = result.cause == Cause.OUT_OF_MEMORY and not timing.memory_limit_bytes
         request = Control(
             problem=problem,
             timing=Timing(
@@ -143,7 +145,7 @@ class RunJudge:
             ),
             format=program.format,
             artifact_bytes=len(blobs[program.blob]),
-            needs_memory=over_a_guess or (result.signal == signal.SIGKILL),
+            needs_memory=over_default_limit or (result.signal == signal.SIGKILL),
             programs=tuple(each.program for each in good),
         )
         reply = ask(request, {**blobs, **{name: each.blobs[name] for each in good for name in each.blobs}})

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.device import resident
 from tunefarm.device.cores import split_cores
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
-from tunefarm.protocol.requests import Measured, Reply, Work
+from tunefarm.protocol.description import describe
+from tunefarm.protocol.requests import Describe, Description, Measured, Reply, Work
 from tunefarm.records.failures import CandidateFailure, timed_out
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
@@ -24,11 +24,14 @@ from tunefarm.support.errors import InputError, SetupError, TunefarmError, requi
 from tunefarm.support.surroundings import MachineFault
 from tunefarm.support.text import printable
 
+PRELOAD = ("tunefarm.device.supervisor", __name__)
+ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # A process that forks should have no threads of its own.
 _PAUSE_SECONDS = 0.5
+_supervisors: list[Any] = []  # In a worker, its own.
 _logger = logging.getLogger("tunefarm")
 
 
-class LocalRunner(Runner):
+class LocalTransport(Runner):
     """Times candidates on `cores` (by default, any that this process may use) or on GPU number `gpu`.
 
     With `n_parallel`, that many single-threaded requests run side by side, each on a core of its own.
@@ -55,6 +58,22 @@ class LocalRunner(Runner):
         building, timing = split_cores(threads)
         return set(building).isdisjoint(self._cores or timing)
 
+    def device(self, device_type: str) -> Description | None:
+        if device_type == "cpu":
+            return describe()
+        lane = self._free.get()
+        try:
+            return lane.describe(device_type)
+        except (
+            SetupError,
+            MachineFault,
+            TaskTimeout,
+            WorkerDied,
+        ):  # The first measurement says what is wrong.
+            return None
+        finally:
+            self._free.put(lane)
+
     def start(self) -> None:
         self._lanes[0].started_worker()
 
@@ -62,7 +81,7 @@ class LocalRunner(Runner):
         for lane in self._lanes:
             lane.close()
 
-    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
+    def deliver(self, request: Work, blobs: Blobs, devices_lost: int = 0) -> Reply:
         taken: list[_Lane] = []
         try:
             with self._turn:  # A lane for each thread, so that no request waits long for its cores.
@@ -92,17 +111,22 @@ class _Lane:
     def started_worker(self) -> Worker:
         if self._worker is None:
             self._worker = Worker(
-                preload=resident.PRELOAD,
-                env=resident.ENVIRONMENT,
-                initializer=resident.install,
+                preload=PRELOAD,
+                env=ENVIRONMENT,
+                initializer=install,
                 initargs=(self._cores, self._gpu),
             )
             self._worker.start()
         return self._worker
 
+    def describe(self, device_type: str) -> Description:
+        reply = self._device.ask(Describe(device_type=device_type), {})
+        assert isinstance(reply, Description)
+        return reply
+
     def _exchange(self, message: bytes, timeout: float) -> bytes:
         try:
-            return self.started_worker().call(resident.handle, message, timeout=timeout)
+            return self.started_worker().call(handle, message, timeout=timeout)
         except (TaskTimeout, WorkerDied):
             raise
         except (SetupError, OSError, MemoryError) as error:  # A supervisor that has started raises none.
@@ -147,3 +171,14 @@ class _Lane:
             failure = CandidateFailure(MeasureErrorNo.RUNTIME_DEVICE, Stage.RUN, cause, message, error.output)
             failure.signal = error.signal or signal.SIGKILL.value
             return Measured(result=failure.result())
+
+
+def install(cores: Sequence[int] | None, gpu: int) -> None:
+    from tunefarm.device.supervisor import Supervisor
+
+    _supervisors[:] = [Supervisor(cores, gpu)]
+
+
+def handle(message: bytes) -> bytes:
+    reply: bytes = _supervisors[0].handle(message)
+    return reply

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tunefarm.builder.pool import BuildPool
+from tunefarm.builder.local import BuildPool
 from tunefarm.kernels.space import config_key
 from tunefarm.kernels.spec import BuildSpec
 from tunefarm.kernels.task import Task

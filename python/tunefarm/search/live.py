@@ -61,7 +61,7 @@ class LiveMeasurer:
         self._futures.append(
             self._session.measuring.submit(
                 MeasureInput(self._task, config),
-                worthwhile_seconds=self._worthwhile_seconds(),
+                give_up_seconds=self._give_up_seconds(),
                 predicted=self._model.score_when_chosen(config),
             )
         )
@@ -86,7 +86,7 @@ class LiveMeasurer:
             self._build_seconds.append(result.build_seconds)
         return Outcome(trial.config, result)
 
-    def _worthwhile_seconds(self) -> float | None:
+    def _give_up_seconds(self) -> float | None:
         if not self._impatient:
             return None
         if len(self._build_seconds) < _BUILDS_TO_JUDGE_BY:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from tunefarm.builder.pool import BuildPool
+from tunefarm.builder.local import BuildPool
 from tunefarm.kernels.space import config_key
 from tunefarm.kernels.task import MeasureInput, Task
 from tunefarm.records.results import Config, MeasureResult

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 
 from tunefarm.kernels.task import Task
+from tunefarm.records.failures import stress_failure
+from tunefarm.records.status import Cause
 from tunefarm.search.loop import Budget, Measurer, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
 from tunefarm.search.strategies import Strategy
@@ -49,7 +51,8 @@ class Tuner:
         best = session.winner if lost or not confirm else session.confirm()
         final = Tally()  # Confirmation may have revised trials, or added the untuned kernel's.
         for trial in session.trials.values():
-            final.add(trial.result)
+            if trial.result.cause != Cause.WITHDRAWN:
+                final.add(trial.result)
         confirmation = session.board.confirmation if best and best.confirmed else None
         return TuneResult(
             workload=self.task.info,
@@ -68,9 +71,16 @@ class Tuner:
     def _diagnosis(self) -> str:
         if self.stopped is Stop.FAILING:
             # If the untuned kernel works, then so does the set-up.
-            return self._search.diagnosis if self.tally.farm_faults or not self.session.board.winner else ""
+            diagnosis = stress_failure(self.session.trials.values()) or self._search.diagnosis
+            return (
+                self._search.diagnosis
+                if self.tally.farm_faults
+                else ""
+                if self.session.board.winner
+                else diagnosis
+            )
         if self.tally.trials:
-            return ""
+            return "" if self.session.board.winner else stress_failure(self.session.trials.values())
         if self.tally.farm_faults:
             return f"The farm measured nothing: {self.tally.last_farm_fault}"
         return "The time ran out before the first trial. Allow more." if self.stopped is Stop.TIME else ""

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import msgspec
 
 from tunefarm.kernels.task import MeasureInput
-from tunefarm.records.leaderboard import FINALIST_RATIO, FINALISTS, is_rankable
+from tunefarm.records.leaderboard import is_rankable
 from tunefarm.records.lines import Confirmation, Finalist, Trial
 from tunefarm.session.measuring import Measuring
-from tunefarm.timing.routine import Standing
+from tunefarm.timing.standings import Standing
 
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
 _QUICK_SECONDS = 0.01
@@ -40,7 +40,7 @@ class Confirming:
         return self._untuned_seconds or None
 
     def confirm(self, finalists: Sequence[Trial] | None) -> None:
-        """One that fails in the rounds gives way to the next best."""
+        """One that fails in the rounds or in the deep check gives way to the next best."""
         self._measuring.wait()
         with self._turn:
             self._ledger.recall()
@@ -49,9 +49,13 @@ class Confirming:
                     chosen_at = time.time()
                     field = [each for each in finalists or () if each.id in self._board]
                     field = field or self._board.finalists
-                clean = self._without_caveats(field, widen=finalists is None)
-                if self._meet(clean or field, bool(clean), chosen_at):
+                if self._meet(field, chosen_at, widen=finalists is None):
                     break
+                # The next ones may share the fault, and a check that fails costs less than a meeting.
+                while (leader := self._leader()) and not is_rankable(
+                    self._measuring.examined(leader[0]).result
+                ):
+                    pass
 
     def _has_leader(self) -> bool:
         """If every candidate has failed, here or before, the workload's own kernel leads."""
@@ -66,11 +70,12 @@ class Confirming:
         )
         jobs = list(self._measuring.jobs([self._untuned]).values())
         with self._pipeline.timing() as runner:
-            results = [result for _, result in runner.measure(jobs, timing)]
+            results = [runner.measure(job, timing) for job in jobs]
         return sum(statistics.median(each.costs) if each.costs else each.seconds or 0 for each in results)
 
     def _leader(self) -> tuple[Trial, float] | None:
         with self._ledger.lock:
+            self._measuring.vet_leaders()
             place = self._board.winner
         return (place.trial, place.seconds) if place else None
 
@@ -80,25 +85,22 @@ class Confirming:
             return False
         before = leader[0].result
         after = self._measuring.examined(leader[0]).result
-        return after.ok and after.caveats == before.caveats and before.seal.partition(":")[2] in after.seal
+        return after.ok and after.caveats == before.caveats and before.seal.rpartition(":")[2] in after.seal
 
-    def _without_caveats(self, field: list[Trial], widen: bool) -> list[Trial]:
-        """Those of `field` that are not known to have any. With `widen`, slower ones if need be."""
-        clean = [each for each in field if not self._trials[each.id].result.caveats]
-        if clean or not widen:
-            return clean
-        ranked = sorted((each for each in self._trials.values() if is_rankable(each.result)), key=_seconds)
-        if sum(bool(each.result.caveats) for each in ranked) >= _SOUGHT_WITHOUT_CAVEATS:
-            ranked = []
-        clean = [each for each in ranked if not each.result.caveats]
-        if clean and not _is_clean(self._measuring.examined(clean[0])):
-            return self._without_caveats(field, widen)
-        if not clean and self._untuned and self.untuned_seconds():
+    def _has_clean_rival(self, winner: Trial) -> bool:
+        """Whether a kernel without caveats now leads in its place, slower though it is."""
+        with self._ledger.lock:
+            ranked = [each.trial for each in self._board.ranking(_SOUGHT_WITHOUT_CAVEATS)]
+            found = any(
+                _is_clean(self._measuring.examined(each)) for each in ranked if not each.result.caveats
+            )
+        if not found and self._untuned and self.untuned_seconds():
             untuned = self._measuring.submit(self._untuned).result()
-            clean = [untuned] if untuned.result.ok and _is_clean(self._measuring.examined(untuned)) else []
-        return [each for each in clean[:FINALISTS] if _seconds(each) <= _seconds(clean[0]) * FINALIST_RATIO]
+            found = untuned.result.ok and _is_clean(self._measuring.examined(untuned))
+        with self._ledger.lock:
+            return found and all(each.id != winner.id for each in self._board.finalists)
 
-    def _meet(self, field: list[Trial], only_clean: bool, chosen_at: float) -> bool:
+    def _meet(self, field: list[Trial], chosen_at: float, widen: bool) -> bool:
         """Logs the confirmation of `field`, or else its failures. False if they must meet again."""
         measuring, untuned, leader = self._measuring, self._untuned, self._leader()
         untuned_id = measuring.id_of(untuned) if untuned else ""
@@ -106,16 +108,19 @@ class Confirming:
         known = self._trials.get(untuned_id)
         entrants = list(map(measuring.candidate, field))
         if leader and untuned_seconds and untuned_seconds < leader[1] * _CLOSE_UNTUNED_RATIO:
-            fit = known is None or (_is_clean(known) if only_clean else known.result.ok)
+            fit = known is None or _is_clean(known) or known in field
             entrants.append(untuned if fit else None)
         jobs = measuring.jobs(entrants)
         with self._pipeline.timing() as runner:
-            met = runner.confirm_with_failures(list(jobs.values()))
+            met = runner.confirm(list(jobs.values()))
         ids = list(jobs)
         failed = {ids[index]: result for index, result in met.failures.items() if ids[index] in self._trials}
         for identity, result in failed.items():
+            problem = jobs[identity].problem
             for twin in self._ledger.twins(identity):
-                measuring.revise(twin, result)
+                measuring.revise(
+                    twin, msgspec.structs.replace(result, basis=problem.basis, lenient=not problem.strict)
+                )
         standings = {ids[each.index]: each for each in met.standings}
         if failed or not standings:
             return not failed
@@ -125,9 +130,10 @@ class Confirming:
             result = measuring.submit(untuned).result().result  # A winner needs a record of its own.
             if not result.ok:
                 return result.farm_fault
-        best = self._trials.get(next(iter(standings)))
-        if best and measuring.examined(best).result.caveats and only_clean:
-            return False
+        if best := self._trials.get(next(iter(standings))):
+            result = measuring.examined(best).result
+            if not is_rankable(result) or (widen and result.caveats and self._has_clean_rival(best)):
+                return False
         baseline = standings[untuned_id].seconds if untuned_id in standings else untuned_seconds
         self._write(standings, baseline, chosen_at)
         return True
@@ -152,10 +158,6 @@ class Confirming:
 
 def _is_clean(trial: Trial) -> bool:
     return trial.result.ok and not trial.result.caveats
-
-
-def _seconds(trial: Trial) -> float:
-    return trial.result.seconds or 0.0
 
 
 def _finalist(identity: str, standing: Standing) -> Finalist:

@@ -5,45 +5,43 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass, field
-from functools import partial
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
-from tunefarm.builder.local import LocalBuilder
-from tunefarm.builder.pool import BuildPool
+from tunefarm.builder.local import BuildPool, LocalBuilder
 from tunefarm.device.cores import CoreLease, split_cores
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, Source, WorkloadLike
-from tunefarm.kernels.task import Job, Task, load_task
+from tunefarm.kernels.task import Task, load_task
 from tunefarm.pool import ForkServer
-from tunefarm.records.failures import artifact_gone
+from tunefarm.records.lines import DeviceKind, Trial, WorkloadInfo
 from tunefarm.records.results import BuildResult, MeasureResult
-from tunefarm.runner.base import Runner
-from tunefarm.runner.local import LocalRunner
-from tunefarm.session.former_target import as_logged
+from tunefarm.records.status import Cause
+from tunefarm.runner.base import MAX_DEVICES, Runner
+from tunefarm.runner.local import LocalTransport
+from tunefarm.session.examiner import Examiner, Sets
 from tunefarm.session.journal import Journal, LogLike
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
-from tunefarm.timing.settings import Timing
-from tunefarm.tvm_api.targets import Target
+from tunefarm.tvm_api.targets import Target, buildable_target, device_type_of
 
 # Where builds and timing share cores, this is the longest that a built candidate waits for other builds.
 TURN_SECONDS = 0.5
+_LOOK_SECONDS = 0.05  # How soon a device that has joined, or a job that has come, is noticed.
 _CLOSED = "The session has been closed. Make a new one."
 
 
 @dataclass(eq=False)
 class Attempt:
-    """A candidate on its way. Both functions are called on the timing thread."""
+    """A candidate on its way. `work` is given the build, and the fault if no device can be had."""
 
     building: "Future[BuildResult]"
-    prepare: Callable[[BuildResult], Job | MeasureResult]  # Its job, or its result if it needs no timing.
-    finish: Callable[[BuildResult, MeasureResult], Any]  # Gives the value of `future`.
-    timing: Timing
-    future: "Future[Any]" = field(default_factory=Future)  # Can be cancelled until its timing begins.
+    sets: "Future[Sets]"
+    work: Callable[[BuildResult, MeasureResult | None], Trial]
+    future: "Future[Trial]"  # Can be cancelled until its timing begins.
 
 
 class Pipeline(Closable):
@@ -60,17 +58,22 @@ class Pipeline(Closable):
         build_timeout: float | None = None,
         run_timeout: float | None = None,
         settings: dict[str, Any] | None = None,
+        trust: bool = False,
     ) -> None:
         require_positive(build_timeout=build_timeout, run_timeout=run_timeout)
         if runner and (run_timeout or (cold and not runner.timing.cold)):
             raise InputError("With runner=, give it timeout= and enable_cpu_cache_flush= instead.")
         timeout: dict[str, Any] = {"timeout": run_timeout} if run_timeout else {}
         self._stack = contextlib.ExitStack()
-        self.runner = runner or self._stack.enter_context(LocalRunner(enable_cpu_cache_flush=cold, **timeout))
+        self.runner = runner or self._stack.enter_context(
+            LocalTransport(enable_cpu_cache_flush=cold, **timeout)
+        )
         self.journal = Journal(
             log, {**(settings or {}), **msgspec.structs.asdict(self.runner.timing)}, command
         )
         self._stack.callback(self.journal.close)
+        self.examiner = self._stack.enter_context(contextlib.closing(Examiner(self.runner)))
+        self.trust = trust  # Whether to run code from the log that this user has not measured.
         self.threads = 1  # The most that any of its kernels uses.
         self._builder, self._build_timeout = builder, build_timeout or DEFAULT_TIMEOUT_SECONDS
         self._own_pool: BuildPool | None = None
@@ -90,11 +93,20 @@ class Pipeline(Closable):
         threads: int | None = None,
     ) -> Task:
         # Held open, so that the builders fork from the server that has already imported TVM.
-        self._stack.enter_context(ForkServer.shared(Source.of(workload).preload, WORKER_ENVIRONMENT))
+        source, parsed = Source.of(workload), buildable_target(target) if target else {}
+        self._stack.enter_context(ForkServer.shared(source.preload, WORKER_ENVIRONMENT))
         self.runner.start()
-        load = partial(load_task, workload, sizes=sizes, threads=threads, cold=self.runner.timing.cold)
-        device = self.runner.describe() if target is None else None
-        return as_logged(load(target=target, device=device), self.journal.log, load)
+        device = None if parsed else self.runner.describe()
+        if "arch" not in parsed and (source.is_cuda or parsed.get("kind") == "cuda"):
+            device = self.runner.device("cuda")
+        cold = self.runner.timing.cold
+        return load_task(source, sizes=sizes, target=target, threads=threads, cold=cold, device=device)
+
+    def place(self, info: WorkloadInfo, former_key: str = "") -> WorkloadInfo:
+        """`info` for the kind of device that times it."""
+        device = self.runner.device(device_type_of(info.target))
+        kind = DeviceKind(device.model if device else "", self.runner.key)
+        return self.journal.place(info, kind, device, former_key)
 
     @property
     def builder(self) -> Builder:
@@ -121,7 +133,8 @@ class Pipeline(Closable):
 
     @property
     def builds_under_way(self) -> int:
-        return len(self._building)
+        with self._changed:
+            return sum(not each.building.done() for each in self._building)
 
     def submit(self, attempt: Attempt) -> None:
         with self._changed:
@@ -133,14 +146,21 @@ class Pipeline(Closable):
                 self._thread.start()
         attempt.future.add_done_callback(lambda _: self._withdraw(attempt))
         attempt.building.add_done_callback(lambda _: self._queue(attempt))
+        attempt.sets.add_done_callback(lambda _: self._queue(attempt))
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[Runner]:
         """The runner, with the cores cleared for it."""
-        with self._turn, contextlib.ExitStack() as stack:
-            if isinstance(self._builder, LocalBuilder) and not self.overlaps:
-                stack.enter_context(self._builder.build_pool.paused())
-            yield self.runner
+        with self._turn:
+            pools = [
+                self.examiner.pool,
+                self._builder.build_pool if isinstance(self._builder, LocalBuilder) else self._own_pool,
+            ]
+            with contextlib.ExitStack() as stack:
+                for pool in () if self.overlaps else filter(None, pools):
+                    stack.callback(pool.pause, False)
+                    pool.pause(True)
+                yield self.runner
 
     @contextlib.contextmanager
     def thinking(self) -> Iterator[None]:
@@ -161,15 +181,15 @@ class Pipeline(Closable):
             self._changed.notify_all()
         for attempt in waiting:
             attempt.future.cancel()
-        while self._thread and self._thread.is_alive() and self._thread is not threading.current_thread():
+        while (thread := self._thread) and thread.is_alive() and thread is not threading.current_thread():
             if self._timed:
                 self.runner.close()
-            self._thread.join(0.05)
+            thread.join(0.05)
         self._stack.close()
 
     def _queue(self, attempt: Attempt) -> None:
         with self._changed:
-            if attempt in self._building:
+            if attempt in self._building and _is_ready(attempt):
                 self._building.remove(attempt)
                 self._built.append(attempt)
                 self._changed.notify_all()
@@ -188,15 +208,15 @@ class Pipeline(Closable):
     def _time_all(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._built)
+                self._changed.wait_for(lambda: self._closed or self._built or not self._building)
                 if not self.overlaps:
                     self._changed.wait_for(lambda: self._closed or not self._building, TURN_SECONDS)
-                if self._closed:
+                if self._closed or not (self._built or self._building):
+                    self._thread = None
                     return
             try:
-                with self.timing() as runner, contextlib.closing(runner.spread(self._take)) as results:
-                    for attempt, result in results:
-                        self._finish(attempt, result)
+                with self.timing():
+                    self._spread()
             except BaseException as error:  # A broken set-up, which no waiting candidate would escape.
                 with self._changed:
                     failed, self._timed = [*self._timed, *self._built], set()
@@ -205,24 +225,45 @@ class Pipeline(Closable):
                     with contextlib.suppress(InvalidStateError):  # Cancelled meanwhile.
                         attempt.future.set_exception(TunefarmError(_CLOSED) if self._closed else error)
 
-    def _take(self) -> tuple[Attempt, Job, Timing] | None:
-        while True:
-            with self._changed:
-                if self._closed or not self._built:
-                    return None
-                attempt = self._built.popleft()
-                if not attempt.future.set_running_or_notify_cancel():
-                    continue
-                self._timed.add(attempt)
+    def _spread(self) -> None:
+        """Takes an attempt whenever a device is free, so that each meets the latest incumbent."""
+        running: set[Future[None]] = set()
+        with ThreadPoolExecutor(max(MAX_DEVICES, self.runner.n_parallel)) as threads:
             try:
-                prepared = attempt.prepare(attempt.building.result())
-            except OSError as error:
-                prepared = artifact_gone(error)
-            if isinstance(prepared, Job):
-                return attempt, prepared, attempt.timing
-            self._finish(attempt, prepared)
+                while True:
+                    while len(running) < self.runner.width() and (attempt := self._take()):
+                        running.add(threads.submit(self._work, attempt))
+                    if not running:
+                        return
+                    done, running = wait(running, _LOOK_SECONDS, FIRST_COMPLETED)
+                    for future in done:
+                        future.result()
+            finally:
+                while wait(running, 0.01).not_done:
+                    self.runner.close()
 
-    def _finish(self, attempt: Attempt, result: MeasureResult) -> None:
-        value = attempt.finish(attempt.building.result(), result)
-        self._timed.discard(attempt)
-        attempt.future.set_result(value)
+    def _take(self) -> Attempt | None:
+        with self._changed:
+            while self._built and not self._closed:
+                if (attempt := self._built.popleft()).future.set_running_or_notify_cancel():
+                    self._timed.add(attempt)
+                    return attempt
+        return None
+
+    def _work(self, attempt: Attempt | None) -> None:
+        outage = None
+        while attempt:
+            trial = attempt.work(attempt.building.result(), outage)
+            self._timed.discard(attempt)
+            attempt.future.set_result(trial)
+            # The rest would only wait for the same answer.
+            outage = outage or (trial.result if trial.result.cause == Cause.NO_DEVICE else None)
+            attempt = self._take() if outage else None
+
+
+def _is_ready(attempt: Attempt) -> bool:
+    """Sets are not made during timing, so a candidate that may need them waits for them."""
+    building = attempt.building
+    return building.done() and bool(
+        attempt.sets.done() or building.cancelled() or building.exception() or building.result().error_no
+    )

@@ -6,11 +6,10 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from tunefarm.builder.base import Builder
 from tunefarm.kernels.candidates import given
-from tunefarm.kernels.snapshot import with_snapshot
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.kernels.task import Task
 from tunefarm.records.code import code_in
@@ -19,12 +18,14 @@ from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.results import Config
 from tunefarm.runner.base import Runner
 from tunefarm.session.confirming import Confirming
+from tunefarm.session.first_reference import with_first_as_reference
 from tunefarm.session.journal import LogLike
 from tunefarm.session.ledger import Ledger
 from tunefarm.session.measuring import Measuring
 from tunefarm.session.pipeline import Pipeline
+from tunefarm.session.private import keep_workload
 from tunefarm.support.errors import InputError
-from tunefarm.tvm_api.targets import Target
+from tunefarm.support.options import BuildTimeout, Cold, RunTimeout, Sizes, Target, Threads, Trust, path_flag
 
 
 @dataclass(frozen=True)
@@ -45,22 +46,24 @@ class Session:
     """Builds, checks, races and logs one workload's candidates. Any thread may use it.
 
     It resumes from `log`. The workload's own kernel takes part in every confirmation.
-    A builder or runner that it is given stays the caller's to close.
+    A builder or runner that it is given stays the caller's to close. Code in the log that this user has not
+    measured is run only with `trust`.
     """
 
     def __init__(
         self,
         workload: WorkloadLike | Task,
-        log: LogLike | None = None,
-        sizes: dict[str, Any] | None = None,
-        target: str | Target | None = None,
-        threads: int | None = None,
-        cold: bool = False,
+        log: Annotated[LogLike | None, path_flag("Keep the trials here; resumed if it exists.")] = None,
+        sizes: Sizes = None,
+        target: Target = None,
+        threads: Threads = None,
+        cold: Cold = False,
         builder: Builder | None = None,
         runner: Runner | None = None,
         *,
-        build_timeout: float | None = None,
-        run_timeout: float | None = None,
+        build_timeout: BuildTimeout = None,
+        run_timeout: RunTimeout = None,
+        trust: Trust = False,
     ) -> None:
         if isinstance(workload, Task) and (sizes or target or threads):
             raise InputError("A Task has its sizes, target and threads already. Give them to load_task.")
@@ -74,31 +77,41 @@ class Session:
                 cold=cold,
                 build_timeout=build_timeout,
                 run_timeout=run_timeout,
+                trust=trust,
             )
             stack.enter_context(pipeline)
             task = workload if isinstance(workload, Task) else pipeline.load(workload, sizes, target, threads)
-            self._join(pipeline, with_snapshot(task))
+            self._join(pipeline, task, True)
             self.measuring.resume()
             self._owned = stack.pop_all()
 
     @classmethod
-    def on(cls, pipeline: Pipeline, workload: Task | WorkloadInfo) -> Self:
+    def on(cls, pipeline: Pipeline, workload: Task | WorkloadInfo, takes_sources: bool = False) -> Self:
         """For tunefarm's own planners, whose sessions share a pipeline that they close themselves.
 
         Given only a WorkloadInfo, it knows just the candidates that `measuring` is handed.
         """
         session = cls.__new__(cls)
-        session._join(pipeline, workload)
+        session._join(pipeline, workload, takes_sources)
         return session
 
-    def _join(self, pipeline: Pipeline, workload: Task | WorkloadInfo) -> None:
+    def _join(self, pipeline: Pipeline, workload: Task | WorkloadInfo, takes_sources: bool) -> None:
         self.pipeline = pipeline
-        self.task = workload if isinstance(workload, Task) else None
-        self.info = workload.info if isinstance(workload, Task) else workload
-        pipeline.threads = max(pipeline.threads, self.task.problem.threads if self.task else 1)
+        self.task: Task | None = None
+        pipeline.journal.open()
+        if isinstance(workload, Task):
+            pipeline.threads = max(pipeline.threads, workload.problem.threads)
+            self.info = pipeline.place(workload.info, workload.former_key)
+            self.task = dataclasses.replace(workload, info=self.info)
+            keep_workload(self.task)
+            if takes_sources or workload.space.size > 1:
+                self.task = with_first_as_reference(self.task, pipeline)
+        else:
+            self.info = pipeline.place(workload)
         self._ledger = Ledger(pipeline.journal, self.info, resumes=self.task is not None)
         self.board, self.trials = self._ledger.board, self._ledger.trials
         self.measuring = Measuring(pipeline, self._ledger, self.task)
+        self.measuring.vet_leaders()
         self._confirming = Confirming(self.measuring)
         self._owned = contextlib.ExitStack()
 
@@ -158,6 +171,7 @@ class Session:
     def ranking(self) -> list[Place]:
         """The leaders as they stand, the winner first. Trials that built the same program share a time."""
         with self._ledger.lock:
+            self.measuring.vet_leaders()
             places = self.board.ranking(len(self.trials))
         by_program: dict[str, list[Place]] = {}
         for place in places:
@@ -170,6 +184,7 @@ class Session:
     def winner(self) -> Winner | None:
         """The leader as it stands, with no further timing."""
         with self._ledger.lock:
+            self.measuring.vet_leaders()
             places = self.board.ranking(len(self.trials))
         if not places:
             return None
@@ -184,7 +199,7 @@ class Session:
             checked=result.checked and sealed,
             confirmed=first.confirmed,
             tied=tied * first.confirmed,
-            caveats=(*result.caveats, *(problem.doubts if problem else ())),
+            caveats=(*result.caveats, *filter(None, [result.doubt]), *(problem.doubts if problem else ())),
             id=first.trial.id,
             name=first.trial.name,
             source=code.text if code and not code.is_module else None,

@@ -1,29 +1,59 @@
 """Which of a log's verdicts still hold for the workload as it is now."""
 
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
-from tunefarm.checking.arguments import blob_name
-from tunefarm.protocol.requests import Problem
-from tunefarm.records.lines import Trial
-from tunefarm.records.status import MeasureErrorNo
+from tunefarm.kernels.space import Space
+from tunefarm.kernels.task import Task
+from tunefarm.records.code import has_code
+from tunefarm.records.lines import Trial, file_digest
+from tunefarm.records.results import Config
+from tunefarm.records.status import Cause, MeasureErrorNo
+
+UNLISTED = "unlisted"  # In a recipe: the user asked for these values, though the space did not list them.
 
 
-def is_void(trial: Trial, problem: Problem) -> bool:
-    """Whether nothing of it holds: its code has changed, or it was found wrong by other standards."""
-    if trial.result.error_no is MeasureErrorNo.WRONG_ANSWER and trial.result.basis != problem.basis:
+def is_unlisted(config: Config, task: Task) -> bool:
+    if not isinstance(task.space, Space) or has_code(config) or config == task.baseline:
+        return False
+    knobs = task.space.knobs
+    return config.keys() != knobs.keys() or not all(_is_among(config[name], knobs[name]) for name in knobs)
+
+
+def withdrawal(trial: Trial, task: Task) -> str:
+    """Why the workload as it stands no longer has this candidate, if it does not."""
+    if changed := [
+        name for name, held in trial.recipe.get("includes", {}).items() if file_digest(name) != held
+    ]:
+        return f"{changed[0]} has changed since this was measured."
+    if is_unlisted(trial.config, task) and not trial.recipe.get(UNLISTED):
+        return "The workload's space no longer lists these values."
+    has_knobs = isinstance(task.space, Space) and not has_code(trial.config) and trial.config != task.baseline
+    return (
+        isinstance(task.space, Space) and has_knobs and trial.result.ok and task.space.refusal(trial.config)
+    ) or ""
+
+
+def is_void(trial: Trial, task: Task) -> bool:
+    """Whether nothing of it holds: it is withdrawn, or it was found wrong by other standards."""
+    result, problem = trial.result, task.problem
+    is_wrong = result.error_no is MeasureErrorNo.WRONG_ANSWER
+    if is_wrong and result.basis != problem.basis:
         return True
-    return any(_present_hash(name) != recorded for name, recorded in trial.recipe.get("includes", {}).items())
+    is_forgiven = (is_wrong or result.is_known_to_fail) and not (problem.strict or result.lenient)
+    return is_forgiven or result.cause == Cause.WITHDRAWN or bool(withdrawal(trial, task))
 
 
-def is_outdated(trial: Trial, problem: Problem) -> bool:
+def is_outdated(trial: Trial, task: Task) -> bool:
     """Whether its answer is to be checked again before it is trusted. Its time may hold all the same."""
-    result = trial.result
-    of_release_one = not result.basis and result.checked  # Its winner alone is checked again.
-    return is_void(trial, problem) or (result.ok and result.basis != problem.basis and not of_release_one)
+    result, problem = trial.result, task.problem
+    has_no_basis = (
+        not result.basis and result.checked == problem.checked
+    )  # Only such a winner is checked again.
+    if is_void(trial, task) or (result.ok and result.basis != problem.basis and not has_no_basis):
+        return True
+    return problem.strict and result.ok and result.fails_under_stress
 
 
-def _present_hash(name: str) -> str | None:
-    try:
-        return blob_name(Path(name).read_bytes())
-    except OSError:
-        return None
+def _is_among(value: object, values: Sequence[Any]) -> bool:
+    return value in values or (isinstance(value, list) and tuple(value) in values)

@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.checking.arguments import blob_name
 from tunefarm.kernels.spec import WorkloadLike
 from tunefarm.kernels.task import Job, MeasureInput
 from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.requests import Problem, Program
 from tunefarm.records.failures import CandidateFailure
-from tunefarm.records.lines import WorkloadInfo, fingerprint
+from tunefarm.records.lines import WorkloadInfo, digest, fingerprint
 from tunefarm.records.results import BuildResult, Config
 
 _IDENTITY = ("name", "text", "pickled", "kind", "setup", "statement", "model", "inputs", "mode", "direction")
@@ -21,7 +20,7 @@ _IDENTITY = ("name", "text", "pickled", "kind", "setup", "statement", "model", "
 
 def code_job(order: dict[str, Any], threads: int) -> Job:
     data = msgspec.msgpack.encode(order)
-    name = blob_name(data)
+    name = digest(data)
     return Job(
         Problem(key="", arguments=(), threads=threads), Program(blob=name, format="code"), {name: data}
     )

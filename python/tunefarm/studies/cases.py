@@ -3,13 +3,12 @@
 import json
 from pathlib import Path
 
-from tunefarm.builder.cache import ArtifactCache
-from tunefarm.checking.arguments import blob_name
+from tunefarm.builder.worker import ArtifactCache
 from tunefarm.kernels.c import CKernel
 from tunefarm.kernels.spec import BUILT_INS
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import Scratch
-from tunefarm.records.lines import fingerprint
+from tunefarm.records.lines import digest, fingerprint
 from tunefarm.studies.candidates import StudyCandidate
 from tunefarm.studies.loading import Place, load_code, load_workload, place_of
 from tunefarm.studies.study import Study
@@ -51,20 +50,15 @@ class CaseLoader:
 
     def _script(self, model: StudyCandidate, case: Case, place: Place) -> Path:
         """The saved model, shared by every thread count, direction and later run."""
-        beside = [
-            blob_name(path.read_bytes()) for path in sorted(self._folder.glob("*.py")) if path.is_file()
-        ]
+        beside = [digest(path.read_bytes()) for path in sorted(self._folder.glob("*.py")) if path.is_file()]
         installed = self._study.environment(place, 1).fingerprint
         key = fingerprint(
             "torchscript", case.settings.setup, case.settings.model, case.sizes, beside, installed
         )
-        found = self._cache.find(key)
-        if found is None:
-            built = self._scratch.path / "model.pt"
-            built.write_bytes(self._study.read(model, "script"))
-            found = self._cache.add(key, built)
-            self._study.emit("built", case=case.id, artifact=str(found))
-        return found
+        if (found := self._cache.find(key)) is None:
+            found = self._cache.add(key, self._study.read(model, "script"), ".pt")
+            self._study.emit("built", case=case.id, artifact=str(self._cache.folder / found.artifact))
+        return self._cache.folder / found.artifact
 
     def _c_workload(self, case: Case, name: str) -> Workload:
         settings = case.settings
@@ -79,7 +73,7 @@ class CaseLoader:
             f"__attribute__((constructor)) static void set_up(void) {{\n{part('setup', settings.setup)};}}\n"
         )
         source += f"void statement(void) {{\n{part('statement', settings.statement or '')};}}\n"
-        path = self._scratch.path / f"{blob_name(source.encode())}.c"
+        path = self._scratch.path / f"{digest(source.encode())}.c"
         path.write_text(source, encoding="utf-8")
         kernel = CKernel(path, "statement", flags=settings.flags)
         return Workload(name, kernel, inputs=lambda rng: [])

@@ -5,7 +5,7 @@ import random
 import statistics
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -16,11 +16,11 @@ from tunefarm.records.naming import label
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.records.status import Stage
 from tunefarm.runner.base import Runner
-from tunefarm.session.journal import LogLike
 from tunefarm.studies.candidates import StudyCandidate
 from tunefarm.studies.loading import EnvironmentLike, load_workload
-from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
+from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study, StudyLog, StudyTimeout
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.support.options import PYTHON, Flag, Sizes, Threads, knobs_flag, path_flag
 from tunefarm.timing import rules
 from tunefarm.timing.statistics import Estimate, over_looks, paired_ratio
 
@@ -78,20 +78,20 @@ def compare(
     a: WorkloadLike,
     b: WorkloadLike | None = None,
     *,
-    python_a: EnvironmentLike = None,
-    python_b: EnvironmentLike = None,
-    knobs_a: Config | None = None,
-    knobs_b: Config | None = None,
-    tuned_b: str | os.PathLike[str] | None = None,
-    sizes: dict[str, Any] | None = None,
-    threads: int | None = None,
-    instructions: bool = False,
-    margin: float = 0.02,
-    max_pairs: int = DEFAULT_MAX_PAIRS,
-    seed: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    python_a: Annotated[EnvironmentLike, PYTHON] = None,
+    python_b: Annotated[EnvironmentLike, PYTHON] = None,
+    knobs_a: Annotated[Config | None, knobs_flag("Set a knob of A.", "knob-a")] = None,
+    knobs_b: Annotated[Config | None, knobs_flag("Set a knob of B.", "knob-b")] = None,
+    tuned_b: Annotated[str | os.PathLike[str] | None, path_flag("Give B this log's winner.")] = None,
+    sizes: Sizes = None,
+    threads: Threads = None,
+    instructions: Annotated[bool, Flag("Count instructions by function too, with valgrind.")] = False,
+    margin: Annotated[float, Flag("The fraction within which two times are the same.")] = 0.02,
+    max_pairs: Annotated[int, Flag("The most pairs of processes to run.")] = DEFAULT_MAX_PAIRS,
+    seed: Annotated[int | None, Flag("Fixes the order in which the sides start.")] = None,
+    timeout: StudyTimeout = DEFAULT_TIMEOUT_SECONDS,
     cores: Sequence[int] | None = None,
-    log: LogLike | None = None,
+    log: StudyLog = None,
     on_event: Listener | None = None,
     runner: Runner | None = None,
 ) -> Comparison:

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,14 +13,14 @@ from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.results import Config
 from tunefarm.records.status import Stage
 from tunefarm.runner.base import Runner
-from tunefarm.session.journal import LogLike
 from tunefarm.studies.candidates import CodeCandidate, StudyCandidate
 from tunefarm.studies.fit import MIN_POINTS, Fit, fit, largest_under
 from tunefarm.studies.loading import EnvironmentLike, load_workload
 from tunefarm.studies.operators import Operator, is_skyline, operators_of
-from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
+from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study, StudyLog, StudyTimeout
 from tunefarm.studies.sweep import Point, Sweep, is_too_large
 from tunefarm.support.errors import InputError, TunefarmError, require_positive, unknown_name
+from tunefarm.support.options import PYTHON, Flag, Sizes, Threads, knobs_flag, scaled_flag
 
 TIME_TOLERANCE, MEMORY_TOLERANCE = 0.12, 0.07
 MAX_EXTRAPOLATION = 16  # Times the largest size that ran.
@@ -81,21 +81,29 @@ class _Limits:
 def scale(
     workload: WorkloadLike,
     *,
-    parameter: str | None = None,
-    values: Sequence[int] = (),
-    steps: int = 6,
-    multiple_of: int = 1,
-    memory_limit_bytes: int | None = None,
-    latency_limit_seconds: float | None = None,
-    predict: Sequence[int] = (),
-    verify: bool = False,
-    sizes: dict[str, Any] | None = None,
-    knobs: Config | None = None,
-    threads: int | None = None,
-    python: EnvironmentLike = None,
-    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    parameter: Annotated[str | None, Flag("The size to sweep; by default the batch, or the first.")] = None,
+    values: Annotated[
+        Sequence[int], Flag("A size to run; may be repeated.", name="value", typed=list[int] | None)
+    ] = (),
+    steps: Annotated[int, Flag("How many sizes to run, doubling, if no --value is given.")] = 6,
+    multiple_of: Annotated[int, Flag("Choose only multiples of this.")] = 1,
+    memory_limit_bytes: Annotated[
+        int | None, scaled_flag("Find the largest size within this.", "memory-limit-mib", 1 << 20)
+    ] = None,
+    latency_limit_seconds: Annotated[
+        float | None, scaled_flag("Find the largest size within this.", "latency-limit-ms", 0.001)
+    ] = None,
+    predict: Annotated[
+        Sequence[int], Flag("A size to predict; may be repeated.", typed=list[int] | None)
+    ] = (),
+    verify: Annotated[bool, Flag("Run each predicted size as well.")] = False,
+    sizes: Sizes = None,
+    knobs: Annotated[Config | None, knobs_flag("Set a knob.", "knob")] = None,
+    threads: Threads = None,
+    python: Annotated[EnvironmentLike, PYTHON] = None,
+    timeout: StudyTimeout = DEFAULT_TIMEOUT_SECONDS,
     cores: Sequence[int] | None = None,
-    log: LogLike | None = None,
+    log: StudyLog = None,
     on_event: Listener | None = None,
     runner: Runner | None = None,
 ) -> ScaleResult:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -23,17 +23,20 @@ from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.lines import Trial, WorkloadInfo, fingerprint
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.runner.base import Runner
-from tunefarm.runner.local import LocalRunner
+from tunefarm.runner.local import LocalTransport
 from tunefarm.session.journal import LogLike
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.studies.candidates import CompiledCandidate, StudyCandidate, code_job, successful
 from tunefarm.support.errors import InputError, SetupError, require_positive
+from tunefarm.support.options import Flag, path_flag
 from tunefarm.timing import rules
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 
 Listener = Callable[[dict[str, Any]], None]
 DEFAULT_TIMEOUT_SECONDS = 60.0
 T = TypeVar("T")
+StudyTimeout = Annotated[float, Flag("Seconds allowed for a set-up or a sample.")]
+StudyLog = Annotated[LogLike | None, path_flag("Append every measurement to this log.")]
 
 
 class Study(contextlib.ExitStack):
@@ -56,7 +59,7 @@ class Study(contextlib.ExitStack):
         self._trials = itertools.count()
         self._probes: dict[str, Any] = {}
         lanes = len(physical_cores(cores or usable_cores()))
-        self.runner = runner or self.enter_context(LocalRunner(cores=cores, n_parallel=lanes))
+        self.runner = runner or self.enter_context(LocalTransport(cores=cores, n_parallel=lanes))
         self._build_timeout = max(timeout, BUILD_TIMEOUT_SECONDS)
         builder = self.enter_context(LocalBuilder(self._build_timeout, cores=cores)) if cores else None
         self.pipeline = self.enter_context(
@@ -119,7 +122,7 @@ class Study(contextlib.ExitStack):
                 jobs.append(candidate.job(check=index == 0 if anchored else not candidate.checked, **extras))
             except CandidateFailure as failure:
                 return {index: failure.result()}
-        met = self.runner.meet(jobs, self._timing, seconds, keep_first=anchored)
+        met = self.runner.compare(jobs, self._timing, seconds, keep_first=anchored)
         for index, description in met.descriptions.items():
             candidates[index].learn(description)
         for index, result in met.results.items():
@@ -137,7 +140,7 @@ class Study(contextlib.ExitStack):
         """Once for each candidate. Gives its failure, if any."""
         if candidate.to_examine is None or (job := candidate.to_examine()) is None:
             return None
-        verdict = self.runner.deep_check(job, self._timing)
+        verdict = self.pipeline.examiner.check(job, self._timing)
         if verdict.failure is None:
             candidate.to_examine, candidate.caveats = None, verdict.caveats
         return verdict.failure

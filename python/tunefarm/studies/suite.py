@@ -9,7 +9,7 @@ from concurrent.futures import as_completed
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -21,14 +21,14 @@ from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.base import Runner
-from tunefarm.session.journal import LogLike
 from tunefarm.studies import gate
 from tunefarm.studies.candidates import StudyCandidate
 from tunefarm.studies.cases import CaseLoader
 from tunefarm.studies.gate import Gate, Tolerances
-from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study
+from tunefarm.studies.study import DEFAULT_TIMEOUT_SECONDS, Listener, Study, StudyLog, StudyTimeout
 from tunefarm.studies.suite_file import Case, is_selected, read_suite
 from tunefarm.support.errors import InputError, SetupError, unknown_name
+from tunefarm.support.options import Flag, path_flag
 
 _TRANSIENT = (Cause.SIGNAL, Cause.EXIT, Cause.TIMEOUT, Cause.OUT_OF_MEMORY, Cause.EXCEPTION)
 _RETIMINGS = 2  # For a case that looks slower than the stored one: noise only ever adds time.
@@ -78,21 +78,29 @@ class _Outcome:
     attempts: int = 1
 
 
+_TOLERANCE = Flag("The growth that the gate allows, as a fraction.")
+_METERS = Flag(
+    "Any of time, memory, compile, instructions. Default: time,memory.",
+    typed=str | None,
+    parse=lambda text: [meter.strip() for meter in text.split(",")],
+)
+
+
 def suite(
     path: str | os.PathLike[str],
     *,
-    only: Sequence[str] = (),
-    skip: Sequence[str] = (),
-    meters: Sequence[str] = ("memory",),
-    against: str | os.PathLike[str] | None = None,
-    time_tolerance: float = Tolerances.time,
-    instructions_tolerance: float = Tolerances.instructions,
-    memory_tolerance: float = Tolerances.memory,
-    allow_missing: bool = False,
-    retries: int = 1,
-    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    only: Annotated[Sequence[str], Flag("Run only such cases.", "GLOB", typed=list[str] | None)] = (),
+    skip: Annotated[Sequence[str], Flag("Leave out such cases.", "GLOB", typed=list[str] | None)] = (),
+    meters: Annotated[Sequence[str], _METERS] = ("memory",),
+    against: Annotated[str | os.PathLike[str] | None, path_flag("Gate against its latest suite.")] = None,
+    time_tolerance: Annotated[float, _TOLERANCE] = Tolerances.time,
+    instructions_tolerance: Annotated[float, _TOLERANCE] = Tolerances.instructions,
+    memory_tolerance: Annotated[float, _TOLERANCE] = Tolerances.memory,
+    allow_missing: Annotated[bool, Flag("Pass the gate though a stored case is gone.")] = False,
+    retries: Annotated[int, Flag("Further attempts at a case that fails to run.", least=0)] = 1,
+    timeout: StudyTimeout = DEFAULT_TIMEOUT_SECONDS,
     cores: Sequence[int] | None = None,
-    log: LogLike | None = None,
+    log: StudyLog = None,
     on_event: Listener | None = None,
     runner: Runner | None = None,
 ) -> SuiteResult:

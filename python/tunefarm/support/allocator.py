@@ -16,6 +16,19 @@ def keep_freed_memory() -> None:
     _set(_TRIM_THRESHOLD, 512 << 20)
 
 
+class _Statistics(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
+def allocated_bytes() -> int:
+    """On the heap, and in blocks that are mapped apart. Zero where the C library does not tell."""
+    if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        return 0
+    mallinfo.restype = _Statistics
+    counts = mallinfo().counts
+    return int(counts[4] + counts[7])
+
+
 def _set(option: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(option, value)

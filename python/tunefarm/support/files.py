@@ -29,6 +29,8 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             raise InputError(f"Cannot write {path}: {error.strerror}. Name a writable place.") from None
         try:
             with file:
+                with contextlib.suppress(FileNotFoundError):  # A file that is replaced keeps its mode.
+                    os.fchmod(file.fileno(), os.stat(final).st_mode & 0o777)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

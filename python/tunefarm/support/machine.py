@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import shlex
 import shutil
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from tunefarm.support.errors import SetupError
 
 CPU_ROOT = Path("/sys/devices/system/cpu")
+_COMPILERS = ("cc", "gcc", "clang")
 _ALIASES = {"arm64": "aarch64", "amd64": "x86_64"}
 
 
@@ -27,10 +29,6 @@ def cpu_info() -> dict[str, str]:
     return {
         key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
     }
-
-
-def cpu_features() -> tuple[str, ...]:
-    return tuple(sorted((cpu_info().get("flags") or cpu_info().get("Features", "")).split()))
 
 
 @cache
@@ -59,6 +57,19 @@ def cache_folder() -> Path:
         ) from None
 
 
-def c_compiler() -> str | None:
-    names = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
-    return next(filter(None, map(shutil.which, names)), None)
+def c_compiler() -> tuple[str, ...]:
+    """The words of its command, or none. As for make, CC may hold options or begin with a launcher."""
+    return next(
+        filter(None, map(find_command, [os.environ["CC"]] if os.environ.get("CC") else _COMPILERS)), ()
+    )
+
+
+def find_command(text: str) -> tuple[str, ...]:
+    """A program's name or path, or that with options, as words that begin with its whole path."""
+    if found := shutil.which(text):
+        return (found,)
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        return ()
+    return (found, *words[1:]) if words and (found := shutil.which(words[0])) else ()

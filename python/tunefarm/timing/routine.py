@@ -1,9 +1,10 @@
 """The one measuring routine: screen, race, confirm. The rules that it follows are in timing.rules."""
 
+import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Generic, TypeVar
@@ -15,48 +16,19 @@ from tunefarm.records.leaderboard import replaces_incumbent
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Depth
 from tunefarm.timing import rules
-from tunefarm.timing.sampler import Sampler, deployed_samples
-from tunefarm.timing.settings import Timing
-from tunefarm.timing.standings import Standing as Standing
-from tunefarm.timing.standings import on_scale_of, rank
+from tunefarm.timing.rounds import Rounds
+from tunefarm.timing.standings import Standing, on_scale_of, rank
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio
-from tunefarm.timing.subject import CutOff, Subject
+from tunefarm.timing.subject import CutOff, Sampler, Subject, Timing
 
 Key = TypeVar("Key")
 Failures = dict[int, MeasureResult]
-
 INCUMBENT_FRESH_SECONDS = 0.25  # The machine's speed drifts within seconds.
-
-
-class _Field(dict[int, Sampler]):
-    """The rivals that are still in a meeting, by their index, and how the others failed."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.failures: Failures = {}
-
-    def enter(self, index: int, sampler: Sampler, rivals: int = 1) -> None:
-        try:
-            sampler.start()
-            sampler.calibrate()
-            if not (
-                sampler.predictable and self
-            ):  # Generated code has no state, so one warms the core for all.
-                sampler.warm_up(max(rules.CONFIRM_WARM_UP_SECONDS / rivals, rules.WARM_UP_SECONDS))
-            self[index] = sampler
-        except CandidateFailure as failure:
-            self.failures[index] = failure.result()
+_CANDIDATE, _INCUMBENT = 0, 1
 
 
 class _IncumbentLost(Exception):
     pass
-
-
-def _rival_sample(incumbent: Sampler) -> float:
-    try:
-        return incumbent.sample()
-    except CandidateFailure:
-        raise _IncumbentLost from None
 
 
 class Routine(Generic[Key]):
@@ -86,7 +58,7 @@ class Routine(Generic[Key]):
         """`incumbent` is the rival's key and its recorded seconds, which set the scale of the result."""
         began = self._clock()
         rival = self._incumbent(incumbent[0] if incumbent and timing.adaptive else None, timing)
-        candidate = Sampler(self._open, key, timing)
+        candidate = self._sampler(key, timing)
         to_beat = incumbent[1] if incumbent else None
         keep = False
         try:
@@ -116,105 +88,119 @@ class Routine(Generic[Key]):
         """
         self.close()
         with ExitStack() as stack:
-            field = _Field()
-            for index, key in enumerate(keys):
-                field.enter(index, stack.enter_context(closing(Sampler(self._open, key, timing))), len(keys))
-            while True:
-                entered = len(field)
-                standings = self._standings(field, timing.timeout)
-                if len(field) < entered:  # One died, and others may have been judged against it.
+            field = {
+                at: stack.enter_context(closing(self._sampler(key, timing))) for at, key in enumerate(keys)
+            }
+            failures = self._enter(field)
+            while field := {at: each for at, each in field.items() if at not in failures}:
+                standings, failed = self._standings(field, timing.timeout)
+                failures |= failed
+                if failed:  # Others may have been judged against it.
                     continue
-                if not standings:
-                    return standings, field.failures
-                first = standings[0]
                 try:
-                    samples = deployed_samples(
-                        partial(self._open_deployed, keys[first.index], timing), timing
-                    )
-                    return on_scale_of(samples, standings), field.failures
+                    return on_scale_of(self._deployed(keys[standings[0].index], timing), standings), failures
                 except CandidateFailure as failure:
-                    field.failures[first.index] = failure.result()
-                    del field[first.index]
+                    failures[standings[0].index] = failure.result()
+            return (), failures
 
     def meet(
         self, keys: Sequence[Key], timing: Timing, seconds: float, keep_first: bool = False
     ) -> dict[int, MeasureResult]:
-        """Times every key in the same shuffled rounds. Their `seconds` keep the paired ratio to the first.
+        """Times every key in the same rounds. Their `seconds` keep the paired ratio to the first.
 
         A failure ends the meeting, and is then the only result.
         """
-        opened = [each for each in self._kept if keep_first and each.identity == (keys[0], timing)]
-        self._kept = [each for each in self._kept if each not in opened]
-        self.close()
-        field, began = _Field(), self._clock()
-        field.update(enumerate(opened))
+        kept, began = self._take_kept(keys[0] if keep_first else None, timing), self._clock()
+        field = {0: kept} if kept else {}
         try:
-            for index in range(len(opened), len(keys)):
-                opened.append(Sampler(self._open, keys[index], timing))
-                field.enter(index, opened[index])
-                if field.failures:
-                    break
-            results = field.failures or self._paired(field, seconds, self._clock() - began, timing.timeout)
-            if keep_first and 0 in field:
-                self._kept.append(opened.pop(0))
+            for at in range(len(field), len(keys)):
+                field[at] = self._sampler(keys[at], timing)
+                if failures := self._enter({at: field[at]}, warm=at > 0):
+                    return failures
+            results = self._paired(field, seconds, self._clock() - began, timing.timeout)
+            if keep_first and (0 not in results or results[0].ok):
+                self._kept.append(field.pop(0))
             return results
         finally:
-            for sampler in opened:
+            for sampler in field.values():
                 sampler.close()
-
-    def _paired(
-        self, field: _Field, seconds: float, start_seconds: float, limit_seconds: float
-    ) -> dict[int, MeasureResult]:
-        times: dict[int, list[float]] = {index: [] for index in field}
-        began, spent = self._clock(), 0.0
-        alone = len(field) == 1
-        while not times[0] or not (
-            spent > limit_seconds
-            or (alone and rules.solo_is_over(times[0], spent))
-            or rules.meeting_is_over(len(times[0]), spent, seconds, start_seconds)
-        ):
-            self._each(field, times, lambda index: times[index].append(field[index].sample()))
-            if field.failures:
-                return field.failures
-            spent = self._clock() - began
-        self._each(field, times, lambda index: field[index].check_again())
-        if field.failures:
-            return field.failures
-        first, results = median_estimate(times[0]), {}
-        for index, own in times.items():
-            estimate = paired_ratio(own, times[0]).scaled(first.value) if index else first
-            result = _timed(Depth.FULL if alone else Depth.RACED, own, estimate, noisy=rules.is_noisy(own))
-            results[index] = msgspec.structs.replace(
-                result, checked=field[index].subject.checked, calls=field[index].calls
-            )
-        return results
 
     def close(self) -> None:
         while self._kept:
             self._kept.pop().close()
 
-    def _incumbent(self, key: Key | None, timing: Timing) -> Sampler | None:
-        sampler = next((kept for kept in self._kept if kept.identity == (key, timing)), None)
-        if sampler:
+    def _sampler(self, key: Key, timing: Timing) -> Sampler:
+        return Sampler(partial(self._open, key, timing), timing, key)
+
+    def _rounds(self, field: Mapping[int, Sampler]) -> Rounds[int]:
+        return Rounds({at: each.sample for at, each in field.items()}, self._clock, self._random)
+
+    def _enter(self, field: Mapping[int, Sampler], warm: bool = False) -> Failures:
+        """The first to start warms the core for all, unless it is `warm` already."""
+        failures, seconds = {}, max(rules.CONFIRM_WARM_UP_SECONDS / len(field), rules.WARM_UP_SECONDS)
+        for at, sampler in field.items():
+            try:
+                sampler.start()
+                sampler.calibrate()
+                if warm or sampler.subject.interpreted:
+                    sampler.settle(seconds)
+                else:
+                    sampler.warm_up()
+                warm = True
+            except CandidateFailure as failure:
+                failures[at] = failure.result()
+        return failures
+
+    def _paired(
+        self, field: Mapping[int, Sampler], seconds: float, start_seconds: float, limit_seconds: float
+    ) -> dict[int, MeasureResult]:
+        alone = len(field) == 1
+
+        def is_over(rounds: Rounds[int]) -> bool:
+            return (
+                bool(rounds.failures)
+                or (alone and rules.solo_is_over(rounds.rows[0], rounds.seconds))
+                or rules.meeting_is_over(rounds.count, rounds.seconds, seconds, start_seconds)
+            )
+
+        rounds = self._rounds(field).until(is_over, limit_seconds)
+        if not rounds.failures:
+            rounds.each(lambda at: field[at].check_again())
+        if rounds.failures:
+            return _failures_of(rounds)
+        first, results = median_estimate(rounds.times[0]), {}
+        for at, own in rounds.times.items():
+            estimate = paired_ratio(own, rounds.times[0]).scaled(first.value) if at else first
+            result = _timed(Depth.FULL if alone else Depth.RACED, own, estimate, noisy=rules.is_noisy(own))
+            results[at] = msgspec.structs.replace(
+                result, checked=field[at].subject.checked, calls=field[at].calls
+            )
+        return results
+
+    def _take_kept(self, key: Key | None, timing: Timing) -> Sampler | None:
+        """Closes all others."""
+        if sampler := next((kept for kept in self._kept if kept.identity == (key, timing)), None):
             self._kept.remove(sampler)
         self.close()
+        return sampler
+
+    def _incumbent(self, key: Key | None, timing: Timing) -> Sampler | None:
+        sampler = self._take_kept(key, timing)
         if key is None:
             return None
         try:
-            self._kept.append(sampler := sampler or Sampler(self._open, key, timing))
+            self._kept.append(sampler := sampler or self._sampler(key, timing))
             if not sampler.recent:
                 sampler.start()
                 sampler.calibrate()
-                if not sampler.predictable:
-                    sampler.warm_up()
+                sampler.settle()
             if self._clock() - sampler.sampled_at > INCUMBENT_FRESH_SECONDS:
                 sampler.recent = [sampler.sample() for _ in range(3 if sampler.calls > 1 else 1)]
                 sampler.sampled_at = self._clock()
-        except CandidateFailure:
+        except BaseException as error:
             self.close()
-            return None
-        except BaseException:
-            self.close()
+            if isinstance(error, CandidateFailure):
+                return None
             raise
         return sampler
 
@@ -233,17 +219,12 @@ class Routine(Generic[Key]):
     def _solo(self, candidate: Sampler) -> MeasureResult:
         first = candidate.calibrate()
         candidate.warm_up()
-        began = self._clock()
-        samples = [first if first >= rules.WARM_UP_SECONDS else candidate.sample()]
-        while not rules.solo_is_over(samples, self._clock() - began):
-            samples.append(candidate.sample())
-        candidate.sampled_at = self._clock()
-        return _timed(
-            Depth.FULL,
-            samples,
-            median_estimate(samples),
-            noisy=rules.is_noisy(samples) or not candidate.settled,
-        )
+        long = [first] if first >= rules.WARM_UP_SECONDS else []  # Such a call was its own warm-up.
+        rounds = self._rounds({_CANDIDATE: candidate})
+        _raise_failure(rounds.until(lambda _: rules.solo_is_over(long + rounds.rows[0], rounds.seconds)))
+        samples, candidate.sampled_at = long + rounds.rows[0], self._clock()
+        noisy = rules.is_noisy(samples) or not candidate.settled
+        return _timed(Depth.FULL, samples, median_estimate(samples), noisy=noisy)
 
     def _fixed(self, candidate: Sampler, timing: Timing) -> MeasureResult:
         began = self._clock()
@@ -287,84 +268,110 @@ class Routine(Generic[Key]):
             return screened([candidate.first_seconds])
         samples = [candidate.calibrate()]
         seen = [*samples, candidate.first_seconds]
-        if rules.is_clear_loser(seen, present_seconds) and (
-            rules.is_beyond_drift(seen, present_seconds)
-            or rules.is_clear_loser(seen, _rival_sample(incumbent))
-        ):
+        if rules.is_beyond_drift(seen, present_seconds):
             return screened(samples)
-        if not candidate.predictable:
-            candidate.warm_up()
+        if rules.is_clear_loser(seen, present_seconds):  # Unless the machine has just slowed down.
+            fresh = _raise_failure(self._rounds({_INCUMBENT: incumbent}).until(lambda _: True))
+            if rules.is_clear_loser(seen, fresh.rows[0][0]):
+                return screened(samples)
+        candidate.settle()
         return self._race(candidate, incumbent, recorded_seconds, timing.timeout)
 
     def _race(
         self, candidate: Sampler, incumbent: Sampler, recorded_seconds: float, limit_seconds: float
     ) -> MeasureResult:
-        began, usual_seconds = self._clock(), statistics.median(incumbent.recent)
-        own: list[float] = []
-        rival: list[float] = []
-        while not own or not (
-            rules.race_is_over(own, rival, self._clock() - began) or self._clock() - began > limit_seconds
-        ):
-            candidate_first = len(own) % 2 == 1
-            if candidate_first:
-                own.append(candidate.sample())
-            rival.append(_rival_sample(incumbent))
-            if not candidate_first:
-                own.append(candidate.sample())
+        def is_over(rounds: Rounds[int]) -> bool:
+            return bool(rounds.failures) or rules.race_is_over(rounds.rows[0], rounds.rows[1], rounds.seconds)
+
+        usual_seconds = statistics.median(incumbent.recent)
+        race = self._rounds({_CANDIDATE: candidate, _INCUMBENT: incumbent}).until(is_over, limit_seconds)
+        own, rival = _raise_failure(race).rows
         candidate.sampled_at = incumbent.sampled_at = self._clock()
         if len(rival) == 1:  # Time ran out, perhaps since the machine stood still in the incumbent's turn.
             rival = [min(rival[0], usual_seconds)]
-        noisy = not candidate.settled or rules.is_noisy(
-            [mine / theirs for mine, theirs in zip(own, rival, strict=True)]
-        )
-        return _timed(Depth.RACED, own, paired_ratio(own, rival).scaled(recorded_seconds), rival, noisy)
+        ratio = paired_ratio(own, rival)
+        noisy = not candidate.settled or rules.is_noisy(ratio.ordered)
+        return _timed(Depth.RACED, own, ratio.scaled(recorded_seconds), rival, noisy)
 
-    def _standings(self, field: _Field, limit_seconds: float) -> tuple[Standing, ...]:
+    def _standings(
+        self, field: Mapping[int, Sampler], limit_seconds: float
+    ) -> tuple[tuple[Standing, ...], Failures]:
         """Selection drops the beaten as it goes. Its samples chose the winner, so they do not time it."""
-        began = self._clock()
-        times: dict[int, list[float]] = {index: [] for index in field}
         beaten: dict[int, tuple[Estimate, list[float]]] = {}
-        while times and not rules.selection_is_over(list(times.values()), self._clock() - began):
-            self._round(field, times, just_started=not any(times.values()))
-            if not times or self._clock() - began > limit_seconds:
-                break
-            indices, rows = list(times), list(times.values())
-            best = rows[rules.leader(rows)]
-            for position in set(range(len(rows))).difference(rules.survivors(rows)):
-                beaten[indices[position]] = (paired_ratio(rows[position], best), times.pop(indices[position]))
-        if len(times) > 1:
-            winner = list(times)[rules.leader(list(times.values()))]
-            times = {winner: times[winner], **times}
+
+        def is_selected(rounds: Rounds[int]) -> bool:
+            indices, rows = list(rounds.times), rounds.rows
+            for place in set(range(len(rows))).difference(rules.survivors(rows)):
+                beaten[indices[place]] = (
+                    paired_ratio(rows[place], rows[rules.leader(rows)]),
+                    rounds.times.pop(indices[place]),
+                )
+            return rules.selection_is_over(rounds.rows, rounds.seconds) or self._move(rounds, field)
+
+        def is_timed(rounds: Rounds[int]) -> bool:
+            return rules.fresh_rounds_are_over(rounds.rows, rounds.seconds) or self._move(rounds, field)
+
+        left = list(field)
+        if len(field) > 1:
+            selection = self._rounds(field).until(is_selected, limit_seconds)
+            if selection.failures:
+                return (), _failures_of(selection)
+            left = [list(selection.times)[rules.leader(selection.rows)], *selection.times]
         # Selection looks after every round, so an equal often drops out by chance. Unless its whole
         # interval is well behind, it takes part in the fresh rounds too.
-        close = [index for index, (ratio, _) in beaten.items() if ratio.low < 1 + 3 * rules.RESOLUTION]
-        fresh: dict[int, list[float]] = {index: [] for index in [*times, *close]}
-        began = self._clock()
-        while fresh and not rules.fresh_rounds_are_over(list(fresh.values()), self._clock() - began):
-            self._round(field, fresh)
-            if self._clock() - began > limit_seconds:
-                break
-        self._each(field, fresh, lambda index: field[index].check_again())
-        return rank(fresh, {index: entry for index, entry in beaten.items() if index not in close})
+        close = [at for at, (ratio, _) in beaten.items() if ratio.low < 1 + 3 * rules.RESOLUTION]
+        fresh = self._rounds({at: field[at] for at in [*left, *close]})
+        self._move(fresh, field)
+        fresh.until(is_timed, limit_seconds).each(lambda at: field[at].check_again())
+        standings = rank(fresh.times, {at: entry for at, entry in beaten.items() if at not in close})
+        return standings, _failures_of(fresh)
 
-    def _round(self, field: _Field, times: dict[int, list[float]], just_started: bool = False) -> None:
-        # Where a kernel's memory happens to lie can be worth several percent, so rounds share out that luck.
-        due = not just_started and len(next(iter(times.values()))) % rules.ROUNDS_PER_PLACEMENT == 0
-        if due and self._move_arguments and all(field[index].movable for index in times):
-            for index in times:
-                field[index].close()
+    def _move(self, rounds: Rounds[int], field: Mapping[int, Sampler]) -> bool:
+        """Where a kernel's memory lies can be worth several percent, so rounds share out that luck.
+
+        True if one of them has failed.
+        """
+        due = rounds.count % rules.ROUNDS_PER_PLACEMENT == 0
+        if due and self._move_arguments and all(field[at].movable for at in rounds.times):
+            for at in rounds.times:
+                field[at].close()
             self._move_arguments()
-            self._each(field, times, lambda index: field[index].restart())
-        self._each(field, times, lambda index: times[index].append(field[index].sample()))
+            rounds.each(lambda at: field[at].restart())
+        return bool(rounds.failures)
 
-    def _each(self, field: _Field, times: dict[int, list[float]], step: Callable[[int], None]) -> None:
-        """In random order. One that fails leaves the field."""
-        for index in self._random.sample(list(times), len(times)):
-            try:
-                step(index)
-            except CandidateFailure as failure:
-                field.failures[index] = failure.result()
-                del times[index], field[index]
+    def _deployed(self, key: Key, timing: Timing) -> list[float]:
+        """Samples of a winner that runs alone. None if the device cannot load it as a user's program will."""
+        samples: list[float] = []
+        for _ in range(rules.DEPLOYED_PROCESSES):
+            if (subject := self._open_deployed(key, timing)) is None:
+                break
+            with closing(Sampler(lambda: subject, timing)) as sampler:
+                sampler.start()
+                sampler.calibrate()
+                # Where its arrays happen to lie is luck, which several processes share out if they are cheap.
+                processes = rules.DEPLOYED_PROCESSES if sampler.movable else 1
+                sampler.warm_up(
+                    rules.CONFIRM_WARM_UP_SECONDS
+                    if subject.interpreted
+                    else rules.WARM_UP_SECONDS / processes
+                )
+                count = math.ceil(rules.deployed_sample_count(sampler.recent[-1]) / processes)
+                rounds = self._rounds({_CANDIDATE: sampler}).until(lambda each: each.count >= count)  # noqa: B023
+                samples += _raise_failure(rounds).rows[0]
+                sampler.check_again()
+            if processes == 1:
+                break
+        return samples
+
+
+def _raise_failure(rounds: Rounds[int]) -> Rounds[int]:
+    if rounds.failures:
+        raise rounds.failures.get(_CANDIDATE) or _IncumbentLost
+    return rounds
+
+
+def _failures_of(rounds: Rounds[int]) -> Failures:
+    return {at: failure.result() for at, failure in rounds.failures.items()}
 
 
 def _timed(

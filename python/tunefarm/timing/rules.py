@@ -14,6 +14,7 @@ NOISY_SPREAD = 0.10
 
 # A kernel may run slowly at first for many calls, while a core speeds up or a library tunes itself.
 WARM_UP_SECONDS = 0.06
+COMPILED_WARM_UP_SECONDS = 0.004  # Enough to see whether its time is falling.
 CONFIRM_WARM_UP_SECONDS = 0.3  # Shared among the finalists.
 LONGEST_WARM_UP_SECONDS = 0.6
 STILL_WARMING_RATIO = 0.97
@@ -51,7 +52,6 @@ CONFIRM_MAX_ROUNDS = 100
 
 DEPLOYED_SECONDS = 0.1
 DEPLOYED_PROCESSES = 4
-DEPLOYED_WARM_UP_SECONDS = 0.015
 
 MEETING_MIN_ROUNDS = 5
 MEETING_SECONDS = 0.15

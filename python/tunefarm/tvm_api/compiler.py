@@ -13,9 +13,8 @@ from typing import Any
 
 import msgspec
 
-from tunefarm.support import machine
+from tunefarm.support import cpu
 from tunefarm.support.errors import InputError, unknown_name
-from tunefarm.tvm_api import cpu_features as features
 from tunefarm.tvm_api import targets
 from tunefarm.tvm_api.modules import tvm, tvm_ffi
 
@@ -72,7 +71,7 @@ def checked_target(target: targets.Target) -> targets.Target:
     named_cpu = target.get("mcpu") if target["kind"] == "llvm" else None
     if target["kind"] == "llvm" and not targets.is_cross(target) and named_cpu in (None, "native"):
         model = plain(tvm.get_global_func("target.llvm_get_system_cpu")())
-        target = fitted_to({**target, "mcpu": model}, machine.cpu_features())
+        target = fitted_to({**target, "mcpu": model}, cpu.here())
     try:
         completed: targets.Target = plain(tvm.target.Target(target).export())
     except (ValueError, TypeError, RuntimeError) as error:
@@ -87,7 +86,7 @@ def checked_target(target: targets.Target) -> targets.Target:
 def fitted_to(target: targets.Target, reported: Collection[str]) -> targets.Target:
     """`target` with just the features that a machine reports. Any that it names itself have the last word."""
     model: targets.Target = {name: target[name] for name in ("kind", "mcpu", "mtriple") if name in target}
-    changes = features.corrections(targets.machine_of(target), _llvm_features(model), reported)
+    changes = cpu.corrections(targets.machine_of(target), _llvm_features(model), reported)
     return {**target, "mattr": [*changes, *target.get("mattr", ())]} if changes else target
 
 
@@ -98,7 +97,7 @@ def _llvm_features(target: targets.Target) -> set[str]:
 def cpu_features(target: targets.Target) -> tuple[str, ...]:
     if target["kind"] != "llvm":
         return ()
-    return features.as_reported(targets.machine_of(target), _llvm_features(target))
+    return cpu.of_llvm(targets.machine_of(target), _llvm_features(target))
 
 
 def as_module(made: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The generated TVM-FFI entry point through which C and CUDA kernels are called, like any other."""
+"""The TVM-FFI function through which a device calls a C or CUDA kernel, like any other."""
 
 import re
 from collections.abc import Sequence
@@ -7,11 +7,23 @@ from tunefarm.checking.arguments import Argument
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.runtime import NATIVE
 
-_SCALARS = {
+SCALARS = {
     "bool": "uint8_t",
     "float32": "float",
     "float64": "double",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+}
+
+
+_TYPE_CODES = {
+    "float8_e4m3fn": 10,
+    "float8_e5m2": 12,
+    "float": 2,
+    "int": 0,
+    "uint": 1,
+    "bfloat": 4,
+    "complex": 5,
+    "bool": 6,
 }
 
 
@@ -20,12 +32,28 @@ def require_identifier(what: str, name: object) -> None:
         raise InputError(f"{what} must be a C identifier, not {name!r}.")
 
 
+def c_string(text: str) -> str:
+    """A C literal. Whatever could end it, or begin a trigraph, is escaped."""
+    plain = set(range(32, 127)).difference(b'"\\?')
+    return (
+        '"'
+        + "".join(chr(each) if each in plain else f"\\{each:03o}" for each in text.encode(errors="replace"))
+        + '"'
+    )
+
+
+def type_code(dtype: str) -> int:
+    """DLPack's. A struct is an opaque handle."""
+    named = (code for name, code in _TYPE_CODES.items() if dtype.startswith(name))
+    return next(named, 3)
+
+
 def c_type(argument: Argument) -> str:
     if argument.role != "scalar":
         return "void *"
-    if argument.dtype not in _SCALARS:
-        raise InputError(f"C has no scalar of type {argument.dtype}. Pass one of: {', '.join(_SCALARS)}.")
-    return _SCALARS[argument.dtype]
+    if argument.dtype not in SCALARS:
+        raise InputError(f"C has no scalar of type {argument.dtype}. Pass one of: {', '.join(SCALARS)}.")
+    return SCALARS[argument.dtype]
 
 
 def unpacked(arguments: Sequence[Argument]) -> list[str]:
@@ -47,9 +75,7 @@ def entry_source(arguments: Sequence[Argument], declarations: str, body: str) ->
         f"{'' if argument.role == 'scalar' else '!'}tunefarm_is_tensor(values + {index})"
         for index, argument in enumerate(arguments)
     ]
-    kinds = ", ".join(
-        each.dtype + ("" if each.role == "scalar" else str(list(each.shape))) for each in arguments
-    )
+    kinds = ", ".join(each.dtype if each.role == "scalar" else "an array" for each in arguments)
     return f"""{(NATIVE / "tunefarm_abi.h").read_text()}
 {declarations}
 #ifdef __cplusplus
@@ -58,7 +84,7 @@ extern "C"
 __attribute__((visibility("default")))
 int __tvm_ffi_main(void *self, TunefarmValue *values, int32_t count, TunefarmValue *result) {{
   if ({" || ".join(checks)})
-    return tunefarm_fail("The kernel takes ({kinds}).");
+    return tunefarm_fail({c_string(f"The kernel takes ({kinds}).")});
   {body}
   return 0;
 }}

@@ -1,6 +1,7 @@
 """What a TIR function tells of itself: its arguments, its outputs and its arithmetic."""
 
 import math
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -186,3 +187,10 @@ def _place(index: Any, axes: list[Any]) -> Any:
         if axis.same_as(index):
             return ["axis", position]
     raise ValueError(f"A weight's layout uses the index {index}, which cannot be followed.")
+
+
+def calls_other_code(module: Any) -> bool:
+    """Whether it names code outside itself. Loops over its own buffers, and LLVM's intrinsics, do not."""
+    return bool(
+        re.search(r'call_(pure_)?extern|_c?packed|import_llvm|import_c"|inline_asm', tvm.ir.save_json(module))
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from tunefarm.tvm_api.libraries import ffi, function, load_library
@@ -27,14 +28,16 @@ class Remote:
             self._functions[name] = self._session.get_function(name)
         return self._functions[name]
 
-    def has_stock_functions(self) -> bool:
-        """Whether the server offers what this release of TVM does, and understands our calls."""
+    def has(self, name: str) -> bool:
         try:
-            self.function("runtime.RPCTimeEvaluator")
-            self.function(f"{_SERVER}upload")
-            return self.path_of("echo-of-a-name").endswith("echo-of-a-name")
+            return bool(self.function(name))
         except AttributeError:
             return False
+
+    def has_stock_functions(self) -> bool:
+        """Whether the server offers what this release of TVM does, and understands our calls."""
+        needed = ("runtime.RPCTimeEvaluator", f"{_SERVER}upload", f"{_SERVER}workpath")
+        return all(map(self.has, needed)) and self.path_of("echo-of-a-name").endswith("echo-of-a-name")
 
     def path_of(self, name: str) -> str:
         return str(self.function(f"{_SERVER}workpath")(name))
@@ -70,6 +73,17 @@ def error_packet(text: str) -> bytes:
     with ours, theirs:
         function("rpc.ReturnException")(theirs.fileno(), text)
         return ours.recv(1 << 16)
+
+
+def error_in(packet: bytes) -> str:
+    """The text of an error packet, given without its length. Nothing for any other."""
+    head = _error_head()
+    return packet[len(head) + 8 :].decode(errors="replace") if packet.startswith(head) else ""
+
+
+@cache
+def _error_head() -> bytes:
+    return error_packet("")[8:-8]  # Between the packet's length and the text's.
 
 
 def serve(stream: socket.socket, files: object, own: Mapping[str, Callable[..., Any]]) -> None:

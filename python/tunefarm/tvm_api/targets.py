@@ -1,6 +1,7 @@
 """Targets, as the plain dicts that TVM takes."""
 
 import platform
+import re
 import shlex
 from typing import Any
 
@@ -8,9 +9,9 @@ import msgspec
 
 from tunefarm.protocol.requests import Description
 from tunefarm.records.naming import target_of_options
+from tunefarm.support import cpu
 from tunefarm.support.errors import InputError
-from tunefarm.support.machine import architecture, cpu_features
-from tunefarm.tvm_api import cpu_features as features
+from tunefarm.support.machine import architecture
 
 Target = dict[str, Any]
 KINDS = ("llvm", "cuda", "opencl", "c", "python")
@@ -49,17 +50,19 @@ def is_cross(target: Target) -> bool:
 def default_for(kind: str, device: Description | None) -> Target:
     """The target for a workload that names none: this machine's, unless `device` cannot run that."""
     here = architecture(platform.machine())
+    if kind == "cuda" and device and (named := re.search(r"\((sm_\d+)\)", device.accelerator)):
+        return {"kind": kind, "arch": named[1]}
     if device is None or kind not in ("llvm", "c") or not device.cpu_features:
         return {"kind": kind}
-    offered = features.usable(device.machine, device.cpu_features)
-    runs_ours = device.machine == here and set(features.usable(here, cpu_features())) <= set(offered)
-    if runs_ours or (cpu := features.generic_cpu(device.machine, device.cpu_features)) is None:
+    offered = cpu.llvm_names(device.machine, device.cpu_features)
+    runs_ours = device.machine == here and set(cpu.llvm_names(here, cpu.here())) <= set(offered)
+    if runs_ours or (name := cpu.generic_cpu(device.machine, device.cpu_features)) is None:
         return {"kind": kind}
-    target: Target = {"kind": kind, "mcpu": cpu}
+    target: Target = {"kind": kind, "mcpu": name}
     if device.machine != here:
         target["mtriple"] = f"{device.machine}-linux-gnu"
     if kind == "llvm" and offered:
-        target["mattr"] = [f"+{name}" for name in offered]
+        target["mattr"] = [f"+{each}" for each in offered]
     return target
 
 

@@ -147,8 +147,7 @@ def test_export_never_replaces_a_source_under_any_name(c_log, tmp_path, name):
 
 def test_a_workload_file_that_moved_or_changed_is_named(c_log, tmp_path):
     moved = edited(c_log, tmp_path / "log.jsonl", "double.py", "gone.py")
-    with pytest.raises(InputError, match=r"not there\. Name it with --workload-file"):
-        load_best(moved)
+    assert export(moved, tmp_path / "from_the_log.so").checked
     copy = shutil.copytree(c_log.parent, tmp_path / "copy")
     assert export(moved, tmp_path / "k.so", workload_file=copy / "double.py").kind == "c"
     (copy / "double.c").write_text(C_SOURCE.replace("2 *", "3 *"))

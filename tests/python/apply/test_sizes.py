@@ -6,7 +6,7 @@ import pytest
 from rig import EXAMPLES
 from support import cli_json
 from tunefarm import InputError, load_best
-from tunefarm.cli.options import parse_size_lists, parse_sizes
+from tunefarm.support.options import parse_size_lists, parse_sizes
 
 
 def test_a_comma_starts_another_value_or_another_name():

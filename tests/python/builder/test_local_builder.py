@@ -9,7 +9,7 @@ import pytest
 
 from rig import EXAMPLES, Rig, write
 from tunefarm import CKernel, InputError, LocalBuilder, MeasureInput, SetupError, Workload, load_task
-from tunefarm.builder.cache import ArtifactCache
+from tunefarm.builder.worker import ArtifactCache
 
 SET = "void run(double *y) { y[0] = VALUE; }\n"
 
@@ -55,22 +55,27 @@ def test_two_builders_share_a_cache_at_once(rig, tmp_path):
         ThreadPoolExecutor() as threads,
     ):
         first, second = threads.map(lambda builder: builder.build(inputs), (one, two))
-    assert {build.filename for build in first + second} == set(map(str, tmp_path.glob("*/*")))
+    assert {build.filename for build in first + second} == set(map(str, tmp_path.glob("*/*.so")))
     assert len({build.filename for build in first}) == 2
     assert all(result.checked for result in rig.runner.run(inputs, second))
 
 
 def test_the_cap_drops_the_least_used_and_spares_a_running_tuners(tmp_path):
-    cache, artifact = ArtifactCache.at(tmp_path, max_bytes=250), write(tmp_path / "a.so", "x" * 100)
-    holds = [cache.join(), cache.join()]
-    for age, key in [(5000, "used"), (4000, "old"), (30, "recent"), (20, "newer")]:
-        os.utime(cache.add(key, artifact), (time.time() - age,) * 2)
-    os.utime(write(cache.folder / "killed.partial", ""), (0, 0))
+    cache, ages = (
+        ArtifactCache.at(tmp_path, max_bytes=2500),
+        {"used": 5000, "old": 4000, "recent": 30, "newer": 20},
+    )
+    holds, files = [cache.join(), cache.join()], {}
+    for key, age in ages.items():
+        files[key] = cache.folder / cache.add(key, key.encode().ljust(1000), ".so").artifact
+        for path in (files[key], cache.folder / f"{key}.json"):
+            os.utime(path, (time.time() - age,) * 2)
+    os.utime(killed := write(cache.folder / "killed.partial", ""), (0, 0))
     assert cache.find("used") and not cache.find("never")
     cache.leave(holds[0])
-    assert {path.stem for path in cache.folder.iterdir()} == {"used", "recent", "newer"}
+    assert {key for key in ages if files[key].exists()} == {"used", "recent", "newer"} and not killed.exists()
     cache.leave(holds[1])
-    assert {path.stem for path in cache.folder.iterdir()} == {"used", "newer"}
+    assert {key for key in ages if files[key].exists()} == {"used", "newer"}
 
 
 def test_a_custom_build_func_and_its_failures(rig, tmp_path):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tunefarm.checking.check import Answer, numpy_dtype
+from tunefarm.checking.layout import as_arguments
 from tunefarm.checking.precision import in_blocks
-from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
+from tunefarm.checking.problem import Checking, describe_arguments
 from tunefarm.device.arena import Arena
 from tunefarm.protocol.requests import Problem
 from tunefarm.records.failures import CandidateFailure
@@ -27,7 +28,7 @@ def verdict(values, reference, kernel, **checking):
 
 @pytest.mark.parametrize("shape", [(), (5,), (2, 3)])
 @pytest.mark.parametrize(
-    "dtype", ["float16", "bfloat16", "float32", ">f8", "complex64", "int8", "uint64", "bool"]
+    "dtype", ["float16", "bfloat16", "float32", "float64", "complex64", "int8", "uint64", "bool"]
 )
 def test_every_dtype_and_rank(dtype, shape):
     values = [np.ones(shape, numpy_dtype(dtype)), np.zeros(shape, numpy_dtype(dtype))]
@@ -43,14 +44,14 @@ def test_every_dtype_and_rank(dtype, shape):
 
 def test_the_message_has_the_first_bad_index_and_both_values():
     x = np.arange(6.0).reshape(2, 3)
-    message = verdict([x, x], lambda x, y: [x], lambda x, y: np.copyto(y, np.where(x > 3, 9, x)))
+    message = verdict([x, x.copy()], lambda x, y: [x], lambda x, y: np.copyto(y, np.where(x > 3, 9, x)))
     assert "Argument 1 is wrong at [1, 1]: got 9.0, expected 4.0" in message and "2 of 6" in message
 
 
 def test_expected_infinities_and_nans_must_match():
     x = np.array([np.inf, np.nan, 1.0])
-    assert verdict([x, x], lambda x, y: [x], lambda x, y: np.copyto(y, x)) == "right"
-    assert "[0]" in verdict([x, x], lambda x, y: [x], lambda x, y: np.copyto(y, [1e300, np.nan, 1]))
+    assert verdict([x, x.copy()], lambda x, y: [x], lambda x, y: np.copyto(y, x)) == "right"
+    assert "[0]" in verdict([x, x.copy()], lambda x, y: [x], lambda x, y: np.copyto(y, [1e300, np.nan, 1]))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +92,7 @@ def test_a_reference_that_returns_doubles_asks_for_the_inputs_precision():
 
 
 def test_arguments_can_lie_as_on_a_heap():
-    arguments, blobs = describe_arguments([np.ones(1024, "float32")] * 3, Checking())
+    arguments, blobs = describe_arguments(list(np.ones((3, 1024), "float32")), Checking())
     for as_on_heap, offsets in ((False, [0, 0, 0]), (True, [0, 128, 256])):
         arena = Arena.allocate(Problem(key="", arguments=arguments), blobs, as_on_heap)
         assert [each.address % 4096 for each in arena.buffers.values()] == offsets

@@ -3,10 +3,13 @@
 import json
 import runpy
 import sys
+from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from bare_jobs import deep_check
 from rig import Rig, write
 from support import ROOT
 from tunefarm import (
@@ -25,7 +28,7 @@ from tunefarm import (
 )
 from tunefarm.records.lines import Trial
 from tunefarm.report.html import write_report
-from tunefarm.runner import examiner
+from tunefarm.session.examiner import Examiner
 
 TOOLS = ROOT / "tools"
 CHOSEN = {
@@ -86,18 +89,15 @@ def test_the_process_that_was_timed_is_checked_again(rig, tmp_path):
 
 
 def test_a_hurried_check_runs_once_and_the_whole_check_still_follows(rig, tmp_path, monkeypatch):
-    monkeypatch.setattr(examiner, "HAND_WRITTEN_SECONDS", 1e-6)
     candidate = MeasureInput(load_task(files(tmp_path, "x[i]")[0]), {"N": 1})
     job, limits = candidate.job(*rig.builder.build([candidate])), []
 
     def deliver(request, blobs):
         limits.append(request.seconds)
-        return rig.runner._deliver(request, blobs)
+        return rig.runner.deliver(request, blobs)
 
-    check = examiner.Examiner().check
-    seals = [
-        check(job, rig.runner.timing, deliver, whole=whole).seal for whole in (False, False, True, False)
-    ]
+    with closing(Examiner(SimpleNamespace(deliver=deliver, timing=rig.runner.timing))) as examiner:
+        seals = [examiner.check(job, seconds=seconds).seal for seconds in (1e-6, 1e-6, None, 1e-6)]
     assert limits == [1e-6, None]
     assert seals == ["", "", job.seal, job.seal]
 
@@ -168,8 +168,8 @@ def test_the_winners_time_is_taken_on_ordinary_arrays(rig):
 
     candidate = MeasureInput(Workload("w", PythonKernel(make), inputs=lambda rng: [rng.random(8)]))
     job = candidate.job(rig.builder.build([candidate])[0])
-    ((_, on_the_arena),) = rig.runner.measure([job])
-    assert rig.runner.confirm([job])[0].seconds > 20 * on_the_arena.seconds
+    on_the_arena = rig.runner.measure(job)
+    assert rig.runner.confirm([job]).standings[0].seconds > 20 * on_the_arena.seconds
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_losing_small_elements_is_a_caveat(rig, reference, kernel, caveats):
         reference=lambda x: [reference(x)],
     )
     candidate = MeasureInput(load_task(workload))
-    verdict = rig.runner.deep_check(candidate.job(rig.builder.build([candidate])[0]))
+    verdict = deep_check(rig.runner, candidate.job(rig.builder.build([candidate])[0]))
     assert verdict.seal
     assert ["smallest elements" in each for each in verdict.caveats] == [True] * caveats
 

@@ -5,8 +5,9 @@ from typing import Annotated
 import pytest
 import typer
 
-from tunefarm.cli.options import ConfigOption, JsonOption, SizeOption, parse_sizes
+from tunefarm.cli.options import ConfigOption, JsonOption
 from tunefarm.support.errors import InputError
+from tunefarm.support.options import parse_sizes
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def given(tmp_path):
     @app.command()
     def check(
         run_timeout: Annotated[float, typer.Option(min=0)] = 10,
-        size: SizeOption = None,
+        size: list[str] | None = None,
         as_json: JsonOption = False,
         config: ConfigOption = None,
     ):

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefarm import CKernel, Workload
-from tunefarm.device.meters import callgrind, guest
+from tunefarm import CKernel, Workload, guest
+from tunefarm.device.meters import callgrind
 from tunefarm.device.meters.instructions import count_instructions
 from tunefarm.device.meters.process import MEMORY_VARIABLES, MeteredProcess
 from tunefarm.pool import Environment

@@ -5,20 +5,20 @@ import pytest
 
 from support import ROOT
 from tunefarm.checking.arguments import Argument
-from tunefarm.device import resident
 from tunefarm.pool import Worker
 from tunefarm.protocol.client import DeviceClient
 from tunefarm.protocol.requests import Describe, Envelope, Measure, Problem, Program, Read, Reply
+from tunefarm.runner import local
 from tunefarm.support.errors import InputError, SetupError
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 
 SAMPLES = ROOT / "tests" / "python" / "samples"
 
 
 @pytest.fixture(scope="module")
 def exchange():
-    with Worker(preload=resident.PRELOAD, initializer=resident.install, initargs=(None, 0)) as worker:
-        yield lambda message, timeout=30: worker.call(resident.handle, message, timeout=timeout)
+    with Worker(preload=local.PRELOAD, initializer=local.install, initargs=(None, 0)) as worker:
+        yield lambda message, timeout=30: worker.call(local.handle, message, timeout=timeout)
 
 
 def ask(exchange, format="so", arguments=(), **problem):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from bare_jobs import deep_check, measure_jobs
 from drill_kit import CRASH, GOOD, build_jobs
 from farm.peers import HOST, program, states, until
 from support import ROOT
@@ -43,6 +44,6 @@ def test_it_measures_and_checks(port, tmp_path):
     with program([sys.executable, "-I", "-S", "-c", start, "device", *options]):
         until(lambda: states(port) == ["free"])
         with RPCRunner("light", HOST, port) as runner:
-            results = dict(runner.measure([jobs[GOOD], jobs[CRASH]]))
-            assert runner.deep_check(jobs[GOOD]).seal
+            results = measure_jobs(runner, [jobs[GOOD], jobs[CRASH]])
+            assert deep_check(runner, jobs[GOOD]).seal
     assert results[0].checked and results[1].cause == "signal"

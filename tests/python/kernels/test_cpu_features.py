@@ -1,15 +1,12 @@
 """The default target comes from the features that a machine reports. None of this depends on the host."""
 
 import platform
-from dataclasses import replace
-from functools import partial
 
 import pytest
 
-from tunefarm import CKernel, Log, SetupError, Workload, load_task, tune
+from tunefarm import CKernel, Log, Session, SetupError, Workload, load_task, tune
 from tunefarm.protocol.requests import Description
-from tunefarm.session.former_target import as_logged
-from tunefarm.support import machine
+from tunefarm.support import cpu
 from tunefarm.tvm_api import compiler, targets
 
 X86, ARM = "x86_64-linux-gnu", "aarch64-linux-gnu"
@@ -43,7 +40,7 @@ x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="It names x
 
 
 @x86_only
-@pytest.mark.skipif("xop" in machine.cpu_features(), reason="This CPU can run the named target")
+@pytest.mark.skipif("xop" in cpu.here(), reason="This CPU can run the named target")
 def test_a_named_cpu_that_this_machine_is_not_is_refused(tmp_path):
     (tmp_path / "k.c").write_text("void run(void) {}")
     plain = Workload("k", CKernel(tmp_path / "k.c"), inputs=lambda rng: [])
@@ -54,15 +51,14 @@ def test_a_named_cpu_that_this_machine_is_not_is_refused(tmp_path):
 
 @x86_only
 def test_a_log_of_the_bare_model_name_resumes(tmp_path):
-    load = partial(load_task, "matmul", sizes={"n": 8})
-    bare = {"kind": "llvm", "mcpu": "emeraldrapids"}
-    present = replace(load(target={**bare, "mattr": ["-avx512bf16"]}), former_target=bare)
-    log, earlier = Log(tmp_path / "old.jsonl"), load(target=bare).info
-    assert as_logged(present, log, load) is present
+    task, log = load_task("matmul", sizes={"n": 8}), Log(tmp_path / "old.jsonl")
+    earlier = load_task(
+        "matmul", sizes={"n": 8}, target={"kind": "llvm", "mcpu": task.info.target["mcpu"]}
+    ).info
+    assert earlier.key == (task.former_key or task.info.key)
     log.write(earlier)
-    resumed = as_logged(present, log, load)
-    assert resumed.info.key == earlier.key != present.info.key
-    assert set(resumed.problem.cpu_features) <= set(machine.cpu_features())
+    with Session(task, log) as session:
+        assert session.info.key == earlier.key and session.info.target == task.info.target
 
 
 def device_of(triple, flags):
@@ -73,7 +69,7 @@ def device_of(triple, flags):
 @pytest.fixture
 def on_icelake(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    monkeypatch.setattr(targets, "cpu_features", ICELAKE.split)
+    monkeypatch.setattr(cpu, "here", ICELAKE.split)
 
 
 @pytest.mark.parametrize(

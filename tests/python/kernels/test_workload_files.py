@@ -29,7 +29,7 @@ def test_the_examples_are_right_at_an_awkward_size(rig, name):
         ("rng.random", "rng.\0random", "\0", "NUL character"),
         ("rng.random", "rng.rnadom", "rnadom", "AttributeError"),
         ("np.int32(n)]", "'n']", "def inputs", "Argument 2 is a str"),
-        ("np.int32(n)]", "np.complex64(n)]", "def inputs", "real numbers"),
+        ("np.int32(n)]", "np.complex64(n)]", "Workload(", "no scalar of type complex64"),
         ("np.int32(n)]", "np.float16(1)]", "Workload(", "no scalar of type float16"),
         ('c["TILE"] > 8', 'c["TIEL"] > 8', "TIEL", "spelling"),
         ('c["TILE"] > 8', "False", "where=", "refuses every"),

@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tunefarm.guest import plain
 from tunefarm.pool import Scratch
-from tunefarm.pool.channel import HEADER, Channel, Inbox, frame
-from tunefarm.pool.guest import plain
-from tunefarm.pool.output import OutputTail
+from tunefarm.pool.channel import HEADER, Channel, Inbox, OutputTail, frame
 from tunefarm.pool.processes import describe_exit, kill_tree
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tunefarm.pool import Environment, RemoteError, StatefulWorker, StateLost, Stored, TaskTimeout, guest
+from tunefarm import guest
+from tunefarm.pool import Environment, RemoteError, StatefulWorker, StateLost, Stored, TaskTimeout
 from tunefarm.support.errors import InputError, SetupError
 
 SOURCE = """\
@@ -142,7 +143,7 @@ def test_close_from_another_thread_ends_a_call(worker, tmp_path, eventually):
 
 @pytest.mark.parametrize("versions", [None, ("3.8", "3.9"), ("3.13", "3.12")], ids=str)
 def test_a_workload_file_loads_where_tunefarm_is_absent(server, bare_venv, tmp_path, monkeypatch, versions):
-    monkeypatch.setenv("PYTHONPATH", str(Path(guest.__file__).parents[3]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(guest.__file__).parents[2]))
     (tmp_path / "beside.py").write_text("FACTOR = 10")
     (tmp_path / "json.py").write_text(WORKLOAD, encoding="utf-8-sig", newline="\r\n")
     monkeypatch.chdir(tmp_path)

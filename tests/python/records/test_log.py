@@ -152,7 +152,7 @@ def test_a_deleted_log_is_begun_again_with_its_workload(path):
         b'{"type":"FeatureCollection","features":[]}',
         gzip.compress(SAMPLE.read_bytes(), mtime=0),
         SAMPLE.read_text().encode("utf-16"),
-        b'{"type":"novel","tunefarm":3}\n',
+        b'{"type":"novel","tunefarm":4}\n',
     ],
     ids=["text", "foreign", "look-alike", "gzip", "utf-16", "newer"],
 )
@@ -182,7 +182,7 @@ def test_an_edited_log_can_be_added_to(path):
 def test_newer_lines_are_refused_and_unknown_keys_ignored(path, read):
     path.write_text(SAMPLE.read_text().replace('"tunefarm":1,', '"tunefarm":1,"later":[1],'))
     assert read(Log(path, strict=True)) == read(Log(SAMPLE))
-    path.write_text(SAMPLE.read_text().replace('"trial","tunefarm":1', '"trial","tunefarm":3'))
+    path.write_text(SAMPLE.read_text().replace('"trial","tunefarm":1', '"trial","tunefarm":4'))
     with pytest.raises(InputError, match="Upgrade tunefarm"):
         read(Log(path))
 

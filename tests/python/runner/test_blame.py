@@ -14,7 +14,7 @@ from tunefarm.protocol.requests import Control, Controlled, Measure, Measured, P
 from tunefarm.runner.blame import NoControl, RunJudge
 from tunefarm.support import surroundings
 from tunefarm.support.surroundings import MachineFault
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 
 GOOD, CRASH, KILLED_ONCE, SUPERVISOR_KILLED_ONCE, SUSPENDED_ONCE, STOPPED_ONCE, KILLED_ALWAYS = range(7)
 SOURCE = """
@@ -64,7 +64,7 @@ def runner(jobs):
 
 
 def measure(runner, job):
-    return dict(runner.measure([job]))[0]
+    return runner.measure(job)
 
 
 def supervisor_of(runner):

@@ -59,7 +59,7 @@ def test_every_fault_is_classified_and_spares_the_others(rig):
         finalists = [name for name in names if results[name].ok]
         standings = runner.confirm(
             [inputs[names.index(name)].job(builds[names.index(name)]) for name in finalists]
-        )
+        ).standings
         assert not beneath(runner)
     found = {name: (result.error_no, result.cause) for name, result in results.items()}
     # Its orphan spoils the arguments after half a second, and a check that comes later sees that.
@@ -251,7 +251,7 @@ def test_the_runner_outlives_its_supervisor(rig):
     assert rig.causes(task) == ["right", "right"]
     psutil.Process(rig.runner._lanes[0]._worker.pid).kill()
     assert rig.causes(task, [{"TILE": np.int64(16)}]) == ["right"]
-    assert rig.runner.confirm([]) == []
+    assert rig.runner.confirm([]).standings == ()
 
 
 @pytest.mark.parametrize(

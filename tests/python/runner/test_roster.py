@@ -9,7 +9,7 @@ from tunefarm.runner.rpc.backlog import Backlog
 from tunefarm.runner.rpc.pending import PendingRequest
 from tunefarm.runner.rpc.roster import ALL_WORK, REST_SECONDS, Roster
 from tunefarm.runner.rpc.scales import Scales
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 
 
 def farm_of(addresses):

@@ -11,6 +11,7 @@ import msgspec
 import psutil
 import pytest
 
+from bare_jobs import measure_jobs as measure
 from drill_kit import CRASH, GOOD, HANG, SLEEP, WRONG, build_jobs
 from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, stock_tracker, until, unused_port
 from tunefarm import InputError, MeasureErrorNo, MeasureResult, RPCRunner, SetupError, TunefarmError
@@ -21,8 +22,8 @@ from tunefarm.runner.rpc import client as rpc_client
 from tunefarm.runner.rpc import dispatch as rpc_dispatch
 from tunefarm.runner.rpc.doctor import round_trips
 from tunefarm.runner.rpc.pending import PendingRequest, may_retry
-from tunefarm.support import machine
-from tunefarm.timing.settings import Timing
+from tunefarm.support import cpu, machine
+from tunefarm.timing.subject import Timing
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +41,6 @@ def runner_on(farm, **options):
     return RPCRunner(farm.key, farm.host, farm.port, **options)
 
 
-def measure(runner, jobs):
-    return [result for _, result in sorted(runner.measure(jobs), key=lambda pair: pair[0])]
-
-
 def for_another_cpu(job):
     return dataclasses.replace(job, problem=msgspec.structs.replace(job.problem, cpu_features=("warp9",)))
 
@@ -58,7 +55,7 @@ def busy_server(farm):
 def test_each_fault_is_the_candidates_and_the_devices_stay(farm, jobs):
     with runner_on(farm, timeout=1) as runner:
         good, crash, hang, wrong, again = measure(runner, [*jobs[:4], jobs[GOOD]])
-        assert [standing.index for standing in runner.confirm([jobs[WRONG], jobs[GOOD]])] == [1]
+        assert [standing.index for standing in runner.confirm([jobs[WRONG], jobs[GOOD]]).standings] == [1]
     assert good.ok and good.checked and again.ok
     assert "SIGSEGV" in crash.error_msg and (crash.stage, crash.output) == ("run", "")
     assert (crash.signal, good.signal) == (signal.SIGSEGV, None)
@@ -77,7 +74,7 @@ def test_only_a_signal_from_outside_earns_a_second_try(number, doubted):
 
 def test_a_runner_describes_a_device_of_its_farm(farm):
     with runner_on(farm) as runner:
-        assert runner.describe().cpu_features == machine.cpu_features()
+        assert runner.describe().cpu_features == cpu.here()
 
 
 def test_a_lease_is_kept_across_candidates_and_given_up_to_another_client(farm, jobs, monkeypatch):
@@ -219,7 +216,7 @@ def test_with_a_stock_tracker_and_both_kinds_of_device(jobs):
             for key in ("ours", "stock"):
                 with RPCRunner(key, HOST, port) as runner:
                     good, raced, wrong = measure(runner, [jobs[GOOD], jobs[GOOD], jobs[WRONG]])
-                    assert runner.confirm([jobs[WRONG], jobs[GOOD]])[0].index == 1
+                    assert runner.confirm([jobs[WRONG], jobs[GOOD]]).standings[0].index == 1
                 assert good.checked and raced.incumbent_costs and wrong.cause == "mismatch"
 
 

@@ -141,9 +141,9 @@ def test_rounds_widen_with_the_farm(tmp_path, warm_servers):
     asked = []
 
     class Growing(LocalRunner):
-        def _deliver(self, request, blobs):
-            self.n_parallel = 50
-            return super()._deliver(request, blobs)
+        def deliver(self, request, blobs, devices_lost=0):
+            self.n_parallel = 50 if asked else 1
+            return super().deliver(request, blobs)
 
     class Counting:
         def __init__(self, *_):
@@ -163,7 +163,7 @@ def test_rounds_widen_with_the_farm(tmp_path, warm_servers):
 
 def test_a_run_that_measures_nothing_says_why(tmp_path, warm_servers):
     class Lost(LocalRunner):
-        def _deliver(self, request, blobs):
+        def deliver(self, request, blobs, devices_lost=0):
             return Measured(result=farm_fault(Cause.NO_DEVICE, "No device has that key."))
 
     workload = counting_workload(tmp_path, 2)

@@ -139,7 +139,7 @@ def test_python_sources_in_a_notebook(rig, tmp_path):
         assert typo.error_msg.startswith("mine.py:2:") and typo.cause == "compile_error"
         assert "NameError" in raising.error_msg and 'mine.py", line 2' in raising.output
         assert session.confirm().name == "fast"
-    assert load_task(in_a_cell("/tmp/ipykernel_2/7.py")).info.key == session.info.key
+    assert load_task(in_a_cell("/tmp/ipykernel_2/7.py")).info.key == session.info.base
     kernel = load_best(log)
     assert (kernel.__name__, kernel(3)) == ("twice", 6)
 

@@ -5,7 +5,7 @@ import pytest
 
 import tunefarm
 from support import ROOT, cli_json, run_cli
-from tunefarm.pool.guest import standin
+from tunefarm.guest import standin
 from tunefarm.records.lines import Run
 from tunefarm.records.log import Log
 from tunefarm.report.comparison import comparison_text

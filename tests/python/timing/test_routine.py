@@ -5,18 +5,18 @@ import statistics
 
 import pytest
 
+from bare_jobs import measure_jobs
+from tunefarm import LocalRunner
 from tunefarm.kernels.task import Job
 from tunefarm.protocol.requests import Measured, Problem, Program
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.leaderboard import Leaderboard, replaces_incumbent
 from tunefarm.records.lines import Trial
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
-from tunefarm.runner.base import Runner
 from tunefarm.support.errors import SetupError
 from tunefarm.timing import rules
 from tunefarm.timing.routine import Routine
-from tunefarm.timing.settings import Timing
-from tunefarm.timing.subject import CutOff
+from tunefarm.timing.subject import CutOff, Timing
 
 PROBLEM = Problem(key="scripted", arguments=())
 
@@ -46,7 +46,7 @@ class Machine:
 
 
 class Scripted:
-    flush, checked = None, False
+    flush, checked, interpreted = None, False, False
 
     def __init__(self, machine, name):
         self.machine, self.name, self.batches, self.closed = machine, name, [], False
@@ -61,6 +61,9 @@ class Scripted:
     def sample(self, calls, warm_up):
         self.batches.append(calls)
         return self.run(calls)
+
+    def check_again(self):
+        assert not self.closed
 
     def run(self, calls):
         machine = self.machine
@@ -78,21 +81,22 @@ class Scripted:
         self.closed = True
 
 
-class ScriptedRunner(Runner):
+class ScriptedRunner(LocalRunner):
     def __init__(self, machine):
         super().__init__()
         self.machine, self.rivals = machine, []
 
     def results(self, names):
-        return [result for _, result in self.measure([Job(PROBLEM, program(name), {}) for name in names])]
+        return measure_jobs(self, [Job(PROBLEM, program(name), {}) for name in names])
 
-    def _deliver(self, request, blobs):
+    def deliver(self, request, blobs, devices_lost=0):
         self.rivals.append(request.incumbent and (request.incumbent.program.blob, request.incumbent.seconds))
         return Measured(
             result=self.machine.routine.measure(request.program.blob, request.timing, self.rivals[-1])
         )
 
     def close(self):
+        super().close()
         self.machine.routine.close()
 
 

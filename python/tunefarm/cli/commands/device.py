@@ -37,7 +37,7 @@ def device(
     ] = None,
     tls: ServerTlsOption = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="Run code for anyone, beyond loopback too.")
+        bool, typer.Option("--insecure", help="Run code for anyone: other users, and beyond loopback.")
     ] = False,
     max_lease: Annotated[int, typer.Option(min=1, metavar="SECONDS", help="The longest session.")] = 3600,
     max_upload_mib: Annotated[

@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli import placement
-from tunefarm.cli.options import JsonOption, SizeOption, emit_json, parse_sizes, say
+from tunefarm.cli.options import FlagsOf, JsonOption, Keywords, emit_json, say
+from tunefarm.cli.placement import Placement
+from tunefarm.session.session import Session
 from tunefarm.support.errors import TunefarmError
 from tunefarm.support.text import read_text
 
@@ -16,17 +17,9 @@ _QUICK_SECONDS = 0.05
 def measure(
     workload: Annotated[str, typer.Argument(help="A workload file, or a built-in such as matmul.")],
     files: Annotated[list[Path], typer.Argument(help="Sources that stand in for the workload's kernel.")],
-    log: Annotated[Path | None, typer.Option(help="Keep the trials here; resumed if it exists.")] = None,
-    size: SizeOption = None,
-    target: placement.TargetOption = None,
-    threads: placement.ThreadsOption = None,
-    cold: placement.ColdOption = False,
-    build_timeout: placement.BuildTimeoutOption = None,
-    run_timeout: placement.RunTimeoutOption = None,
-    cores: placement.CoresOption = None,
-    tracker: placement.TrackerOption = None,
-    key: placement.KeyOption = None,
-    tls: placement.TlsOption = None,
+    *,
+    keywords: Annotated[Keywords, FlagsOf(Session)],
+    placement: Placement,
     as_json: JsonOption = False,
 ) -> None:
     """Check and race rival sources of one workload, and rank them."""
@@ -34,21 +27,14 @@ def measure(
     from tunefarm.kernels.candidates import MAX_NAME_CHARACTERS, MAX_SOURCE_BYTES
     from tunefarm.report.rivals import rivals_text
     from tunefarm.service.answers import best_answer, trial_answer
-    from tunefarm.session.session import Session
     from tunefarm.support.text import printable
 
     for path in files:  # A misspelt name is told at once.
         read_text(path, MAX_SOURCE_BYTES)
     are_distinct = len({path.name for path in files}) == len(set(files))
     names = [printable(path.name if are_distinct else str(path))[-MAX_NAME_CHARACTERS:] for path in files]
-    with (
-        placement.open_runner(
-            tracker, key, tls, cores=cores, timeout=run_timeout, enable_cpu_cache_flush=cold
-        ) as runner,
-        Session(
-            workload, log, parse_sizes(size), target, threads, runner=runner, build_timeout=build_timeout
-        ) as session,
-    ):
+    log = keywords.get("log")
+    with placement.open_runner(keywords) as runner, Session(workload, runner=runner, **keywords) as session:
         futures = [session.submit(source=path, name=name) for path, name in zip(files, names, strict=True)]
         trials = [future.result() for future in futures]
         # Clear losers were only screened, and paired rounds give them intervals too.

@@ -1,22 +1,20 @@
 """`tunefarm remeasure`: a log's best records, timed again."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tunefarm.cli.commands.export import CrossCompilerOption, WorkloadFileOption
 from tunefarm.cli.commands.log import LogArgument, TargetOption, WorkloadOption
 from tunefarm.cli.options import JsonOption, emit_json, say
-from tunefarm.cli.placement import KeyOption, TlsOption, TrackerOption, open_runner
+from tunefarm.cli.placement import Placement, open_builder
 from tunefarm.records.naming import time_text
 from tunefarm.report import tables
 from tunefarm.support.errors import TunefarmError
+from tunefarm.support.options import WORKLOAD_FILE, BuildTimeout, CrossCompiler, RunTimeout, Trust
 
 if TYPE_CHECKING:
     from tunefarm.apply.remeasure import Comparison
-
-BuildTimeoutOption = Annotated[float, typer.Option("--build-timeout", metavar="S", help="Limit on a build.")]
-RunTimeoutOption = Annotated[float, typer.Option("--run-timeout", metavar="S", help="Limit on a run.")]
 
 
 def remeasure(
@@ -24,26 +22,26 @@ def remeasure(
     top: Annotated[int, typer.Option("--top", min=1, help="How many of each workload's records.")] = 5,
     workload: WorkloadOption = None,
     target: TargetOption = None,
-    workload_file: WorkloadFileOption = None,
-    tracker: TrackerOption = None,
-    key: KeyOption = None,
-    tls: TlsOption = None,
-    cross_compiler: CrossCompilerOption = None,
-    build_timeout: BuildTimeoutOption = 30.0,
-    run_timeout: RunTimeoutOption = 10.0,
+    *,
+    workload_file: Annotated[Path | None, WORKLOAD_FILE] = None,
+    placement: Placement,
+    cross_compiler: CrossCompiler = None,
+    build_timeout: BuildTimeout = None,
+    run_timeout: RunTimeout = None,
+    trust: Trust = False,
     as_json: JsonOption = False,
 ) -> None:
     """Build the best records again, time them here or on a farm, and show recorded against present."""
     from tunefarm.apply import remeasure
-    from tunefarm.builder.local import LocalBuilder
 
     comparisons = []
-    with LocalBuilder(build_timeout, cross_compiler=cross_compiler) as builder:
+    with open_builder(build_timeout, cross_compiler, None, None) as builder:
         for records in remeasure.choose(path, top, workload, target):
-            cold = records[0].workload.cold
-            with open_runner(tracker, key, tls, timeout=run_timeout, enable_cpu_cache_flush=cold) as runner:
+            with placement.open_runner(
+                {"run_timeout": run_timeout, "cold": records[0].workload.cold}
+            ) as runner:
                 runner.start()
-                comparisons.append(remeasure.remeasure(records, builder, runner, workload_file))
+                comparisons.append(remeasure.remeasure(records, builder, runner, workload_file, trust))
             if not as_json:
                 say(_text(comparisons[-1]))
     if as_json:

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.commands.export import WorkloadFileOption
+from tunefarm.apply.repro import find_record, reproduce
 from tunefarm.cli.commands.log import LogArgument, TargetOption, WorkloadOption
-from tunefarm.cli.commands.remeasure import BuildTimeoutOption, RunTimeoutOption
-from tunefarm.cli.options import JsonOption, emit_json, say, warn
+from tunefarm.cli.options import FlagsOf, JsonOption, Keywords, emit_json, say, warn
 from tunefarm.records.log import Log
 from tunefarm.records.naming import label, time_text
 from tunefarm.records.results import MeasureResult
@@ -24,20 +23,15 @@ def repro(
     ] = None,
     workload: WorkloadOption = None,
     target: TargetOption = None,
-    workload_file: WorkloadFileOption = None,
-    build_timeout: BuildTimeoutOption = 30.0,
-    run_timeout: RunTimeoutOption = 10.0,
+    *,
+    keywords: Annotated[Keywords, FlagsOf(reproduce)],
     as_json: JsonOption = False,
 ) -> None:
     """Build and run one record again, uncached, with all the compiler's and the kernel's output."""
-    from tunefarm.apply.repro import find_record, reproduce
-
     record = find_record(Log(path), which, workload, target)
     trial = record.trial
     warn(f"Line {record.line}, {label(record.info)}: {config_text(trial.config, trial.name) or '(no knobs)'}")
-    result = reproduce(
-        record, workload_file=workload_file, build_timeout=build_timeout, run_timeout=run_timeout
-    )
+    result = reproduce(record, **keywords)
     if as_json:
         identity = {"id": trial.id, "line": record.line, "config": trial.config}
         same = result.error_no == trial.result.error_no

@@ -7,8 +7,11 @@ from typing import Annotated
 import typer
 
 from tunefarm.cli import placement
-from tunefarm.cli.options import JsonOption, SizeOption, emit_json, parse_sizes, say
+from tunefarm.cli.options import FlagsOf, JsonOption, Keywords, emit_json, say
+from tunefarm.cli.placement import Placement
 from tunefarm.farm.address import LOOPBACK, format_address
+from tunefarm.session.session import Session
+from tunefarm.support.options import Flag
 
 
 def serve(
@@ -24,36 +27,29 @@ def serve(
     insecure: Annotated[bool, typer.Option("--insecure", help="Plain HTTP, beyond loopback too.")] = False,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="A larger request gets 413.")] = 1 << 20,
     max_queue: Annotated[int, typer.Option(min=1, help="Candidates under way; one more gets 429.")] = 64,
-    size: SizeOption = None,
-    target: placement.TargetOption = None,
-    threads: placement.ThreadsOption = None,
-    cold: placement.ColdOption = False,
-    build_timeout: placement.BuildTimeoutOption = None,
-    run_timeout: placement.RunTimeoutOption = None,
-    cores: placement.CoresOption = None,
+    *,
+    keywords: Annotated[Keywords, FlagsOf(Session, without=("log",))],
+    where: Annotated[Keywords, FlagsOf(Placement)],
     tracker: placement.TrackerOption = None,
     key: placement.KeyOption = None,
-    farm_tls: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="This member's certificates for the farm.")
-    ] = None,
+    farm_tls: Annotated[Path | None, Flag("This member's certificates for the farm.", "FOLDER")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure candidates over HTTP. It runs the code that it is sent, so guard its token."""
     from tunefarm.service import server
-    from tunefarm.service.admission import Limits
+    from tunefarm.service.routes import Limits
     from tunefarm.session.pipeline import Pipeline
 
-    token, sizes = server.take_token(), parse_sizes(size)
+    token = server.take_token()
     log, tls = log or Path(f"{Path(workloads[0]).stem}.jsonl"), tls and tls.expanduser()
     with ExitStack() as stack:
         listener = stack.enter_context(server.listen(host, port, tls, insecure))
         runner = stack.enter_context(
-            placement.open_runner(
-                tracker, key, farm_tls, cores=cores, timeout=run_timeout, enable_cpu_cache_flush=cold
-            )
+            Placement(tracker=tracker, key=key, tls=farm_tls, **where).open_runner(keywords)
         )
-        pipeline = stack.enter_context(Pipeline("serve", log, None, runner, build_timeout=build_timeout))
-        tasks = [pipeline.load(each, sizes, target, threads) for each in workloads]
+        loading = {name: keywords.pop(name, None) for name in ("sizes", "target", "threads")}
+        pipeline = stack.enter_context(Pipeline("serve", log, None, runner, **keywords))
+        tasks = [pipeline.load(each, **loading) for each in workloads]
         sessions, port = server.open_sessions(pipeline, tasks), listener.getsockname()[1]
         url = f"{'https' if tls else 'http'}://{format_address(host, port)}"
 

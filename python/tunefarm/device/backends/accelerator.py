@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tunefarm.checking.arguments import Blobs
+from tunefarm.device import oclgrind
 from tunefarm.device.accelerator_worker import AcceleratorWorker
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend, DeviceUse, Probe
@@ -17,8 +19,7 @@ from tunefarm.pool.processes import describe_exit
 from tunefarm.protocol.requests import LEASE_WAIT_SECONDS, LOAD_SECONDS, Program
 from tunefarm.records.failures import CandidateFailure, timed_out
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
-from tunefarm.timing.settings import Timing
-from tunefarm.timing.subject import CutOff, Subject
+from tunefarm.timing.subject import CutOff, Subject, Timing
 
 # A launch can only be stopped by ending the worker, and a new one takes about this long to get going.
 LEAST_CUTOFF_SECONDS = 1.5
@@ -67,6 +68,15 @@ class AcceleratorBackend(Backend):
             self, arena, program, path.read_bytes(), Timing(timeout=_NO_LIMIT, cold=cold)
         )
 
+    def model(self) -> str:
+        return self.worker.identify(self.worker.threads or 1).name
+
+    def seek_races(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> str:
+        if program.generated or self.worker.identify(self.worker.threads).address:
+            return ""
+        arena.reset()
+        return oclgrind.seek_races(blobs[program.blob], arena)  # Cores run a group's items one by one.
+
     def release(self) -> None:
         if self._worker is not None:
             self._worker.end()
@@ -77,11 +87,11 @@ class AcceleratorBackend(Backend):
             worker.close()
 
 
-class AcceleratorSubject:
+class AcceleratorSubject(Caller):
     """A Subject, a Probe and a Caller. If a rival ends the worker, this loads itself again in the next."""
 
     predictable = True  # Its times are the device's, so no set-up on the host slows its first calls.
-    uses_threads = True
+    interpreted = False
 
     def __init__(
         self, backend: AcceleratorBackend, arena: Arena, program: Program, artifact: bytes, timing: Timing
@@ -123,15 +133,17 @@ class AcceleratorSubject:
         self._backend.use.disturbed |= throttled
         return float(seconds) / calls
 
-    first_call = call
+    def first_call(self) -> float:
+        return self.call()
 
     def time_calls(self, calls: int) -> float:
         return calls * self.sample(calls, warm_up=False)
 
-    def repeat(self, calls: int) -> None:
-        self.sample(calls, warm_up=False)
-        with self._blamed(self._timing.timeout):
-            self._worker.download(self._arena)
+    def ask(self, method: str, *arguments: Any) -> Any:
+        return True if method == "uses_threads" else None
+
+    def check_again(self) -> None:
+        pass
 
     def close(self) -> None:
         self._worker.unload(self._number)

@@ -10,7 +10,8 @@ import psutil
 
 from tunefarm.checking import check
 from tunefarm.checking.arguments import Blobs
-from tunefarm.checking.problem import Checking, as_arguments, describe_arguments
+from tunefarm.checking.layout import as_arguments
+from tunefarm.checking.problem import Checking, describe_arguments
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
 from tunefarm.device.meters.process import MeteredProcess, Order
@@ -18,8 +19,7 @@ from tunefarm.pool import Environment, ForkServer
 from tunefarm.protocol.requests import Problem, Program
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.records.status import Cause
-from tunefarm.timing.settings import Timing
-from tunefarm.timing.subject import Subject
+from tunefarm.timing.subject import Subject, Timing
 
 _WARM_UP_BELOW_SECONDS = 0.02  # A rival's turn leaves the caches cold, which only a long call shrugs off.
 
@@ -64,6 +64,7 @@ class CodeSubject:
 
     flush: str | None = None
     predictable = checked = False
+    interpreted = True
 
     def __init__(self, process: MeteredProcess, order: Order, description: dict[str, Any]) -> None:
         self._process, self._order, self._description = process, order, description
@@ -111,7 +112,9 @@ class CodeSubject:
             return process.arrays("reference", process.exported(values))
 
         checking = Checking(**{**settings, "reference": reference if settings["reference"] else None})
-        values = [0 if each is None else each for each in process.arrays("array_arguments")]
+        values = [
+            0 if each is None else np.array(each, order="C") for each in process.arrays("array_arguments")
+        ]
         arguments, blobs = describe_arguments(as_arguments(values, None), checking)
         arena = Arena.allocate(Problem(key="", arguments=arguments), blobs)
         self._reset(arena, "output")

@@ -13,6 +13,7 @@ from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 from functools import cache
 from typing import Any
 
+from tunefarm.device.arena import as_tensor
 from tunefarm.device.drivers.base import (
     Bytes,
     DeviceError,
@@ -196,9 +197,7 @@ class CudaDriver(Driver):
         arguments = [
             each.argument.value
             if each.memory is None
-            else runtime.tensor_at(
-                each.memory.address.value + each.offset, each.argument.dtype, each.argument.shape, device
-            )
+            else runtime.tensor_at(each.memory.address.value + each.offset, *as_tensor(each.argument), device)
             for each in placed
         ]
         return _Kernel(self, function, arguments)

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,8 +12,8 @@ from tunefarm.device.meters.process import MeteredProcess, Order
 from tunefarm.pool import Environment, Scratch
 from tunefarm.protocol.requests import COUNTING_SLOWDOWN
 from tunefarm.records.failures import CandidateFailure
-from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
+from tunefarm.support.tools import CompileError, host_compiler, run_tool
 
 _MANY_INSTRUCTIONS = 5_000_000  # Beside these, one call's noise is nothing.
 _SHORT_CALLS = 32
@@ -90,16 +89,13 @@ def _explained(failure: CandidateFailure, log: Path) -> CandidateFailure:
 
 
 def _build_hooks(valgrind: str, folder: Path) -> Path:
-    compiler = machine.c_compiler()
-    if compiler is None:
-        raise SetupError(
-            "Counting instructions needs a C compiler. Install one (apt install gcc), or set CC."
-        )
     source, headers = Path(__file__).with_name("hooks.c"), Path(valgrind).resolve().parents[1] / "include"
-    command = [compiler, "-O2", "-shared", "-fPIC", f"-I{headers}", str(source), "-o", "hooks.so"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        raise SetupError(
-            "Cannot compile against valgrind/callgrind.h. Install valgrind's headers. " + done.stderr.strip()
+    try:
+        run_tool(
+            host_compiler(), "-O2", "-shared", "-fPIC", f"-I{headers}", source, "-o", "hooks.so", cwd=folder
         )
+    except CompileError as error:
+        raise SetupError(
+            f"Cannot compile against valgrind/callgrind.h. Install valgrind's headers. {error}"
+        ) from None
     return folder / "hooks.so"

@@ -1,16 +1,12 @@
 """Measured code in a stateful worker, with its failures typed."""
 
 import contextlib
-import os
-import signal
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tunefarm.device.meters import guest
-from tunefarm.device.meters.guest import arrays
+from tunefarm.guest import arrays
 from tunefarm.pool import Environment, RemoteError, Scratch, StatefulWorker, Stored, TaskTimeout, WorkerDied
 from tunefarm.protocol.requests import LOAD_SECONDS
 from tunefarm.records.failures import CandidateFailure
@@ -23,12 +19,6 @@ OUTPUT_CHARACTERS = 2000
 MAX_OUTPUT_ELEMENTS = 1 << 20  # Of a larger output, the host gets evenly spaced ones.
 # Freed blocks go straight back to the system, so that the peak is what was live and not malloc's slack.
 MEMORY_VARIABLES = {"MALLOC_MMAP_THRESHOLD_": "65536", "MALLOC_TRIM_THRESHOLD_": "65536"}
-_BOOTSTRAP = f"""\
-import sys
-package = sys.modules["_tunefarm_meters"] = type(sys)("_tunefarm_meters")
-package.__path__ = [{str(Path(guest.__file__).parent)!r}]
-from _tunefarm_meters import readings
-"""
 
 
 class MeteredProcess:
@@ -53,17 +43,15 @@ class MeteredProcess:
         if not self._loaded:
             with self._failures(Stage.LOAD):
                 load_timeout = max(self._timeout, LOAD_SECONDS)
-                self._worker.load_source(_BOOTSTRAP, "guest", timeout=load_timeout)
-                self._worker.call("guest.readings.load", self._order, store="code", timeout=load_timeout)
+                self._worker.import_module(".readings", "readings", timeout=load_timeout)
+                self._worker.call("readings.load", self._order, store="code", timeout=load_timeout)
             self._loaded = True
+        self._worker.pause(False)
         with self._failures(Stage.RUN):
             value = self._worker.call(
-                "guest.readings.read", Stored("code"), name, *arguments, timeout=self._timeout
+                "readings.read", Stored("code"), name, *arguments, timeout=self._timeout
             )
-        # Frozen until its next request, so that its threads cannot spin beside a rival's.
-        if pid := self._worker.pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGSTOP)
+        self._worker.pause(True)  # So that its threads cannot spin beside a rival's.
         return value
 
     def arrays(self, method: str, *arguments: Any) -> list[Any]:

@@ -25,7 +25,7 @@ class OfferedDevice:
         self.settings = settings
         self.share = share
         self._tls = server_context(settings.tls)
-        secured = settings.insecure or self._tls is not None
+        secured = self._secured = settings.insecure or self._tls is not None
         self._listener = net.listen(settings.host, settings.port, settings.last_port, secured=secured)
         host, self.port = self._listener.getsockname()[:2]
         self.address = format_address(host, self.port)
@@ -68,7 +68,8 @@ class OfferedDevice:
     async def serve(self, register: Callable[[], Coroutine[Any, Any, None]] | None) -> None:
         """Returns once drained. `register` keeps it known to a tracker."""
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(net.accept_forever(self._listener, MAX_CONNECTIONS, self._attend))]
+            accepting = net.accept_forever(self._listener, MAX_CONNECTIONS, self._attend, not self._secured)
+            tasks = [group.create_task(accepting)]
             if register:
                 tasks.append(group.create_task(register()))
             await self._asked_to_drain.wait()

@@ -1,8 +1,8 @@
-"""What a client can call in an RPC session: TVM's file functions, and our two."""
+"""What a client can call in an RPC session: TVM's file functions, or our own requests."""
 
+import contextlib
 import os
 import socket
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import msgspec
 from tunefarm.device.linking import link_here
 from tunefarm.device.supervisor import Supervisor
 from tunefarm.farm import wire
+from tunefarm.pool.channel import Channel
 from tunefarm.protocol.requests import Refused
 from tunefarm.support.errors import SetupError
 from tunefarm.support.surroundings import explained
@@ -28,28 +29,24 @@ class SessionFunctions:
         self._control = control
 
     def serve(self, stream: socket.socket) -> None:
-        own: dict[str, Callable[..., bytes]] = {
-            wire.HANDLE_FUNCTION: self.handle,
-            wire.HANDLE_BULK_FUNCTION: self.handle_bulk,
-            wire.RENEW_FUNCTION: self.renew,
-        }
-        rpc.serve(stream, self, own)
+        asked: list[bool] = []
+        channel = Channel(stream.dup())
+        rpc.serve(stream, self, {wire.STREAM_FUNCTION: lambda: asked.append(True)})
+        reply = b""
+        with contextlib.suppress(EOFError, OSError):
+            while asked:
+                channel.send(reply)
+                message = memoryview(channel.receive())
+                reply = (self._renew if message[:1] == wire.RENEWAL else self._handle)(message[1:])
 
-    def handle(self, message: bytes) -> bytes:
+    def _handle(self, message: memoryview) -> bytes:
         try:
             supervisor = self._supervisor
         except (OSError, SetupError) as error:
             return msgspec.msgpack.encode(Refused(message=explained(error), surroundings=True))
         return supervisor.handle(message)
 
-    def handle_bulk(self) -> bytes:
-        """Handles the message that the server has just passed on through a socket of its own."""
-        _, (descriptor,), _, _ = socket.recv_fds(self._control, 1, 1)
-        with open(descriptor, "rb") as file:
-            message = file.read()
-        return self.handle(message)
-
-    def renew(self, renewal: bytes) -> bytes:
+    def _renew(self, renewal: memoryview) -> bytes:
         """An encoded Renewal in, an encoded Renewed out."""
         self._control.send(msgspec.json.encode(msgspec.json.decode(renewal, type=wire.Renewal)))
         return self._control.recv(wire.MAX_GREETING_BYTES)

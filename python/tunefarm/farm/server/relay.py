@@ -16,6 +16,7 @@ from tunefarm.tvm_api.rpc import error_packet
 
 _CHUNK_BYTES = 1 << 18
 _PACKET_OVERHEAD_BYTES = 4096
+STALLED_UPLOAD_SECONDS = 30.0
 _TICK_SECONDS = 0.25
 _STALL_SECONDS = 0.75
 _LINGER_SECONDS = 2.0
@@ -44,7 +45,6 @@ class Relay:
         self._on_measured = on_measured
         self._asked_until = self.began + (seconds or settings.max_lease_seconds)
         self._evicted = self._stalled = self._mid_reply = False
-        self._bulk: asyncio.Task[None] | None = None
 
     def evict(self) -> None:
         self._evicted = True
@@ -56,7 +56,7 @@ class Relay:
         trouble = ""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._relay_requests(writer, session.control))
+                tasks.create_task(self._relay_requests(writer))
                 tasks.create_task(self._relay_replies(reader))
                 tasks.create_task(self._renew(session.control))
                 tasks.create_task(self._watch_the_clock())
@@ -77,21 +77,24 @@ class Relay:
                 while await self._reader.read(_CHUNK_BYTES):
                     pass
 
-    async def _relay_requests(self, session: asyncio.StreamWriter, control: socket.socket) -> None:
+    async def _relay_requests(self, session: asyncio.StreamWriter) -> None:
         limit = self._settings.max_upload_bytes
         while True:
             head = await self._reader.readexactly(wire.PACKET_LENGTH.size)
             (left,) = wire.PACKET_LENGTH.unpack(head)
-            if left - wire.BULK_FLAG in wire.BULK_BYTES:
-                await self._pass_on_bulk(left - wire.BULK_FLAG, control)
-                continue
             if left > limit + _PACKET_OVERHEAD_BYTES:
                 raise _Ended(
                     f"ValueError: A message of {left:,} bytes is over the limit of {limit >> 20} MiB. "
                     "Raise the device's --max-upload-mib."
                 )
             while left:
-                chunk = await _some(self._reader, left)
+                try:
+                    async with asyncio.timeout(STALLED_UPLOAD_SECONDS):
+                        chunk = await _some(self._reader, left)
+                except TimeoutError:
+                    raise _Ended(
+                        f"TimeoutError: An upload stalled for {STALLED_UPLOAD_SECONDS:g} s."
+                    ) from None
                 left -= len(chunk)
                 if left:
                     net.acknowledge_now(self._connection)
@@ -99,24 +102,11 @@ class Relay:
                 head = b""
                 await session.drain()
 
-    async def _pass_on_bulk(self, left: int, control: socket.socket) -> None:
-        """Through a socket, since a limit on the size of files holds for one in memory too."""
-        message = bytearray()
-        while len(message) < left:
-            message += await _some(self._reader, left - len(message))
-            net.acknowledge_now(self._connection)
-        if self._bulk:
-            await self._bulk  # One message is held at a time.
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(control, [b"m"], [theirs.fileno()])
-        # The session reads it only in the call that follows, which must be relayed meanwhile.
-        self._bulk = asyncio.create_task(_send_and_close(ours, message))
-
     async def _relay_replies(self, session: asyncio.StreamReader) -> None:
         while True:
             head = await session.readexactly(wire.PACKET_LENGTH.size)
             (left,) = wire.PACKET_LENGTH.unpack(head)
+            self._writer.write(head * (not left))
             while left:
                 chunk = await _some(session, left)
                 left -= len(chunk)
@@ -162,12 +152,6 @@ class Relay:
         self._stalled |= now - self._ticked > _STALL_SECONDS
         self._ticked = now
         return now
-
-
-async def _send_and_close(stream: socket.socket, message: bytearray) -> None:
-    with stream, contextlib.suppress(OSError):  # The session's end is noticed elsewhere.
-        stream.setblocking(False)
-        await asyncio.get_running_loop().sock_sendall(stream, message)
 
 
 async def _some(reader: asyncio.StreamReader, most: int) -> bytes:

@@ -36,10 +36,12 @@ class Tracker(Registry):
         self._probe_tls = client_context(tls)
         self._max_connections = max_connections
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, own_user_only: bool = False) -> None:
         """Serves until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(net.accept_forever(listener, self._max_connections, self._attend))
+            tasks.create_task(
+                net.accept_forever(listener, self._max_connections, self._attend, own_user_only)
+            )
             while True:
                 before = time.monotonic()
                 await asyncio.sleep(_TICK_SECONDS)
@@ -95,7 +97,7 @@ def run_tracker(
     secured = insecure or tls is not None
     listener = net.listen(host, port, port_end, secured=secured)
     page = None if http_port is None else net.listen(host, http_port, None, secured=secured)
-    services: list[Coroutine[Any, Any, None]] = [tracker.serve(listener)]
+    services: list[Coroutine[Any, Any, None]] = [tracker.serve(listener, own_user_only=not secured)]
     if page is not None:
         from tunefarm.farm.tracker.web import serve_status  # aiohttp doubles the start-up time.
 

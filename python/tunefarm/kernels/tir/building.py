@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.kernels.cuda import find_nvcc, with_architecture
-from tunefarm.kernels.toolchain import CompileError, Toolchain, run_tool, tool_version
-from tunefarm.kernels.workload import Plan
+from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.kernels.workload import Objects, Plan
 from tunefarm.records.lines import fingerprint
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError
+from tunefarm.support.tools import CompileError, run_tool, tool_version
 from tunefarm.tvm_api import compiler, gpu_code, opencl_code, threads
 from tunefarm.tvm_api.targets import ACCELERATORS, Target
 
@@ -31,12 +32,15 @@ def complete_target(target: Target) -> Target:
 
 def plan(module: Any, target: Target, toolchain: Toolchain, recipe: dict[str, Any]) -> Plan:
     def make(folder: Path) -> Path:
-        ready = threads.with_threads(module, target) if target["kind"] in ACCELERATORS else module
         if target["kind"] == "opencl":
-            return opencl_code.opencl_program(ready, target).write(folder)
+            return opencl_code.opencl_program(threads.with_threads(module, target), target).write(folder)
+        return toolchain.link(compile_objects(folder).files, target, folder)
+
+    def compile_objects(folder: Path) -> Objects:
+        ready = threads.with_threads(module, target) if target["kind"] in ACCELERATORS else module
 
         def pack_gpu_code(packed: bytes, source: str) -> Path:
-            if (c_compiler := toolchain.compiler(target)) is None:
+            if not (c_compiler := toolchain.compiler(target)):
                 raise SetupError(
                     "Building for this GPU's host needs its C compiler. Name it with --cross-compiler."
                 )
@@ -44,12 +48,12 @@ def plan(module: Any, target: Target, toolchain: Toolchain, recipe: dict[str, An
             run_tool(c_compiler, "-c", "-fPIC", "gpu.c", cwd=folder)
             return folder / "gpu.o"
 
-        return toolchain.link(compiler.compile_objects(ready, target, folder, pack_gpu_code), target, folder)
+        return Objects(tuple(compiler.compile_objects(ready, target, folder, pack_gpu_code)))
 
     tools = [machine.package_version("apache-tvm"), toolchain.identity(target)]
     if target["kind"] == "cuda" and (nvcc := find_nvcc()):
-        tools += [compiler.use_nvcc(nvcc), tool_version(nvcc)]
-    return Plan(fingerprint(str(compiler.program_hash(module)), target, tools), make, recipe)
+        tools += [compiler.use_nvcc(nvcc), tool_version((nvcc,))]
+    return Plan(fingerprint(str(compiler.program_hash(module)), target, tools), make, recipe, compile_objects)
 
 
 def _compile_cuda(source: str) -> bytes:

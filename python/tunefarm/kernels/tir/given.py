@@ -6,10 +6,10 @@ import traceback
 from typing import Any
 
 from tunefarm.kernels.python_source import FILENAME, parsed
-from tunefarm.kernels.toolchain import CompileError
 from tunefarm.records.code import Code
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
+from tunefarm.support.tools import CompileError
 from tunefarm.tvm_api import compiler, functions, script
 
 _MAX_MODULE_BYTES = 256 << 20

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from tunefarm.checking.arguments import Blobs, blob_name
+from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.check import as_array
 from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Problem, Repacking
+from tunefarm.records.lines import digest
 from tunefarm.tvm_api.layouts import Layout, Signature
 
 
@@ -32,7 +33,7 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True):
             # Where no answer is checked, the same numbers in any order will do.
             if problem.has_answers or math.prod(layout.shape) != math.prod(argument.shape):
                 data = layout.repack(as_array(blobs[name], argument)).tobytes()
-                packed[name := blob_name(data)] = data
+                packed[name := digest(data)] = data
             repackings.append(Repacking(index=layout.index, shape=layout.shape, blob=name))
         all_blobs = {**blobs, **packed}
         job = Job.of(problem, all_blobs, artifact, build_seconds, tuple(repackings), generated=True)

@@ -1,12 +1,13 @@
 """Kernels in TensorIR, compiled by TVM."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.python import code_identity
 from tunefarm.kernels.tir import generated
 from tunefarm.kernels.toolchain import Toolchain
@@ -46,6 +47,15 @@ class TirKernel(Kernel):
         self._make_func = (lambda: make_func) if is_ir(make_func) else make_func
         self._schedule = schedule
 
+    def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
+        for index, each in enumerate(arguments):
+            if each.role == "alias" or not each.is_plain or "complex" in each.dtype:
+                raise InputError(
+                    f"Argument {index} is passed twice, or has strides, Fortran order, "
+                    "fields or complex numbers. "
+                    "A TirKernel takes distinct, contiguous arrays of real numbers in C order."
+                )
+
     def size_functions(self) -> list[Callable[..., Any]]:
         return [self._make_func]
 
@@ -71,7 +81,10 @@ class TirKernel(Kernel):
             module = generated.generate(self._match(spec), config)
             return building.plan(module, spec.target, toolchain, generated.recipe_of(module))
         schedule = scheduler.apply(config)
-        return building.plan(schedule.mod, spec.target, toolchain, {"trace": scheduling.trace_json(schedule)})
+        recipe = {"trace": scheduling.trace_json(schedule)}
+        if self._schedule and "Tensorize" in str(recipe):  # Only the workload's file has its own intrinsics.
+            recipe["scheduled"] = generated.recipe_of(schedule.mod)["function"]
+        return building.plan(schedule.mod, spec.target, toolchain, recipe)
 
     def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building, given

@@ -23,6 +23,7 @@ class GeneratedOrder(msgspec.Struct, frozen=True):
     info: WorkloadInfo
     config: Config
     recipe: dict[str, Any]
+    trusted: bool = True
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -30,10 +31,16 @@ class GeneratedOrder(msgspec.Struct, frozen=True):
 
     def plan(self, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building, standalone
-        from tunefarm.tvm_api import scheduling
+        from tunefarm.tvm_api import functions, scheduling
 
         original, target = scheduling.stored_module(self.info), self.info.target
-        module = self._stored() if "function" in self.recipe else self._generated_again(original)
+        module = (
+            self._stored()
+            if self.recipe.keys() & {"function", "scheduled"}
+            else self._generated_again(original)
+        )
+        if not self.trusted and functions.calls_other_code(module):
+            raise InvalidConfig("The program in the log calls other code. To run it, give --trust.")
         interface = msgspec.structs.replace(standalone.interface_of(original, target), layouts=())
         steps = [f"{name} = {value}" for name, value in self.config.items()]
         return building.plan(module, target, toolchain, {"interface": interface, "schedule": steps})
@@ -42,7 +49,7 @@ class GeneratedOrder(msgspec.Struct, frozen=True):
         from tunefarm.tvm_api import compiler
 
         try:
-            packed = base64.b64decode(self.recipe["function"])
+            packed = base64.b64decode(self.recipe.get("function") or self.recipe["scheduled"])
             return compiler.from_json(lzma.LZMADecompressor().decompress(packed, _MAX_STORED_BYTES).decode())
         except Exception as error:
             message = f"The program in the log cannot be loaded ({str(error).strip()[:200]}). Tune it again."

@@ -62,13 +62,22 @@ def result_of(
 
 
 def untimed(scores: dict[str, float], spent: float, timestamp: float) -> MeasureResult:
-    """A success that was judged by something other than time. It is kept, and never ranked."""
+    """A success that was judged by something other than time."""
     meters: dict[str, tuple[float, ...]] = {
         name: (value,) for name, value in scores.items() if abs(value) < _ERROR_SCORE
     }
     if not meters:
         return result_of((), 0, spent, timestamp)
     return MeasureResult(meters=meters, all_cost=spent if 0 <= spent < math.inf else 0.0, timestamp=timestamp)
+
+
+def metrics_of(values: dict[str, Any], result: MeasureResult) -> dict[str, float]:
+    """Those of a record's further values that can be ranked by."""
+    return {
+        name: value
+        for name, value in values.items()
+        if result.ok and _is_number(value) and abs(value) < _ERROR_SCORE
+    }
 
 
 def unix_time(iso_text: Any) -> float:

@@ -7,7 +7,15 @@ from typing import Any
 import msgspec
 
 from tunefarm.records.codec import BadRecord
-from tunefarm.records.foreign.common import Record, add_knob, is_time, result_of, unix_time, untimed
+from tunefarm.records.foreign.common import (
+    Record,
+    add_knob,
+    is_time,
+    metrics_of,
+    result_of,
+    unix_time,
+    untimed,
+)
 from tunefarm.records.foreign.scanner import Scanner, without_comments
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
@@ -16,6 +24,7 @@ from tunefarm.support.errors import InputError
 
 FORMAT = "kernel_tuner"
 _ERROR_NUMBERS = {"InvalidConfig": 1, "CompilationFailedConfig": 2, "RuntimeFailedConfig": 4}
+_OVERHEADS = ("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time")
 _HEADER_KEY = rb'"(?:device_name|kernel_name|tune_params_keys|cache)"\s*:'
 _START = re.compile(rb'\s*+\{\s*+(?:"[^"\n]*+"\s*+:[^{}]*?)??' + _HEADER_KEY)
 _NEXT_ENTRY = re.compile(r'"[^"\n]*+"\s*+:\s*+\{')
@@ -127,4 +136,6 @@ def _record(workload: WorkloadInfo, header: _Header, key: str, stored: Any) -> R
         result, build_seconds=min(stages[0] / 1000, result.all_cost), error_msg=names[0] if names else ""
     )
     others = {name: value for name, value in stored.items() if name not in (*parameters, "time", "times")}
+    own = {name: value for name, value in others.items() if name not in _OVERHEADS}
+    result = msgspec.structs.replace(result, metrics=metrics_of(own, result))
     return Record(workload, config, result, {"key": key, "metrics": others})

@@ -7,7 +7,15 @@ from typing import Any
 import msgspec
 
 from tunefarm.records.codec import BadRecord
-from tunefarm.records.foreign.common import Record, add_knob, is_time, result_of, unix_time, untimed
+from tunefarm.records.foreign.common import (
+    Record,
+    add_knob,
+    is_time,
+    metrics_of,
+    result_of,
+    unix_time,
+    untimed,
+)
 from tunefarm.records.foreign.scanner import Scanner, without_comments
 from tunefarm.records.lines import WorkloadInfo, fingerprint
 from tunefarm.records.results import Config
@@ -22,6 +30,7 @@ _UNITS = {
     **dict.fromkeys(["us", "microseconds"], 1e-6),
     **dict.fromkeys(["ns", "nanoseconds"], 1e-9),
 }
+_TIMES = ("TotalDuration", "Duration", "runtime")
 _START = re.compile(rb'\s*+\{\s*+"(?:schema_version|metadata|results|\$schema)"\s*+:')
 _RESULTS = re.compile(rb'"results"\s*+:\s*+\[')
 _OWN_KEY = re.compile(rb'"(?:schema_version|invalidity|configuration)"\s*+:')
@@ -48,6 +57,7 @@ class _Result(msgspec.Struct):
     correctness: float | bool = 1
     times: _Times = msgspec.field(default_factory=_Times)
     measurements: list[_Measurement] = []
+    objectives: list[Any] = []
     timestamp: Any = None
 
 
@@ -60,12 +70,21 @@ def read(chunks: Iterable[bytes], name: str, damage: Damage) -> Iterator[tuple[i
     scanner = Scanner(chunks, name, "T4 results file", damage)
     while scanner.take("{"):  # Several, if files were joined.
         metadata, results = _document(scanner)
-        workload = None
+        workload = usual = None
         for line, stored in results:
             try:
                 result = msgspec.convert(stored, _Result)
                 workload = workload or _workload(metadata, result)
-                yield line, _record(workload, result, _scale(metadata, result, name))
+                # A failure has no measurement to tell its unit, which is that of the others.
+                yield (
+                    line,
+                    _record(
+                        workload,
+                        result,
+                        _scale(metadata, result if result.measurements else usual or result, name),
+                    ),
+                )
+                usual = result if result.measurements else usual
             except (BadRecord, msgspec.ValidationError) as error:
                 damage.skip(name, line, str(error))
     scanner.finish()
@@ -101,10 +120,25 @@ def _workload(metadata: dict[str, Any], first: _Result) -> WorkloadInfo:
     )
 
 
+def _time_in(result: _Result) -> _Measurement | None:
+    """The measurement that is the kernel's time, under whichever name its tool gives it."""
+    numbers = [each for each in result.measurements if type(each.value) in (int, float)]
+    timed = [
+        each
+        for each in numbers
+        if (each.unit or "").lower() in _UNITS and each.name in (*result.objectives, *_TIMES)
+    ]
+    return next(iter([each for each in numbers if each.name == "time"] or timed), None)
+
+
 def _scale(metadata: dict[str, Any], result: _Result, name: str) -> float:
     """Seconds in the unit of the result's times."""
-    own = (each.unit for each in result.measurements if each.name == "time" and each.unit)
-    unit = str(metadata.get("timeunit") or next(own, "seconds"))
+    units = [
+        each.unit
+        for each in (_time_in(result), *result.measurements)
+        if each and each.unit and (each.name == "time" or each.unit.lower() in _UNITS)
+    ]
+    unit = str(next(iter(units), None) or metadata.get("timeunit") or "seconds")
     if unit.lower() not in _UNITS:
         raise InputError(f"{name} is a T4 results file in the unknown unit {unit!r}. Use s, ms, us or ns.")
     return _UNITS[unit.lower()]
@@ -123,9 +157,8 @@ def _record(workload: WorkloadInfo, entry: _Result, scale: float) -> Record:
     running = (times.benchmark or 0.0) * scale or sum(filter(is_time, costs))
     spent = building + max(0.0, times.validation or 0.0) * scale + running
     numbers = {each.name: each for each in entry.measurements if type(each.value) in (int, float)}
-    if time := numbers.get("time"):
-        stated = [time.value * _UNITS.get((time.unit or "").lower(), scale)]
-        result = result_of(stated, error_no, spent, timestamp)
+    if time := _time_in(entry):
+        result = result_of([time.value * scale], error_no, spent, timestamp)
         if result.ok and costs and all(map(is_time, costs)):
             result = msgspec.structs.replace(result, costs=tuple(costs))
     elif costs or error_no or not numbers:
@@ -133,7 +166,10 @@ def _record(workload: WorkloadInfo, entry: _Result, scale: float) -> Record:
     else:
         result = untimed({name: each.value for name, each in numbers.items()}, spent, timestamp)
     result = msgspec.structs.replace(
-        result, build_seconds=min(building, result.all_cost), error_msg="" if result.ok else entry.invalidity
+        result,
+        metrics=metrics_of({name: each.value for name, each in numbers.items() if name != "time"}, result),
+        build_seconds=min(building, result.all_cost),
+        error_msg="" if result.ok else entry.invalidity,
     )
     metrics = {each.name: each.value for each in entry.measurements if each.name != "time"}
     return Record(workload, config, result, {"metrics": metrics})

@@ -5,8 +5,16 @@ import time
 import msgspec
 
 from tunefarm.farm.wire import Demand
-from tunefarm.protocol import description
-from tunefarm.protocol.requests import Describe, Description, Measure, Measured, Met, Refused, Reply, Work
+from tunefarm.protocol.requests import (
+    Compared,
+    Describe,
+    Description,
+    Measure,
+    Measured,
+    Reply,
+    Work,
+    mismatch,
+)
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, Depth, MeasureErrorNo, Stage
@@ -31,6 +39,7 @@ class Attempts:
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self._judge, self._scales = RunJudge(), Scales()
+        self.kinds: dict[str, Description] = {}  # What the run times on, by the type of device.
 
     def make(self, pending: PendingRequest, link: Link, device: Description) -> bool:
         """Settles the request or puts it back. True if the session may take another.
@@ -38,18 +47,19 @@ class Attempts:
         Raises DeviceLost, or MachineFault if the device keeps failing its control.
         """
         backlog, address, request = self._backlog, link.lease.address, pending.request
-        if isinstance(request, Describe):
-            backlog.served(pending, address, device)
-            return True
         try:
+            if isinstance(request, Describe):
+                backlog.served(pending, address, link.with_accelerator(device, request.device_type))
+                return True
             reply = self._ask(pending, request, link, device)
-            renewed = link.renew(int(isinstance(reply, Measured | Met)))
+            renewed = link.renew(int(isinstance(reply, Measured | Compared)))
         except NoControl:
             backlog.requeue(pending, rather_than=address)
             return True
         except MachineFault as fault:
             backlog.faulted(pending, address, str(fault))
-            self._await_passed_control(pending, request, link)
+            if not isinstance(request, Describe):
+                self._await_passed_control(pending, request, link)
             return False
         except InputError as mistake:
             backlog.settle(pending, mistake)
@@ -71,12 +81,10 @@ class Attempts:
                 backlog.requeue(pending)
                 return goes_on
             reply = Measured(result=farm_fault(Cause.DEVICE_LOST, "The device kept stalling.", address))
-        elif (isinstance(reply, Refused) or _lost_its_rival(request, reply)) and self._may_move(
-            pending, address
-        ):
+        elif _lost_its_rival(request, reply) and self._may_move(pending, address):
             backlog.requeue(pending, rather_than=address)
             return goes_on
-        results = list(reply.results.values()) if isinstance(reply, Met) else []
+        results = list(reply.results.values()) if isinstance(reply, Compared) else []
         if isinstance(reply, Measured):
             results = [result := reply.result]
             where = f"{address} ({result.device})" if result.device else address
@@ -92,9 +100,16 @@ class Attempts:
     def _ask(self, pending: PendingRequest, request: Work, link: Link, device: Description) -> Reply:
         address, ask = link.lease.address, link.device.ask
         if device.machine and (
-            reason := description.mismatch(request.problem, address, device.machine, device.cpu_features)
+            reason := mismatch(request.problem, address, device.machine, device.cpu_features)
         ):
             raise SetupError(reason)
+        if chosen := self.kinds.get(device_type := request.problem.device_type):
+            own = link.with_accelerator(device, device_type).model
+            # A stock server tells less of its model than ours, and some tell nothing.
+            if not (own.startswith(chosen.model) or chosen.model.startswith(own)):
+                raise SetupError(
+                    f"It is a {own}, and this run times on a {chosen.model}. Give each kind a key of its own."
+                )
         needs_control = self._may_move(pending, address)
         reply = self._judge.deliver(
             ask, request, pending.blobs, only_loading=link.is_stock, needs_control=needs_control

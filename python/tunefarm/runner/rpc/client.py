@@ -7,16 +7,18 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
+from tunefarm._version import __version__
 from tunefarm.farm import net, wire
 from tunefarm.farm.address import LOOPBACK
 from tunefarm.farm.client import Lease
 from tunefarm.farm.tls import Folder, client_context, explain
+from tunefarm.pool.channel import Channel
 from tunefarm.runner.rpc.stock import StockDevice
+from tunefarm.support.errors import SetupError
 from tunefarm.tvm_api import rpc
 
 UNRESPONSIVE_EXIT_CODE = 75
@@ -33,39 +35,44 @@ class _Connection:
         host, port = (lease.host, lease.port) if self._tls is None else _tunnel(lease, self._tls)
         expires = time.monotonic() + seconds
         remote = rpc.Remote(host, port, lease.matchkey, seconds)
-        self._socket = _native_socket(port)
-        self._handle_bulk: Any = None
-        self._renew: Any = None
-        self._handle: Callable[[bytes], bytes]
-        try:
-            self._renew = remote.function(wire.RENEW_FUNCTION)
-        except AttributeError:
-            self._handle = StockDevice(remote, lease.address, expires).handle
-        else:
-            self._handle = remote.function(wire.HANDLE_FUNCTION)
-            with contextlib.suppress(AttributeError):  # A device of release 0.1 has none.
-                self._handle_bulk = remote.function(wire.HANDLE_BULK_FUNCTION)
+        self._remote, self._channel = remote, Channel(_native_socket(port))  # Dropping it would hang up.
+        self._stock: StockDevice | None = None
+        if remote.has(wire.STREAM_FUNCTION):
+            remote.function(wire.STREAM_FUNCTION)()
+            self._exchange(wire.GOODBYE)
             threading.Thread(target=self._watch, daemon=True).start()
+        elif remote.has(wire.OLD_DEVICES_FUNCTION):
+            raise SetupError(
+                f"The device at {lease.address} runs an older release of tunefarm. "
+                f"Upgrade it to {__version__}."
+            )
+        else:
+            self._stock = StockDevice(remote, lease.address, expires)
 
     @property
     def is_stock(self) -> bool:
-        return self._renew is None
+        return self._stock is not None
 
     def ask(self, message: bytes, seconds: float) -> bytes:
+        if self._stock:
+            return self._stock.handle(message)
         self._asked_at = time.monotonic()
         try:
-            if not self.is_stock:
-                self._renew(msgspec.json.encode(wire.Renewal(seconds + IDLE_SECONDS)))
-            if self._handle_bulk and self._socket and len(message) in wire.BULK_BYTES:
-                self._socket.sendall(wire.PACKET_LENGTH.pack(wire.BULK_FLAG + len(message)) + message)
-                return bytes(self._handle_bulk())
-            return bytes(self._handle(message))
+            self.renew(0, seconds + IDLE_SECONDS)
+            return self._exchange(wire.REQUEST + message)
         finally:
             self._asked_at = None
 
-    def renew(self, measured: int) -> wire.Renewed:
-        reply = self._renew(msgspec.json.encode(wire.Renewal(IDLE_SECONDS, measured)))
+    def renew(self, measured: int, seconds: float = IDLE_SECONDS) -> wire.Renewed:
+        reply = self._exchange(wire.RENEWAL + msgspec.json.encode(wire.Renewal(seconds, measured)))
         return msgspec.json.decode(reply, type=wire.Renewed)
+
+    def _exchange(self, message: bytes) -> bytes:
+        self._channel.send(message)
+        reply = self._channel.receive()
+        if text := rpc.error_in(reply):  # The server's last words.
+            raise ConnectionError(text)
+        return reply
 
     def _watch(self) -> None:
         """Our server answers a knock even while busy, which tells a long measurement from a frozen board."""
@@ -103,7 +110,7 @@ def ready() -> None:
     """Returns once the worker has started."""
 
 
-def _native_socket(port: int) -> socket.socket | None:
+def _native_socket(port: int) -> socket.socket:
     """A copy of the native client's, with Nagle's algorithm off: that holds a message's tail for 40 ms."""
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
@@ -114,7 +121,7 @@ def _native_socket(port: int) -> socket.socket | None:
                     return candidate.dup()
             finally:
                 candidate.detach()
-    return None
+    raise ConnectionError("the connection has closed")
 
 
 def _tunnel(lease: Lease, tls: ssl.SSLContext) -> tuple[str, int]:

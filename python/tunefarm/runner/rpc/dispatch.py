@@ -82,11 +82,16 @@ class Dispatcher:
         self._backlog.add(pending := PendingRequest(request, blobs, lost_before=devices_lost))
         return pending.reply
 
-    def describe(self) -> Description | None:
-        """The commonest kind among a few devices, so that an odd one does not choose the run's target."""
+    def describe(self, device_type: str) -> Description | None:
+        """The commonest kind among a few devices, so that an odd one does not choose the run's target.
+
+        From then on, devices of another model are left out.
+        """
         seen: dict[str, Description] = {}
-        while len(seen) < min(_MOST_DESCRIBED, self._farm.max_devices):
-            pending = PendingRequest(Describe(), {})
+        while device_type not in self._attempts.kinds and len(seen) < min(
+            _MOST_DESCRIBED, self._farm.max_devices
+        ):
+            pending = PendingRequest(Describe(device_type=device_type), {})
             for address in seen:
                 pending.prefer_another(address, time.monotonic())
             if seen and not self._backlog.has_untried_device(pending):
@@ -95,16 +100,17 @@ class Dispatcher:
             if not isinstance(reply := pending.reply.result(), Description) or pending.served_by in seen:
                 break
             seen[pending.served_by] = reply
-        kinds = Counter((each.machine, each.cpu_features) for each in seen.values())
-        return max(
-            seen.values(),
-            key=lambda each: (
-                kinds[each.machine, each.cpu_features],
-                len(each.cpu_features),
-                each.fingerprint,
-            ),
-            default=None,
-        )
+        if seen:
+            kinds = Counter((each.model, each.cpu_features) for each in seen.values())
+            self._attempts.kinds[device_type] = max(
+                seen.values(),
+                key=lambda each: (
+                    kinds[each.model, each.cpu_features],
+                    len(each.cpu_features),
+                    each.fingerprint,
+                ),
+            )
+        return self._attempts.kinds.get(device_type)
 
     def close(self) -> None:
         with self._changed:

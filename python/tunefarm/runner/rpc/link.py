@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tunefarm.device import resident
 from tunefarm.farm import net, wire
 from tunefarm.farm.client import Lease
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
 from tunefarm.protocol.requests import Describe, Description
+from tunefarm.runner import local
 from tunefarm.runner.rpc import client
 from tunefarm.runner.rpc.failures import DeviceLost, last_line
 from tunefarm.support import machine
@@ -24,7 +24,7 @@ _STOCK_GRACE_SECONDS = 5.0
 
 
 def new_worker() -> Worker:
-    return Worker(preload=["tunefarm.runner.rpc.preload"], env=resident.ENVIRONMENT)
+    return Worker(preload=["tunefarm.runner.rpc.preload"], env=local.ENVIRONMENT)
 
 
 class Link:
@@ -35,6 +35,7 @@ class Link:
         self.seconds = seconds
         self.device = DeviceClient(self._exchange)
         self._worker, self._tls = worker, tls
+        self._described: dict[str, Description] = {}
         self._expires = time.monotonic() + seconds
         limit = math.ceil(seconds)
         self.is_stock = self._call(client.CONNECT_SECONDS, client.connect, lease, limit, tls)
@@ -54,6 +55,14 @@ class Link:
                 "Install the same release on both."
             )
         return device
+
+    def with_accelerator(self, device: Description, device_type: str) -> Description:
+        """`device`, with the model of its accelerator of this type."""
+        if device_type != "cpu" and not self.is_stock and device_type not in self._described:
+            reply = self.device.ask(Describe(device_type=device_type), {})
+            assert isinstance(reply, Description)
+            self._described[device_type] = reply
+        return self._described.get(device_type, device)
 
     def renew(self, measured: int) -> wire.Renewed:
         if self.is_stock:

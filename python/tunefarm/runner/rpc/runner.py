@@ -9,16 +9,13 @@ from tunefarm.checking.arguments import Blobs
 from tunefarm.farm.address import tracker_address
 from tunefarm.farm.tls import Folder, client_context
 from tunefarm.farm.wire import check_key
-from tunefarm.protocol.job import Job, program_seal
-from tunefarm.protocol.requests import Check, Description, Measure, Program, Reply, Work
-from tunefarm.records.results import MeasureResult
+from tunefarm.protocol.requests import Description, Reply, Work
 from tunefarm.runner.base import MAX_DEVICES, Runner
 from tunefarm.runner.rpc.dispatch import Dispatcher, Farm
-from tunefarm.support.errors import InputError, TunefarmError, require_positive
-from tunefarm.timing.settings import Timing
+from tunefarm.support.errors import InputError, require_positive
 
 
-class RPCRunner(Runner):
+class FarmTransport(Runner):
     """Times candidates on the devices that the tracker at `host`:`port` offers under `key`.
 
     Those three default to TVM_TRACKER_KEY, _HOST and _PORT. It uses up to `n_parallel` devices, following
@@ -59,10 +56,9 @@ class RPCRunner(Runner):
         )
         self._dispatcher: Dispatcher | None = None
         self._starting = threading.Lock()
-        self._devices_lost: dict[str, int] = {}  # By program: how many went down under it in earlier runs.
 
-    def describe(self) -> Description | None:
-        return self._started().describe()
+    def device(self, device_type: str) -> Description | None:
+        return self._started().describe(device_type)
 
     def close(self) -> None:
         with self._starting:
@@ -70,14 +66,7 @@ class RPCRunner(Runner):
         if dispatcher is not None:
             self._finalizer()
 
-    def _measure(self, job: Job, timing: Timing) -> MeasureResult:
-        if job.devices_lost:
-            self._devices_lost[_name(job.program)] = job.devices_lost
-        else:
-            self._devices_lost.pop(_name(job.program), None)
-        return super()._measure(job, timing)
-
-    def _width(self) -> int:
+    def width(self) -> int:
         self.n_parallel = self._started().width
         return self.n_parallel
 
@@ -88,17 +77,7 @@ class RPCRunner(Runner):
                 self._finalizer = weakref.finalize(self, self._dispatcher.close)
             return self._dispatcher
 
-    def _deliver(self, request: Work, blobs: Blobs) -> Reply:
-        # Only the caller's own thread may start afresh: one of ours can be late for a close.
-        ours = isinstance(request, Measure) or (isinstance(request, Check) and request.seconds is not None)
-        dispatcher = self._dispatcher if ours else self._started()
-        if dispatcher is None:
-            raise TunefarmError("The runner was closed during the measurement.")
-        lost = self._devices_lost.get(_name(request.program), 0) if isinstance(request, Measure) else 0
-        reply = dispatcher.submit(request, blobs, lost).result()
+    def deliver(self, request: Work, blobs: Blobs, devices_lost: int = 0) -> Reply:
+        reply = (dispatcher := self._started()).submit(request, blobs, devices_lost).result()
         self.n_parallel = dispatcher.width
         return reply
-
-
-def _name(program: Program) -> str:
-    return program_seal(program.blob, program.knobs)

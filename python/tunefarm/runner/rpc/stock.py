@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer
+from tunefarm.checking.check import wrong_after_timing
+from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer, as_tensor
 from tunefarm.device.backends.base import Backend
+from tunefarm.device.callers import LINE_FLUSHES
 from tunefarm.device.handler import RequestHandler
-from tunefarm.device.timer import LINE_FLUSHES
 from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.requests import (
+    Call,
     Check,
     Control,
     Description,
@@ -35,7 +37,7 @@ from tunefarm.runner.rpc.failures import DeviceLost, StockSessionEnded, last_lin
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 from tunefarm.support.surroundings import MachineFault
-from tunefarm.timing.settings import Timing
+from tunefarm.timing.subject import Timing
 from tunefarm.tvm_api import rpc, runtime
 
 T = TypeVar("T")
@@ -96,7 +98,7 @@ class StockDevice(RequestHandler, Backend):
             raise MachineFault(f"{last_line(error)}. Check the server's temporary folder.") from None
 
     def perform(self, request: Work) -> Reply:
-        self.suspect = request.program if isinstance(request, Measure | Check) else None
+        self.suspect = request.program if isinstance(request, Measure | Check | Call) else None
         try:
             reply = super().perform(request)
         except _Expired:
@@ -119,7 +121,7 @@ class StockDevice(RequestHandler, Backend):
         for buffer in arena.buffers.values():
             self._memory.pop(buffer, None)
 
-    def describe(self) -> Description:
+    def describe(self, device_type: str = "cpu") -> Description:
         """What the device's own compiler can find out. With none, as on a phone, the fields stay empty."""
         output = "".join(f"\\{byte:03o}" for byte in self.remote.path_of("tunefarm-cpu.txt").encode())
         source = (
@@ -153,6 +155,8 @@ class StockDevice(RequestHandler, Backend):
 class StockSubject:
     """A candidate in the server's session process. Its arguments are checked in a copy on the host."""
 
+    interpreted = False
+
     def __init__(self, device: StockDevice, arena: Arena, program: Program, timing: Timing) -> None:
         self.flush: str | None = None
         self._device, self._arena, self._program, self._timing = device, arena, program, timing
@@ -177,9 +181,11 @@ class StockSubject:
         device = self._device
         memory = {index: device.memory(buffer, self._type) for index, buffer in self._arena.buffers.items()}
         self._memory = memory  # The device forgets it once a rival with other arguments starts.
-        self._arguments = [each.value for each in self._arena.problem.arguments]
-        for index, buffer in self._arena.buffers.items():
-            self._arguments[index] = runtime.view(memory[index], buffer.argument.dtype, buffer.argument.shape)
+        views = {
+            at: runtime.view(memory[at], *as_tensor(each.argument))
+            for at, each in self._arena.buffers.items()
+        }
+        self._arguments = self._arena.passed(views)
         if self._timing.cold:
             self._choose_flush()
         host = {
@@ -214,6 +220,16 @@ class StockSubject:
         return self._guarded(
             lambda: runtime.mean_seconds(*call, flush_bytes=self._flush_bytes, before_call=self._preparation)
         )
+
+    def check_again(self) -> None:
+        if self._arena.problem.has_answers:
+            self._arena.reset()
+            self.call(send_inputs=True)
+            try:
+                self._arena.verify()
+            except CandidateFailure as failure:
+                raise wrong_after_timing(failure) from None
+            self._device.inputs_are_pristine = True
 
     def close(self) -> None:
         self._module, self._arguments = None, []
@@ -261,16 +277,17 @@ class StockSubject:
 class StockProbe:
     """The deep check's calls. The server shows neither its threads nor its pages."""
 
-    uses_threads = False
-
     def __init__(self, subject: StockSubject, release: Callable[[], None]) -> None:
         self._subject, self._release = subject, release
 
     def call(self) -> float:
         return self._subject.call(send_inputs=True)
 
-    def repeat(self, calls: int) -> None:
-        self._subject.sample(calls, warm_up=False)
+    def sample(self, calls: int, warm_up: bool) -> float:
+        return self._subject.sample(calls, warm_up)
+
+    def ask(self, method: str, *arguments: Any) -> None:
+        pass
 
     def close(self) -> None:
         self._subject.close()

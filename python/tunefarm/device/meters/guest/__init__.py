@@ -1,5 +1,0 @@
-"""The meters' code inside a stateful worker.
-
-It runs under other interpreters, loaded from this folder under another name. So it keeps to Python 3.8,
-the standard library and relative imports. NumPy and PyTorch are imported only for code that uses them.
-"""

@@ -1,0 +1,1 @@
+"""What is handed out: entry points, headers, libraries, and loading them."""

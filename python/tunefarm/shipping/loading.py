@@ -1,0 +1,201 @@
+"""A shipped library in this process, called on NumPy arrays through its entry point."""
+
+import contextlib
+import ctypes
+import itertools
+import os
+import shutil
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tunefarm.checking.check import Array, numpy_dtype
+from tunefarm.checking.layout import laid_out, strides_of
+from tunefarm.shipping.files import damage
+from tunefarm.shipping.interface import Interface
+from tunefarm.support.errors import InputError, TunefarmError
+
+_NO_MEMORY, _LAST_OWN_FAULT = 2, 4  # Codes of tables.h. The later ones are the caller's mistakes.
+_libc = ctypes.CDLL(None)
+_loads = itertools.count()
+
+
+@contextlib.contextmanager
+def floating_point_kept() -> Iterator[None]:
+    """A library that was linked with -ffast-math turns subnormal numbers off as it loads."""
+    libm, state = ctypes.CDLL("libm.so.6"), ctypes.create_string_buffer(64)
+    libm.fegetenv(state)
+    try:
+        yield
+    finally:
+        libm.fesetenv(state)
+
+
+def open_library(path: Path, copy: bool = False) -> tuple[ctypes.CDLL, int]:
+    """The library, and a descriptor of its file. With `copy`, the file may go once this returns."""
+    try:
+        with open(path, "rb") as file:
+            if trouble := damage(file.fileno()):
+                raise InputError(f"{path} is damaged: {trouble}. Copy it again, or export it again.")
+            descriptor = os.dup(file.fileno())
+            if copy or os.fstatvfs(descriptor).f_flag & os.ST_NOEXEC:
+                os.close(descriptor)
+                with open(descriptor := os.memfd_create("tunefarm-library"), "wb", closefd=False) as memory:
+                    shutil.copyfileobj(file, memory)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    # The loader knows a library by its path, so each load spells the same folder in another way.
+    spelling = "".join("./" if digit == "1" else "/" for digit in f"{next(_loads):b}")
+    try:
+        with floating_point_kept():
+            return ctypes.CDLL(f"/proc/self/fd/{spelling}{descriptor}"), descriptor
+    except OSError as error:
+        os.close(descriptor)
+        reason = str(error).partition(": ")[2]
+        raise InputError(
+            f"{path} cannot be loaded on this machine ({reason}). Export it for this one."
+        ) from None
+
+
+def _unload(handle: int, descriptor: int) -> None:
+    _libc.dlclose(ctypes.c_void_p(handle))
+    os.close(descriptor)
+
+
+class Library:
+    """Takes over what `open_library` gave, and unloads it when dropped. Calls release the GIL."""
+
+    def __init__(self, library: ctypes.CDLL, descriptor: int) -> None:
+        weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
+        self._enter, self._error = library.tunefarm_enter, library.tunefarm_error
+        self._error.restype = ctypes.c_char_p
+        text = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "tunefarm_interface")))
+        self.interface = msgspec.json.decode(text, type=Interface)
+        self.dtypes = [numpy_dtype(each.dtype) for each in self.interface.parameters]
+        self._pointers = ctypes.c_void_p * (len(self.dtypes) + 1)
+        self._shapes = lru_cache(256)(_shape_finder(self.interface, library.tunefarm_find_sizes))
+        self.raise_for(library.tunefarm_cpu_error())
+
+    def raise_for(self, code: int, remark: str = "") -> None:
+        if code:
+            kind = (
+                MemoryError
+                if code == _NO_MEMORY
+                else TunefarmError
+                if code <= _LAST_OWN_FAULT
+                else InputError
+            )
+            raise kind(self._error(code).decode() + remark)
+
+    def accepted(self, values: Sequence[Any]) -> tuple[list[Array], Any, list[tuple[int, ...]]]:
+        """The leading arguments as arrays in the layouts that were checked, the sizes, and all the shapes."""
+        arrays = [self._accepted(index, value) for index, value in enumerate(values)]
+        given = tuple(
+            array.shape if each.shape is not None else (0 if array.dtype.kind == "f" else int(array),)
+            for array, each in zip(arrays, self.interface.parameters, strict=False)
+        )
+        code, sizes, shapes = self._shapes(given)
+        if code:
+            self.raise_for(
+                code, f" The arguments have the shapes {', '.join(str(list(each.shape)) for each in arrays)}."
+            )
+        for index, each in enumerate(self.interface.parameters[: len(arrays)]):
+            if each.shape is not None and given[index] != shapes[index]:
+                here = f", which is {list(shapes[index])} here" * (shapes[index] != each.shape)
+                raise self._mistaken(index, arrays[index], here)
+            if each.same_as is not None and _is_same_view(values[index], values[each.same_as]):
+                arrays[index] = arrays[each.same_as]
+        return arrays, sizes, shapes
+
+    def call(self, sizes: Any, arrays: Sequence[Array]) -> None:
+        self.raise_for(self._enter(sizes, self._pointers(*map(_address, arrays))))
+
+    def _accepted(self, index: int, value: Any) -> Array:
+        wanted, dtype = self.interface.parameters[index], self.dtypes[index]
+        if wanted.shape is None:
+            number = value.item() if isinstance(value, np.generic) else value
+            if isinstance(number, int | float if dtype.kind == "f" else int):
+                with contextlib.suppress(OverflowError):
+                    return np.array(number, dtype)
+            raise InputError(f"Argument {index} must be a number of type {wanted.dtype}, not {value!r}.")
+        if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
+            with contextlib.suppress(BufferError, RuntimeError, TypeError):
+                value = np.from_dlpack(value)
+        if not isinstance(value, np.ndarray) or value.dtype != dtype or value.ndim != len(wanted.shape):
+            raise self._mistaken(index, value)
+        if wanted.written and not value.flags.writeable:
+            raise InputError(f"The kernel may write to argument {index}, which is read-only. Pass a copy.")
+        if wanted.strides and value.shape != wanted.shape:
+            raise self._mistaken(index, value)
+        return (
+            value
+            if strides_of(value) == wanted.strides and value.flags.aligned
+            else laid_out(value, wanted.strides)
+        )
+
+    def _mistaken(self, index: int, value: Any, remark: str = "") -> InputError:
+        given = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
+        wanted = self.interface.parameters[index]
+        return InputError(f"{self.interface.label(index)} must be an array, {wanted}{remark}, not {given}.")
+
+
+def _shape_finder(
+    interface: Interface, find_sizes: Any
+) -> Callable[..., tuple[int, Any, list[tuple[int, ...]]]]:
+    extents_type = ctypes.c_int64 * (len(interface.extents) + 1)
+
+    def find(given: tuple[tuple[int, ...], ...]) -> tuple[int, Any, list[tuple[int, ...]]]:
+        sizes, extents = (ctypes.c_int64 * (len(interface.sizes) + 1))(), extents_type()
+        code, found = find_sizes(extents_type(*itertools.chain(*given)), sizes, extents), iter(extents)
+        return (
+            code,
+            sizes,
+            [tuple(itertools.islice(found, len(each.extents))) for each in interface.parameters],
+        )
+
+    return find
+
+
+def _address(array: Array) -> int:
+    try:  # Several times as quick as asking NumPy, but only for what is dense, writable and of a common type.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return int(array.ctypes.data)
+
+
+def _is_same_view(one: Any, other: Any) -> bool:
+    return one is other or getattr(one, "__array_interface__", 0) == getattr(other, "__array_interface__", 1)
+
+
+class LoadedKernel:
+    """Takes all the kernel's arguments.
+
+    With `elsewhere`, the library only checks them, and that is called.
+    """
+
+    def __init__(self, path: Path, elsewhere: Callable[[Sequence[Array]], None] | None = None) -> None:
+        self._library, self._elsewhere = Library(*open_library(path, copy=True)), elsewhere
+        self._parameters = self._library.interface.parameters
+
+    def __repr__(self) -> str:
+        return f"<kernel({', '.join(map(str, self._parameters))})>"
+
+    def __call__(self, *values: Any) -> None:
+        if len(values) != len(self._parameters):
+            raise InputError(
+                f"{self!r} takes {len(self._parameters)} arguments, outputs too, not {len(values)}."
+            )
+        arrays, sizes, _ = self._library.accepted(values)
+        self._library.call(sizes, arrays)
+        if self._elsewhere:
+            self._elsewhere(arrays)
+        for wanted, given, used in zip(self._parameters, values, arrays, strict=True):
+            if wanted.written and used is not given and used.size:
+                view = given if isinstance(given, np.ndarray) else np.from_dlpack(given)
+                if not np.may_share_memory(view, used):
+                    view[...] = used
