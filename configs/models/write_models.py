@@ -1,4 +1,4 @@
-"""Writes two small ONNX models with seeded weights: python write_models.py FOLDER"""
+"""Writes three small ONNX models with seeded weights: python write_models.py FOLDER"""
 
 import sys
 from pathlib import Path
@@ -58,7 +58,7 @@ def transformer(tokens=64, width=128, heads=4):
     graph = Graph(tokens, width)
 
     def by_head(*axes):
-        shape = graph.constant([tokens, heads, width // heads], "int64")
+        shape = graph.constant([-1, heads, width // heads], "int64")
         split = graph.node("Reshape", graph.dense("x", width, width), shape)
         return graph.node("Transpose", split, perm=axes)
 
@@ -70,15 +70,20 @@ def transformer(tokens=64, width=128, heads=4):
     scores = graph.node("Mul", scores, graph.constant((width // heads) ** -0.5))
     mixed = graph.node("MatMul", graph.node("Softmax", scores, axis=-1), by_head(1, 0, 2))
     mixed = graph.node("Transpose", mixed, perm=[1, 0, 2])
-    mixed = graph.node("Reshape", mixed, graph.constant([tokens, width], "int64"))
+    mixed = graph.node("Reshape", mixed, graph.constant([-1, width], "int64"))
     x = add_and_norm("x", graph.dense(mixed, width, width))
     hidden = graph.node("Relu", graph.dense(x, width, 4 * width))
     return graph.model(add_and_norm(x, graph.dense(hidden, 4 * width, width)), tokens, width)
 
 
+def encoder():
+    """The same block, for any number of tokens."""
+    return transformer("tokens")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
     folder.mkdir(parents=True, exist_ok=True)
-    for make in (convnet, transformer):
+    for make in (convnet, transformer, encoder):
         onnx.save(make(), path := folder / f"{make.__name__}.onnx")
         print(path)

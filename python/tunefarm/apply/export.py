@@ -13,6 +13,7 @@ from typing import Annotated, Any, Unpack
 import msgspec
 
 from tunefarm.apply.by_shape import KernelsByShape, are_sizes_of_one
+from tunefarm.apply.portable import with_older_levels
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.apply.vetting import Vetted, vetted
 from tunefarm.builder.local import LocalBuilder
@@ -39,7 +40,7 @@ from tunefarm.shipping.loading import LoadedKernel
 from tunefarm.shipping.on_device import DeviceCall
 from tunefarm.support import cpu, machine
 from tunefarm.support.errors import InputError, TunefarmError
-from tunefarm.support.options import WORKLOAD_FILE, CrossCompiler, Force, Trust
+from tunefarm.support.options import WORKLOAD_FILE, CrossCompiler, Force, Portable, Trust
 from tunefarm.tvm_api import targets
 
 EXPORT_VERSION = 1
@@ -83,6 +84,7 @@ def export(
     cross_compiler: CrossCompiler = None,
     force: Force = False,
     trust: Trust = False,
+    portable: Portable = False,
     **choice: Unpack[Choice],
 ) -> Export:
     """Writes the winner to `output`, its header beside it, and how it was made to the same name with .json
@@ -104,6 +106,8 @@ def export(
     with _pipeline(cross_compiler) as pipeline, Scratch() as scratch:
         winner = vetted(leaders, rebuilder, pipeline)
         order = _library_order(destination.name, winner, rebuilder)
+        if portable:
+            order = with_older_levels(order, winner.best.trial, rebuilder, pipeline)
         destination.seal(library := Path(shutil.copy(_built(order, pipeline), scratch.path)))
         exported = _description(winner, order, destination.library.name, library.read_bytes())
         beside = {
@@ -248,7 +252,7 @@ def _description(winner: Vetted, order: LibraryOrder, name: str, data: bytes) ->
         kind=info.kind,
         sizes=info.sizes,
         target=info.target,
-        cpu_features=tuple(order.launch.levels[0]),
+        cpu_features=tuple(order.launch.levels[-1]),
         id=best.trial.id,
         config=best.trial.config,
         seconds=best.seconds,

@@ -22,6 +22,8 @@ from tunefarm.support.tools import Command, CompileError, find_tool, run_tool, t
 from tunefarm.tvm_api import targets
 from tunefarm.tvm_api.entry_point import c_type, entry_source, require_identifier, unpacked
 
+PORTABLE = "portable"  # A key of a target whose CPU the kernel's own flags may not override.
+_CPU_FLAG = re.compile(r"-m(?!no-|tune=|prefer-|fpmath=|cmodel=|abi=|\d)")
 # Those that tell workloads apart. Logs hold the key that they go into, so the list stays as it is.
 _TELLING_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512_vnni", "sve", "asimddp")
 # -Bsymbolic: a kernel called `index` or `select` must not bind to the C library's.
@@ -121,7 +123,8 @@ class CKernel(Kernel):
     def _flags(self, target: Target) -> list[str]:
         option = "-march" if targets.machine_of(target) == "x86_64" else "-mcpu"
         model = target.get("mcpu") or (None if targets.is_cross(target) else "native")
-        return ["-O3", "-fPIC", *([f"{option}={model}"] if model else []), *self._source.flags]
+        own = [flag for flag in self._source.flags if not (target.get(PORTABLE) and _CPU_FLAG.match(flag))]
+        return ["-O3", "-fPIC", *([f"{option}={model}"] if model else []), *own]
 
     def _find_compiler(self, target: Target, toolchain: Toolchain) -> Command:
         if self._compiler:

@@ -1,33 +1,25 @@
-"""Inputs that exercise a model, and the problems that hold their answers."""
+"""Inputs that exercise a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-import msgspec
 import numpy as np
 
-from tunefarm.checking.arguments import Argument, Blobs
-from tunefarm.checking.check import Array, is_inexact, numpy_dtype
+from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.checking.derived import DerivedInputs, Uses
-from tunefarm.checking.precision import widened
 from tunefarm.checking.problem import INPUT_SEED
-from tunefarm.ir.graph import Graph, Node
-from tunefarm.models.signature import Input
-from tunefarm.records.lines import digest
+from tunefarm.ir.graph import Graph, Node, in_order
+from tunefarm.ir.sizes import Extent, typical, value_at
+from tunefarm.models.imported import Run
 
-# Each element may be off by this share of its own size, plus that of the output's root mean square.
-TOLERANCES = {
-    "float32": 5e-4,
-    "float16": 2e-2,
-    "bfloat16": 8e-2,
-}
-# A value at the edge between two steps falls either way, and each later quantization magnifies that.
-_PER_QUANTIZATION, _MOST_TOLERANCE = 0.15, 1.0
-_LOOKUPS = ("take", "gather_elements", "gather_nd", "index_tensor")
-_KEEPS_VALUES = {"reshape", "permute_dims", "astype", "where", "strided_slice", "concat", "broadcast_to"}
-_KEEPS_VALUES |= {"item", "split", "stack", "tile", "add", "clip", "minimum", "maximum"}
+_KEEPS_VALUES = {"reshape", "permute_dims", "astype", "where", "slice", "concat", "broadcast_to"}
+_KEEPS_VALUES |= {"add", "minimum", "maximum"}
 
 
-def index_bounds(graph: Graph) -> dict[int, int]:
+def at_sizes(shape: Sequence[Extent], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(typical(value_at(each, sizes)) for each in shape)
+
+
+def index_bounds(graph: Graph, sizes: Mapping[str, int]) -> dict[int, int]:
     """For each input whose values become indices, by its position: the rows of its smallest table."""
     bounds: dict[Node, int] = {}
 
@@ -36,11 +28,10 @@ def index_bounds(graph: Graph) -> dict[int, int]:
             bounds[node] = min(bound, bounds.get(node, bound))
 
     for node in reversed(graph.nodes()):
-        if node.op in _LOOKUPS and node.inputs[0].rank:
-            table, axis = node.inputs[0], node.attrs.get("axis")
-            for n, index in enumerate(node.inputs[1:]):
-                known = n if node.op == "index_tensor" else axis
-                note(index, min(table.shape) if known is None else table.shape[known])
+        if node.op == "less_equal" and "table" in node.attrs:  # The test that `Faults.index` makes.
+            note(node.inputs[1], *at_sizes([node.attrs["table"]], sizes))
+        if node.op == "take":
+            note(node.inputs[1], at_sizes(node.inputs[0].shape, sizes)[node.attrs["axis"]])
         if node in bounds and node.op in _KEEPS_VALUES:
             numbers = [each.data.max(initial=0) for each in node.inputs if each.is_constant]
             offset = int(sum(numbers)) if node.op == "add" else 0
@@ -49,84 +40,90 @@ def index_bounds(graph: Graph) -> dict[int, int]:
     return {place: bounds[each] for place, each in enumerate(graph.inputs) if each in bounds}
 
 
-def tolerance_of(graph: Graph | None, outputs: Sequence[Array]) -> float:
-    """By the coarsest rounding in the model."""
-    nodes = graph.nodes() if graph else []
-    kinds = {node.dtype for node in nodes} | {each.dtype.name for each in outputs} | {"float32"}
-    quantizing = _PER_QUANTIZATION * sum(node.op == "quantize" for node in nodes) ** 0.5
-    return float(max(min(quantizing, _MOST_TOLERANCE), *(TOLERANCES.get(kind, 0) for kind in kinds)))
+class Draws:
+    """Seeded inputs for a model at one size.
 
-
-def drawn_inputs(
-    inputs: Sequence[Input], bounds: dict[int, int], reference: Callable[..., list[Array]]
-) -> list[list[Array]]:
-    """One set with every mask live and, if there is a mask, one that is padded.
-
-    An integer that is no index is taken for a mask, as is a boolean or whatever has "mask" in its name.
+    An integer that is no index is taken for a mask at first, as is a boolean or whatever is named "mask".
     """
-    rng = np.random.default_rng(INPUT_SEED)
-    masks = [
-        n
-        for n, each in enumerate(inputs)
-        if n not in bounds and (not is_inexact(each.dtype) or "mask" in each.name.lower())
-    ]
-    reals = [n for n in range(len(inputs)) if n not in bounds and n not in masks]
-    sets = []
-    for padded in (False, True)[: 1 + bool(masks)]:
-        values = {n: _mask(inputs[n], rng, padded=padded) for n in masks}
-        for n, bound in bounds.items():
-            dtype = numpy_dtype(inputs[n].dtype)
-            most = bound if is_inexact(inputs[n].dtype) else min(bound, int(np.iinfo(dtype).max) + 1)
-            values[n] = np.asarray(rng.integers(0, max(most, 1), inputs[n].shape)).astype(dtype)
 
-        def whole(arrays: Sequence[Array], fixed: dict[int, Array] = values) -> list[Array]:
-            return [each for _, each in sorted((fixed | dict(zip(reals, arrays, strict=True))).items())]
+    def __init__(self, graph: Graph, sizes: Mapping[str, int], reference: Run) -> None:
+        self._inputs, self._reference = graph.inputs, reference
+        self._shapes = [at_sizes(each.shape, sizes) for each in graph.inputs]
+        self._bounds, self._rng = index_bounds(graph, sizes), np.random.default_rng(INPUT_SEED)
+        others = [n for n in range(len(graph.inputs)) if n not in self._bounds]
+        self._masks = [n for n in others if not graph.inputs[n].is_float or _is_named_mask(graph.inputs[n])]
+        self._reals = [n for n in others if n not in self._masks]
+        self._guarded = set(in_order(graph.outputs[len(graph.results) :]))
 
-        def answers(*arrays: Array, join: Callable[..., list[Array]] = whole) -> list[Array]:
-            return [each for each in reference(*join(arrays)) if each.size] or [np.zeros(1)]
+    def ordinary(self, *, padded: bool) -> list[Array]:
+        """Real numbers lie between -1 and 1, or where else the model's outputs are finite."""
+        values = {n: self._mask(n, padded=padded) for n in self._masks}
+        for n, bound in self._bounds.items():
+            node = self._inputs[n]
+            most = bound if node.is_float else min(bound, int(np.iinfo(node.dtype).max) + 1)
+            values[n] = self._typed(n, self._rng.integers(0, max(most, 1), self._shapes[n]))
 
-        tensors = [(inputs[n].dtype, inputs[n].shape) for n in reals]
-        sets.append(whole(DerivedInputs(tensors, Uses(), answers)(rng) if reals else []))
-    return sets
+        def whole(reals: Sequence[Array]) -> list[Array]:
+            return [each for _, each in sorted((values | dict(zip(self._reals, reals, strict=True))).items())]
+
+        def answers(*reals: Array) -> list[Array]:
+            return [each for each in self._reference(*whole(reals)) if each.size] or [np.zeros(1)]
+
+        tensors = [(self._inputs[n].dtype, self._shapes[n]) for n in self._reals]
+        return whole(DerivedInputs(tensors, Uses(), answers)(self._rng) if tensors else [])
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self._masks)
+
+    def wider(self, first: list[Array], *, from_end: bool) -> Iterator[list[Array]]:
+        """Variations of an ordinary set, which the reference may refuse."""
+        rng = self._rng
+
+        def changed(values: Mapping[int, Array]) -> list[Array]:
+            return [self._typed(n, values[n]) if n in values else each for n, each in enumerate(first)]
+
+        if self._reals:
+            reals = {n: first[n].astype("float64") for n in self._reals}
+            yield changed({n: each * 2 ** rng.uniform(-2, 6, each.shape) for n, each in reals.items()})
+            yield changed({n: rng.uniform(0, 255, each.shape) for n, each in reals.items()})
+            yield changed({n: each + 1000 for n, each in reals.items()})
+        free = [
+            n
+            for n in self._masks
+            if not _is_named_mask(node := self._inputs[n]) and node not in self._guarded
+        ]
+        if free:
+            spans = {
+                n: (0, 2) if first[n].dtype == bool else (-100 * (first[n].dtype.kind == "i"), 100)
+                for n in free
+            }
+            yield changed({n: np.asarray(rng.integers(*spans[n], first[n].shape)) for n in free})
+        signed = {n: bound for n, bound in self._bounds.items() if first[n].dtype.kind == "i"}
+        if signed and from_end:
+            yield changed({n: first[n].astype("int64") - bound for n, bound in signed.items()})
+
+    def nudged(self, inputs: Sequence[Array]) -> list[Array]:
+        """With each real number a few roundings away."""
+
+        def moved(n: int, x: Array) -> Array:
+            step = {2: 2.0**-9, 4: 2.0**-21}.get(x.itemsize, 2.0**-50)
+            return self._typed(n, x.astype("float64") * (1 + step * self._rng.uniform(-1, 1, x.shape)))
+
+        return [moved(n, each) if n in self._reals else each for n, each in enumerate(inputs)]
+
+    def _typed(self, n: int, values: Array) -> Array:
+        return np.asarray(values).astype(numpy_dtype(self._inputs[n].dtype))
+
+    def _mask(self, n: int, *, padded: bool) -> Array:
+        node, shape = self._inputs[n], self._shapes[n]
+        if node.dtype in ("uint8", "int8") and not _is_named_mask(node):  # Pixels, or quantized values.
+            return self._typed(n, self._rng.integers(0, 256, shape))
+        if not padded or not shape or shape[-1] < 2:
+            return self._typed(n, np.ones(shape))
+        lengths = self._rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
+        return self._typed(n, np.arange(shape[-1]) < lengths)
 
 
-def _mask(tensor: Input, rng: np.random.Generator, *, padded: bool) -> Array:
-    if (
-        tensor.dtype in ("uint8", "int8") and "mask" not in tensor.name.lower()
-    ):  # Pixels, or quantized values.
-        return rng.integers(0, 256, tensor.shape).astype(tensor.dtype)
-    if not padded or not tensor.shape or tensor.shape[-1] < 2:
-        return np.ones(tensor.shape, numpy_dtype(tensor.dtype))
-    length = tensor.shape[-1]
-    lengths = rng.integers(length // 2, length, (*tensor.shape[:-1], 1))
-    return np.asarray(np.arange(length) < lengths).astype(numpy_dtype(tensor.dtype))
-
-
-def described(
-    inputs: Sequence[Array], outputs: Sequence[Array], tolerance: float
-) -> tuple[tuple[Argument, ...], Blobs]:
-    blobs: dict[str, bytes] = {}
-
-    def stored(array: Array) -> str:
-        data = array.tobytes()
-        blobs[name := digest(data)] = data
-        return name
-
-    arguments = [Argument(role="input", dtype=n.dtype.name, shape=n.shape, initial=stored(n)) for n in inputs]
-    for each in outputs:
-        argument = Argument(role="returned", dtype=each.dtype.name, shape=each.shape, expected=stored(each))
-        is_rounded = each.itemsize == 1 and each.dtype != bool and tolerance >= _PER_QUANTIZATION
-        if is_inexact(each.dtype.name):
-            argument = msgspec.structs.replace(
-                argument, rtol=tolerance, atol=tolerance * _size(widened(each))
-            )
-        elif is_rounded and each.size:
-            argument = msgspec.structs.replace(argument, atol=max(tolerance * float(each.std()), 1.0))
-        arguments.append(argument)
-    return tuple(arguments), blobs
-
-
-def _size(values: Array) -> float:
-    """Leaves out the huge numbers that stand for masked places."""
-    ordinary = values[np.abs(values) < 1e30].astype("float64")
-    return float(np.sqrt(np.mean(ordinary**2))) if ordinary.size else 0.0
+def _is_named_mask(node: Node) -> bool:
+    return "mask" in node.attrs["name"].lower()

@@ -1,32 +1,35 @@
-"""From a source to a Relax module of fixed shapes, with the framework that can vouch for its answers."""
+"""From a source to our graph, with the framework that can vouch for its answers."""
 
 import pickle
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from tunefarm.checking.check import Array
+from tunefarm.models.imported import Imported, Reference
 from tunefarm.models.sources import Source
-from tunefarm.tvm_api import relax_import
 
-
-@dataclass(frozen=True)
-class Imported:
-    module: Any
-    names: Sequence[str] = ()  # Of the inputs, where TVM changes them.
-    framework: str = ""
-    reference: Callable[[], Callable[..., list[Array]]] | None = None  # Opens the model in the framework.
-    examples: list[list[Array]] = field(default_factory=list)
+PLAIN_TVM = "TVM's plain loops"
 
 
 def imported(source: Source) -> Imported:
     if source.kind == "onnx":
         from tunefarm.models import onnx_reading
 
-        return Imported(*onnx_reading.read(source))
+        return onnx_reading.read(source)
     if source.kind == "torch":
         from tunefarm.models import torch_reading
 
-        return Imported(*torch_reading.read(source))
-    return Imported(relax_import.with_sizes(pickle.loads(Path(source.path).read_bytes()), source.sizes))
+        return torch_reading.read(source)
+    return _from_relax(source)
+
+
+def _from_relax(source: Source) -> Imported:
+    """A Relax module's own framework is TVM, without any of our passes."""
+    from tunefarm.models.dimensions import require_sizes
+    from tunefarm.tvm_api import relax_reading
+
+    module = pickle.loads(Path(source.path).read_bytes())
+    require_sizes(relax_reading.dynamic_dimensions(module), source.sizes)
+    graph = relax_reading.read_graph(module, source.sizes)
+    names = [f"output_{n}" for n in range(len(graph.results))]
+    return Imported(
+        graph, names, Reference(PLAIN_TVM, relax_reading.in_plain_loops(module), checks_indices=False)
+    )

@@ -14,6 +14,7 @@ from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Plan, Spec
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
 
 if TYPE_CHECKING:
     from tunefarm.codegen.spaces import Match
@@ -22,30 +23,39 @@ _logger = logging.getLogger("tunefarm")
 
 
 class ModelKernel(TirKernel):
-    """Its baseline is the analytic choice. MetaSchedule's space joins ours only `with_rivals`."""
+    """Its baseline is the analytic choice. MetaSchedule's space joins ours only `with_rivals`.
+
+    One that serves a range of sizes is timed at the typical ones.
+    """
 
     def __init__(self, function: bytes, constants: tuple[int, ...], *, with_rivals: bool = False) -> None:
-        super().__init__(partial(_unpickled, function))
+        super().__init__(partial(_typical, function))
         self._function, self._constants, self._with_rivals = function, constants, with_rivals
 
     def analyse(self, spec: Spec) -> Analysis:
-        analysis = super().analyse(spec)
+        from tunefarm.tvm_api.sizes import sizes_of
+
+        analysis, ranges = super().analyse(spec), list(map(repr, sizes_of(_unpickled(self._function))))
         if not (isinstance(space := analysis.space, ScheduleSpace) and space.generated):
+            if ranges:
+                raise InputError("only our generators serve a range of sizes, and none handles this")
             return analysis
-        space = space if self._with_rivals else ScheduleSpace([], space.generated, space.first)
-        return replace(
-            analysis, identity=(analysis.identity, self._constants), space=space, baseline=space.first
-        )
+        space = space if self._with_rivals and not ranges else ScheduleSpace([], space.generated, space.first)
+        identity = analysis.identity, self._constants, *ranges
+        return replace(analysis, identity=identity, space=space, baseline=space.first)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building
+        from tunefarm.tvm_api import compiler, sizes
 
-        if not (self._constants and generated.is_generated(config)):
+        is_ranged = sizes.sizes_of(_unpickled(self._function))
+        if not ((self._constants or is_ranged) and generated.is_generated(config)):
             return super().plan(spec, config, toolchain)
+        module = generated.generate(self._match(spec), config)
+        if any(map(sizes.is_scalar, module["main"].params)):  # A task is called with tensors alone.
+            module = compiler.as_module(at_typical_sizes(module["main"]))
         # The program is of no use without its packed weights, so the log keeps only its knobs.
-        return building.plan(
-            generated.generate(self._match(spec), config), spec.target, toolchain, {"packed": True}
-        )
+        return building.plan(module, spec.target, toolchain, {"packed": True})
 
     def _match(self, spec: Spec) -> "Match | None":
         return space_of(self._function, self._constants, msgspec.json.encode(spec.target))
@@ -60,6 +70,17 @@ def space_of(function: bytes, constants: tuple[int, ...], target: bytes) -> "Mat
     except Exception as error:  # The function still has MetaSchedule's space, and its plain loops.
         _logger.warning("The generators failed on a function (%s: %s).", type(error).__name__, error)
         return None
+
+
+def at_typical_sizes(function: Any) -> Any:
+    from tunefarm.tvm_api.sizes import sizes_of, specialised
+
+    typical = {each.name: each.typical for each in sizes_of(function)}
+    return specialised(function, typical) if typical else function
+
+
+def _typical(data: bytes) -> Any:
+    return at_typical_sizes(_unpickled(data))
 
 
 def _unpickled(data: bytes) -> Any:

@@ -1,6 +1,7 @@
 """A model's libraries before and after the search: building, checking, profiling and timing them."""
 
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,9 @@ from time import monotonic
 
 from tunefarm.models.end_to_end import ModelFailure, latencies, maker_of, require_working
 from tunefarm.models.onnx_runtime import under_onnxruntime
-from tunefarm.models.parts import Network
+from tunefarm.models.parts import Case, Network
 from tunefarm.models.profiling import profiles
-from tunefarm.models.results import Latency, TaskResult
+from tunefarm.models.results import Latencies, Latency, TaskResult
 from tunefarm.models.sources import Source
 from tunefarm.models.worker import CompilerProcess
 from tunefarm.records.results import Config
@@ -34,10 +35,12 @@ class Libraries:
         pipeline: Pipeline,
         folder: Path,
         report: Callable[[str], None],
+        portable: bool = False,
     ) -> None:
         self._source, self._network, self._compiler = source, network, compiler
         self._pipeline, self._folder, self._report = pipeline, folder, report
         self._is_local = isinstance(pipeline.runner, LocalTransport)
+        self._levels = range(len(network.levels) if portable else 1)
         self._untuned = folder / "untuned.so"
         self._profile: dict[str, float] = {}
         self.finishing_seconds = 0.0
@@ -45,66 +48,77 @@ class Libraries:
     def start(self) -> dict[str, float]:
         """Builds and checks the untuned model. Gives its profile, if it can run on this machine."""
         began = monotonic()
-        for part in self._network.parts:
-            self._report("compiling")
-            self._compiler.compile(part)
+        self._compile(0)
         compiled = monotonic()
-        self._compiler.build({}, self._untuned)
-        self._require_working("untuned", self._untuned)
+        self._checked("untuned", {}, self._untuned)
         if self._network.runs_here:
             self._report("profiling")
             (self._profile,) = profiles(self._network, [self._untuned], _PROFILE_SECONDS)
-        # Some kernels are compiled again; two more libraries are linked, and each is run a few times.
+        # Some kernels are compiled again; two more libraries are linked, and one is checked.
         share = min(_MOST_TUNED / max(len(self._network.parts), 1), 0.7)
         self.finishing_seconds = (
-            (compiled - began) * share + (monotonic() - compiled) * 3 + _COMPARING_SECONDS
+            (compiled - began) * share + (monotonic() - compiled) * 2 + _COMPARING_SECONDS
         )
+        self.finishing_seconds += _TIMING_SECONDS * len(self._network.timed)
+        for level in self._levels[1:]:  # Alone, since this CPU would never choose it.
+            self._compile(level)
+            self._checked(self._network.levels[level], {}, self._folder / "older.so", [level]).unlink()
         return self._profile
 
     def finish(
         self, tasks: list[TaskResult], choices: dict[str, Config]
-    ) -> tuple[list[TaskResult], Path, dict[str, Latency]]:
-        """The tasks as they are in the library to keep, that library, and the times of all that met."""
+    ) -> tuple[list[TaskResult], Path, list[Latencies]]:
+        """The tasks as they are in the library to keep, that library, and the times at each timed size."""
         tuned, profile, refused = self._tuned(choices)
-        timed = self._timed(tuned)
-        if "tuned" in timed and timed["tuned"].interval[0] > timed["untuned"].interval[1]:
-            ratio = timed.pop("tuned").seconds / timed["untuned"].seconds
+        timed = [self._timed(case, tuned) for case in self._network.timed]
+        if tuned and (ratio := _slowdown(timed)):
             refused = dict.fromkeys(choices, f"the model took {ratio:.2f} times as long") | refused
-            tuned, profile = None, self._profile
+            tuned, profile, timed = None, self._profile, [replace(each, best=each.baseline) for each in timed]
+        library = tuned or self._untuned
+        if len(self._levels) > 1:
+            kept = {name: config for name, config in choices.items() if name not in refused}
+            library = self._checked("portable", kept, self._folder / "portable.so", self._levels)
         tasks = [replace(task, profiled_seconds=profile.get(task.name)) for task in tasks]
         tasks = [replace(n, applied=False, reason=refused[n.name]) if n.name in refused else n for n in tasks]
         tasks.sort(key=lambda task: -task.weight * (task.profiled_seconds or task.baseline_seconds or 0))
-        return tasks, tuned or self._untuned, timed
+        return tasks, library, timed
+
+    def _compile(self, level: int) -> None:
+        for part in self._network.parts:
+            self._report("compiling")
+            self._compiler.compile(part, level)
 
     def _tuned(self, choices: dict[str, Config]) -> tuple[Path | None, dict[str, float], dict[str, str]]:
         """Tasks are timed alone, with warm caches, so a winner must win again inside the model."""
-        if not choices:
-            return None, self._profile, {}
-        self._report("compiling")
-        library, profile, refused = self._compiler.build(choices, self._folder / "all.so"), self._profile, {}
-        if self._is_local:
+        profile, refused = self._profile, {}
+        if choices and self._is_local:
+            self._report("compiling")
+            library = self._compiler.build(choices, self._folder / "all.so")
             self._report("profiling")
             before, after = profiles(self._network, [self._untuned, library], _COMPARING_SECONDS)
+            library.unlink()
             refused = {name: "slower inside the model" for name in choices if after[name] > before[name]}
             profile = after | {name: before[name] for name in refused}
-        if len(refused) == len(choices):
-            return None, profile, refused
-        if refused:
-            self._report("compiling")
-            library.unlink()
-            kept = {name: config for name, config in choices.items() if name not in refused}
-            library = self._compiler.build(kept, self._folder / "tuned.so")
-        self._require_working("tuned", library)
-        return library, profile, refused
+        kept = {name: config for name, config in choices.items() if name not in refused}
+        return self._checked("tuned", kept, self._folder / "tuned.so") if kept else None, profile, refused
 
-    def _require_working(self, name: str, library: Path) -> None:
+    def _checked(
+        self, name: str, choices: dict[str, Config], library: Path, levels: Sequence[int] = (0,)
+    ) -> Path:
+        self._report("compiling")
+        self._compiler.build(choices, library, levels)
         self._report("checking")
-        with self._pipeline.timing() as runner:
-            require_working(runner, self._network.cases, name, maker_of(library, runner))
+        if self._network.runs_here and (failure := self._compiler.failure(library, choices, levels)):
+            raise ModelFailure(name, failure)
+        if not (self._network.runs_here and self._is_local):
+            for path, cases in self._compiler.cases(library, choices, levels):
+                with self._pipeline.timing() as runner:
+                    require_working(runner, cases, name, maker_of(path, runner))
+        return library
 
-    def _timed(self, tuned: Path | None) -> dict[str, Latency]:
+    def _timed(self, case: Case, tuned: Path | None) -> Latencies:
         self._report("timing")
-        case = self._network.cases[0]
+        seconds, timed = _TIMING_SECONDS / len(self._network.timed), dict[str, Latency]()
         with self._pipeline.timing() as runner:
             makers = {"untuned": maker_of(self._untuned, runner)}
             if tuned:
@@ -112,8 +126,18 @@ class Libraries:
             if self._is_local and self._network.reference == "onnxruntime":
                 rival = partial(under_onnxruntime, self._source.path, case.problem.threads)
                 try:
-                    return latencies(runner, case, makers | {"onnxruntime": rival}, _TIMING_SECONDS)
+                    timed = latencies(runner, case, makers | {"onnxruntime": rival}, seconds)
                 except ModelFailure as failure:  # By default, its 8-bit products can saturate.
                     if failure.name != "onnxruntime":
                         raise
-            return latencies(runner, case, makers, _TIMING_SECONDS)
+            timed = timed or latencies(runner, case, makers, seconds)
+        return Latencies(
+            case.sizes, timed["untuned"], timed.get("tuned", timed["untuned"]), timed.get("onnxruntime")
+        )
+
+
+def _slowdown(timed: list[Latencies]) -> float | None:
+    """How many times as long the tuned model takes over all the sizes, if it is measurably slower."""
+    if statistics.geometric_mean(each.best.interval[0] / each.baseline.interval[1] for each in timed) <= 1:
+        return None
+    return statistics.geometric_mean(each.best.seconds / each.baseline.seconds for each in timed)

@@ -1,4 +1,4 @@
-"""An ONNX file under onnxruntime: the reference for its answers, and the rival for its time."""
+"""An ONNX file under onnxruntime as its users run it: the rival for a library's time."""
 
 from collections.abc import Callable
 

@@ -6,6 +6,7 @@ from tunefarm.checking.arguments import Blobs
 from tunefarm.kernels.workload import Workload
 from tunefarm.models.kernel import ModelKernel
 from tunefarm.protocol.requests import Problem
+from tunefarm.shipping.interface import Interface
 from tunefarm.tvm_api.targets import Target
 
 
@@ -19,10 +20,6 @@ class Part:
     flops: float
     function: bytes = field(repr=False)
 
-    @property
-    def symbol(self) -> str:
-        return f"tunefarm_{self.name}"
-
     def workload(self, *, with_rivals: bool = False) -> Workload:
         return Workload(self.name, ModelKernel(self.function, self.constants, with_rivals=with_rivals))
 
@@ -33,14 +30,17 @@ class Case:
 
     problem: Problem
     blobs: Blobs = field(repr=False)
+    sizes: dict[str, int] = field(default_factory=dict)  # Of those that are ranges.
 
 
 @dataclass(frozen=True)
 class Network:
-    """A model after the passes. `reference` names what gave the answers of its cases."""
+    """A model after the passes. `reference` names what gave the answers that it is checked on."""
 
     target: Target
     parts: list[Part]
-    cases: list[Case]
     reference: str
     runs_here: bool
+    timed: list[Case]  # One for each size that is profiled and timed. The typical size is first.
+    levels: list[str]  # The CPUs that a portable library has code for, the target's own first.
+    interface: Interface

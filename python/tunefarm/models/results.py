@@ -1,6 +1,6 @@
 """What tuning a model reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunefarm.search.results import TuneResult
 from tunefarm.tvm_api.targets import Target
@@ -12,6 +12,16 @@ class Latency:
 
     seconds: float
     interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """At one value of each ranged size, from the same rounds."""
+
+    sizes: dict[str, int]
+    baseline: Latency
+    best: Latency
+    onnxruntime: Latency | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,10 @@ class ModelResult:
     output: str | None
     reference: str = ""  # What gave the outputs that the model's matched.
     onnxruntime: Latency | None = None  # In the same rounds, where it is installed.
+    sizes: dict[str, list[int]] = field(default_factory=dict)  # Each range's least, most and step.
+    by_size: list[Latencies] = field(
+        default_factory=list
+    )  # Over ranges. The times above are at the typical size.
 
     @property
     def speedup(self) -> float:

@@ -6,13 +6,14 @@ import pickle
 import sys
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from tunefarm.checking.check import Array, numpy_dtype
+from tunefarm.models.ranges import Ranges
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.values import is_module
 
@@ -26,10 +27,17 @@ class Source:
     path: str
     sizes: dict[str, Any]
     examples: dict[str, Array] | list[Array] | None = field(repr=False)
+    ranges: Ranges = field(default_factory=lambda: Ranges({}))  # Of the sizes that are symbols.
 
 
 def source_of(model: Any, examples: Any, sizes: dict[str, Any], folder: Path) -> Source:
     """A model that is not a file yet is written in `folder`."""
+    ranges = Ranges.of(sizes)
+    extents = {name: ranges.extent(name) if isinstance(each, range) else each for name, each in sizes.items()}
+    return replace(_source_of(model, examples, extents, folder), ranges=ranges)
+
+
+def _source_of(model: Any, examples: Any, sizes: dict[str, Any], folder: Path) -> Source:
     torch = sys.modules.get("torch")
     if isinstance(model, str | os.PathLike):
         if not os.path.isfile(model):

@@ -1,6 +1,6 @@
-"""Reads a program that torch.export saved into Relax. This runs in a worker."""
+"""Reads a program that torch.export made into our graph. This runs in a worker."""
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 from tunefarm.checking.check import Array
+from tunefarm.ir.graph import Graph, Node, constant
+from tunefarm.ir.sizes import Extent, Size, least, most, typical
+from tunefarm.models.dimensions import require_sizes
+from tunefarm.models.imported import Imported, Reference, Run
 from tunefarm.models.sources import Source, as_numpy
+from tunefarm.models.torch_translating import Translator, decomposed, dtype_of, extent_of
 from tunefarm.support.errors import InputError
-from tunefarm.tvm_api import relax_import
 
 
-def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[list[Array]]]:
+def read(source: Source) -> Imported:
     try:
         program = torch.export.load(source.path)
     except Exception as error:
@@ -23,69 +27,148 @@ def read(source: Source) -> tuple[Any, list[str], str, Callable[[], Any], list[l
         ) from None
     if program.example_inputs is None:
         raise InputError(f"{source.path} holds no example inputs. Export it again, and keep them.")
-    module = program.module()
     leaves, nesting = pytree.tree_flatten(program.example_inputs)
-    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    places = [n for n, each in enumerate(leaves) if isinstance(each, torch.Tensor)]
-    given = [each for each in program.graph_signature.input_specs if each.kind.name == "USER_INPUT"]
-    names = [str(given[n].arg.name) for n in places]
+    examples = [as_numpy(each) for each in leaves if isinstance(each, torch.Tensor)]
+    sizes, plain = _sizes(program, examples, source), decomposed(program)
+    graph, named = _translated(plain, sizes, source.name)
+    module = program.module(check_guards=False)  # Its guards refuse a size of 1, for which it is right.
 
-    class OnTensors(torch.nn.Module):  # type: ignore[misc]
-        """Takes and returns plain tensors, whatever the program nests them in."""
-
-        def __init__(self) -> None:
-            super().__init__()
-            self.inner = module
-
-        def forward(self, *tensors: Any) -> Any:
-            by_place = dict(zip(places, tensors, strict=True))
-            ordered, named = pytree.tree_unflatten(
-                [by_place.get(n, each) for n, each in enumerate(leaves)], nesting
-            )
-            return tuple(
-                each for each in pytree.tree_leaves(self.inner(*ordered, **named)) if each is not None
-            )
+    def arguments(arrays: Sequence[Array]) -> list[Any]:
+        given = iter(arrays)
+        return [_tensor(next(given), each) if isinstance(each, torch.Tensor) else each for each in leaves]
 
     def run(*arrays: Array) -> list[Array]:
+        ordered, keywords = pytree.tree_unflatten(arguments(arrays), nesting)
         with torch.no_grad():
-            return [as_numpy(each) for each in flat(*map(_tensor, arrays, examples))]
+            results = pytree.tree_leaves(module(*ordered, **keywords))
+        return [as_numpy(each).copy() for each in results if each is not None]
 
-    flat = OnTensors()
-    examples = [leaves[n].detach() for n in places]
-    shapes = _shapes([placeholders[n].meta["val"].shape for n in places], names, examples, source)
-    sized = [
-        _tensor(np.resize(as_numpy(each), shape), each) for each, shape in zip(examples, shapes, strict=True)
+    def exposing(names: Sequence[str]) -> Run:
+        def exposed(*arrays: Array) -> list[Array]:
+            interpreter = torch.fx.Interpreter(plain.graph_module, garbage_collect_values=False)
+            with torch.no_grad():
+                interpreter.run(*_operands(plain, arguments(arrays)), enable_io_processing=False)
+            values = {node.name: value for node, value in interpreter.env.items()}
+            return [*run(*arrays), *(as_numpy(values[name]) for name in names)]
+
+        return exposed
+
+    fitted = [_fitted(example, node.shape) for example, node in zip(examples, graph.inputs, strict=True)]
+    names = [f"output_{n}" for n in range(len(graph.results))]
+    is_resized = any(a.shape != b.shape for a, b in zip(fitted, examples, strict=True))
+    if is_resized:  # Only the example as it was is the user's own.
+        fitted = [
+            np.resize(each, tuple(map(typical, node.shape)))
+            for each, node in zip(examples, graph.inputs, strict=True)
+        ]
+    return Imported(graph, names, Reference("PyTorch", run, exposing), [fitted], named)
+
+
+def graph_of(program: Any, sizes: Mapping[str, Extent], name: str = "the module") -> Graph:
+    """`sizes` has an extent for each symbol in the shapes of the program's inputs, such as "s77"."""
+    return _translated(decomposed(program), sizes, name)[0]
+
+
+def _translated(
+    program: Any, sizes: Mapping[str, Extent], name: str
+) -> tuple[Graph, dict[str, tuple[str, Node]]]:
+    specs = program.graph_signature.output_specs
+    returned = {each.arg.name for each in specs if each.kind.name == "USER_OUTPUT"}
+    if state := [
+        each.target for each in specs if each.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION")
+    ]:
+        raise InputError(
+            f"{name} keeps state between calls: it writes to the buffers {', '.join(state)}. A library keeps "
+            "none. Pass each as an input, and return its new value."
+        )
+    changed = [
+        each for each in specs if each.kind.name == "USER_INPUT_MUTATION" and each.arg.name not in returned
     ]
-    fixed = torch.export.export(flat, tuple(sized))
-    return (
-        relax_import.from_torch(fixed, source.name),
-        names,
-        "PyTorch",
-        lambda: run,
-        [list(map(as_numpy, sized))],
-    )
+    if changed:
+        raise InputError(
+            f"{name} keeps state in its inputs: "
+            f"it writes to {', '.join(each.target for each in changed)}. A library "
+            "never does. Return the new value, or change a clone."
+        )
+    inputs, given = [], []
+    for node in _user_inputs(program):
+        if isinstance(value := node.meta["val"], torch.Tensor):
+            shape = tuple(extent_of(each, sizes) for each in value.shape)
+            inputs.append(Node("input", (), shape, dtype_of(value), {"name": node.name}))
+        given.append(
+            inputs[-1]
+            if isinstance(value, torch.Tensor)
+            else extent_of(value, sizes)
+            if isinstance(value, torch.SymInt)
+            else value
+        )
+    operands = [
+        constant(as_numpy(each)) if isinstance(each, torch.Tensor) else each
+        for each in _operands(program, given)
+    ]
+    translator = Translator(sizes)
+    values = translator.results(program.graph_module, operands)
+    translator.refusals.require_none(name)
+    results = [
+        each
+        for each, spec in zip(values, specs, strict=True)
+        if spec.kind.name == "USER_OUTPUT" and each is not None
+    ]
+    return translator.faults.graph(
+        inputs, [each if isinstance(each, Node) else constant(each) for each in results]
+    ), translator.named
+
+
+def _user_inputs(program: Any) -> list[Any]:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind.name == "USER_INPUT"]
+
+
+def _operands(program: Any, given: Sequence[Any]) -> list[Any]:
+    """What the program's graph takes: its weights, and the user's inputs."""
+    stored, own = {**program.state_dict, **program.constants}, iter(given)
+    specs = program.graph_signature.input_specs
+    return [next(own) if each.kind.name == "USER_INPUT" else stored.get(each.target) for each in specs]
 
 
 def _tensor(array: Array, like: Any) -> Any:
     return torch.tensor(array.astype("float32") if like.dtype == torch.bfloat16 else array).to(like.dtype)
 
 
-def _shapes(declared: list[Any], names: list[str], examples: list[Any], source: Source) -> list[list[int]]:
+def _fitted(example: Array, shape: Sequence[Extent]) -> Array:
+    """The example itself if the library takes its shape, and else one that is repeated or cut to fit."""
+    fits = all(least(n) <= own <= most(n) for own, n in zip(example.shape, shape, strict=True))
+    return example if fits else np.resize(example, tuple(map(typical, shape)))
+
+
+def _sizes(program: Any, examples: list[Array], source: Source) -> dict[str, Extent]:
     """A dynamic dimension is named INPUT_AXIS. Unless it is given, it has the size of the examples."""
-    symbols = {
-        f"{name}_{axis}": str(extent)
-        for name, shape in zip(names, declared, strict=True)
-        for axis, extent in enumerate(shape)
-        if not isinstance(extent, int)
-    }
-    relax_import.require_sizes(symbols, dict.fromkeys(symbols, 1) | source.sizes)
-    chosen = {symbols[name]: int(size) for name, size in source.sizes.items()}
+    tensors = [node for node in _user_inputs(program) if isinstance(node.meta["val"], torch.Tensor)]
     own = source.examples or {}
-    own = dict(zip(names, own, strict=False)) if isinstance(own, list) else own
-    return [
-        [
-            extent if isinstance(extent, int) else chosen.get(str(extent), size)
-            for extent, size in zip(shape, own.get(name, example).shape, strict=False)
-        ]
-        for name, shape, example in zip(names, declared, examples, strict=True)
-    ]
+    own = dict(zip((node.name for node in tensors), own, strict=False)) if isinstance(own, list) else own
+    dimensions = {
+        f"{node.name}_{axis}": (extent.node.expr, size)
+        for node, example in zip(tensors, examples, strict=True)
+        for axis, (extent, size) in enumerate(
+            zip(node.meta["val"].shape, own.get(node.name, example).shape, strict=False)
+        )
+        if isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols
+    }
+    require_sizes(dimensions, source.sizes, derived=dimensions)
+    sizes: dict[str, Extent] = {}
+    for name in (*source.sizes, *dimensions):
+        formula, size = dimensions[name]
+        size = source.sizes.get(name, size)
+        if len(unknown := [each for each in formula.free_symbols if str(each) not in sizes]) == 1:
+            offset, step = (extent_of(formula, sizes | {str(unknown[0]): n}) for n in (0, 1))
+            sizes[str(unknown[0])] = ((size if isinstance(size, Size) else int(size)) - offset) // (
+                step - offset
+            )
+    for name, (formula, _) in dimensions.items():
+        extent, limits = extent_of(formula, sizes), program.range_constraints.get(formula)
+        if limits and (most(extent) > limits.upper or (least(extent) < limits.lower and limits.lower > 2)):
+            raise InputError(
+                f"The program was exported for {name} from {limits.lower} to {limits.upper}. "
+                "Export it for more."
+            )
+    return sizes

@@ -1,7 +1,7 @@
 """Runs the steps that load TVM in workers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 from tunefarm.checking.check import Array, as_array
 from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.models.parts import Network, Part
+from tunefarm.models.parts import Case, Network, Part
 from tunefarm.models.sources import Source
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.job import Job
@@ -29,20 +29,27 @@ class CompilerProcess(Closable):
     """A ModelCompiler in a worker, which keeps the weights for the whole run."""
 
     def __init__(self, toolchain: Toolchain, folder: Path) -> None:
-        self._worker = Worker(
-            preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT, initializer=_start, initargs=(toolchain, folder)
-        )
+        self._worker = Worker(preload=COMPILER_PRELOAD, env=WORKER_ENVIRONMENT)
+        self._toolchain, self._folder = toolchain, folder
 
-    def load(self, source: Source, target: Target) -> Network:
-        network: Network = self._call("load", source, target)
+    def load(self, source: Source, target: Target, name: str = "model") -> Network:
+        network: Network = self._call("load", source, target, name, self._toolchain, self._folder)
         return network
 
-    def compile(self, part: Part, config: Config | None = None) -> None:
-        self._call("compile", part.name, config)
+    def compile(self, part: Part, level: int = 0) -> None:
+        self._call("compile", part.name, level)
 
-    def build(self, choices: Mapping[str, Config], path: Path) -> Path:
-        self._call("build", choices, path)
+    def build(self, choices: Mapping[str, Config], path: Path, levels: Sequence[int] = (0,)) -> Path:
+        self._call("build", choices, path, levels)
         return path
+
+    def failure(self, library: Path, choices: Mapping[str, Config], levels: Sequence[int] = (0,)) -> str:
+        return str(self._call("failure", library, choices, levels))
+
+    def cases(
+        self, library: Path, choices: Mapping[str, Config], levels: Sequence[int] = (0,)
+    ) -> list[tuple[Path, list[Case]]]:
+        return list(self._call("cases", library, choices, levels))
 
     def packed(self, part: Part, config: Config, arrays: Mapping[int, Array]) -> dict[int, Array]:
         packed: dict[int, Array] = self._call("packed", part.name, config, arrays)
@@ -89,11 +96,10 @@ class _Packing:
         return self.compiler.packed(self.part, self.config, {self.index: array})[self.index]
 
 
-def _start(toolchain: Toolchain, folder: Path) -> None:
+def _step(step: str, *arguments: Any) -> Any:
     from tunefarm.models.compiling import ModelCompiler
 
-    _held[:] = [ModelCompiler(toolchain, folder)]
-
-
-def _step(step: str, *arguments: Any) -> Any:
-    return getattr(_held[0], step)(*arguments)
+    if step != "load":
+        return getattr(_held[0], step)(*arguments)
+    _held[:] = [ModelCompiler(*arguments)]
+    return _held[0].network()

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tunefarm.models.results import Latency, ModelResult, TaskResult
+from tunefarm.models.results import Latencies, Latency, ModelResult, TaskResult
 from tunefarm.records.naming import target_text, time_text
 from tunefarm.report.tables import counted, interval_text, table
 from tunefarm.support.text import printable
@@ -46,6 +46,11 @@ def network_text(result: ModelResult) -> str:
     if rival := result.onnxruntime:
         ratio = rival.seconds / result.best.seconds
         lines.append(f"onnxruntime: {_latency_text(rival)}; this model is {ratio:.3g} times as fast")
+    if result.by_size:
+        spans = ", ".join(f"{name}={least}..{most}" for name, (least, most, _) in result.sizes.items())
+        columns = [*result.sizes, "this model", "onnxruntime", "times as fast"]
+        rows = list(map(_size_row, result.by_size))
+        lines += ["", f"It serves {spans}.", table(columns, rows, numeric=len(columns)), ""]
     lines.append(f"The outputs match those of {printable(result.reference)}.")
     if lost := sum(task.tuning.farm_faults for task in result.tasks if task.tuning):
         lines.append(f"The farm lost {counted(lost, 'attempt')}. Run this again to measure them.")
@@ -81,6 +86,12 @@ def _row(task: TaskResult, total: float) -> list[str]:
         printable(task.name),
         "tuned" if task.applied else f"untuned: {printable(task.reason)[:200]}",
     ]
+
+
+def _size_row(timed: Latencies) -> list[str]:
+    ours, rival = timed.best.seconds, timed.onnxruntime
+    beside = [time_text(rival.seconds), f"{rival.seconds / ours:.3g}"] if rival else ["", ""]
+    return [*map(str, timed.sizes.values()), time_text(ours), *beside]
 
 
 def _latency_text(latency: Latency) -> str:

@@ -15,6 +15,8 @@ from tunefarm.support.options import (
     BuildTimeout,
     Cold,
     Flag,
+    Force,
+    Portable,
     RunTimeout,
     Sizes,
     Target,
@@ -66,3 +68,5 @@ class ModelOptions(SearchOptions):
     output: Annotated[
         str | os.PathLike[str] | None, path_flag("For a model: write the compiled library here.", "FILE.so")
     ] = None
+    force: Force = False
+    portable: Portable = False

@@ -109,8 +109,8 @@ def source(name: str, interface: Interface, launch: Launch) -> str:
 
     known, finding = cpu.known(launch.machine), _finding(interface)
     features = [
-        _braced(
-            _braced(*known[each].word),
+        braced(
+            braced(*known[each].word),
             *known[each][2:],
             sum(1 << level for level, needed in enumerate(launch.levels) if each in needed),
             code(
@@ -121,7 +121,7 @@ def source(name: str, interface: Interface, launch: Launch) -> str:
         for each in sorted({each for level in launch.levels for each in level if each in known}, key=_age)
     ]
     ranges = [
-        _braced(
+        braced(
             *limits,
             finding[size],
             code(f"The size is outside the range that was tuned, {range_text(size, limits)}."),
@@ -162,11 +162,11 @@ def source(name: str, interface: Interface, launch: Launch) -> str:
     ]
     return f"""#include "tables.h"
 {defined}
-static const struct Feature features[] = {_braced(*features, "{0}")};
-static const struct Size ranges[] = {_braced(*ranges, "{0}")};
-static const int finding_order[] = {_braced(*map(list(interface.sizes).index, finding), 0)};
-static const struct Parameter parameters[] = {_braced(*rows, "{0}")};
-static const char *messages[] = {_braced(*map(c_string, messages))};
+static const struct Feature features[] = {braced(*features, "{0}")};
+static const struct Size ranges[] = {braced(*ranges, "{0}")};
+static const int finding_order[] = {braced(*map(list(interface.sizes).index, finding), 0)};
+static const struct Parameter parameters[] = {braced(*rows, "{0}")};
+static const char *messages[] = {braced(*map(c_string, messages))};
 #include "entry.h"
 EXPORT const char tunefarm_interface[] = {c_string(msgspec.json.encode(interface).decode())};
 {launch.declarations}
@@ -179,7 +179,7 @@ static int launch(int level, const int64_t *sizes, const int64_t *extents, void 
   {launch.body}
 }}
 EXPORT {_prototype(name, interface, names)} {{
-  return tunefarm_enter((int64_t[]){_braced(*names[: len(ranges)], 0)}, (void *[]){_braced(*pointers, 0)});
+  return tunefarm_enter((int64_t[]){braced(*names[: len(ranges)], 0)}, (void *[]){braced(*pointers, 0)});
 }}
 EXPORT const char *{name}_error(int code) {{ return tunefarm_error(code); }}
 """
@@ -195,7 +195,7 @@ def _finding(interface: Interface) -> dict[str, int]:
     given = [extent for each in interface.parameters[: interface.inputs] for extent in each.extents]
     found: dict[str, int] = {}
     # An extent that divides may be the same for several sizes, so it is the last resort.
-    by_merit = sorted(range(len(given)), key=lambda at: ("/" in str(given[at]), len(str(given[at]))))
+    by_merit = sorted(range(len(given)), key=lambda at: ("(" in str(given[at]), len(str(given[at]))))
     while place := next(((at,) for at in by_merit if len(names_in(given[at]).difference(found)) == 1), None):
         found[names_in(given[place[0]]).difference(found).pop()] = place[0]
     if missing := [size for size in interface.sizes if size not in found]:
@@ -222,10 +222,10 @@ def _complaints(interface: Interface, index: int) -> tuple[str, ...]:
 def _row(each: Parameter, first_extent: int, code: int) -> str:
     dtype, shape = numpy_dtype(each.dtype), each.shape
     count = span([int(extent) for extent in shape], each.strides)[1] if shape and each.strides else 0
-    strides = f"(const int64_t[]){_braced(*each.strides)}" if each.strides else "NULL"
+    strides = f"(const int64_t[]){braced(*each.strides)}" if each.strides else "NULL"
     alignment = 1 if dtype.names else dtype.alignment
     rank, same_as = -1 if shape is None else len(shape), -1 if each.same_as is None else each.same_as
-    return _braced(
+    return braced(
         rank,
         first_extent,
         type_code(each.dtype),
@@ -270,5 +270,5 @@ def _parameter_names(interface: Interface) -> list[str]:
     return names
 
 
-def _braced(*values: object) -> str:
+def braced(*values: object) -> str:
     return f"{{{', '.join(map(str, values))}}}"

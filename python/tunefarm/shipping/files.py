@@ -102,6 +102,16 @@ def damage(descriptor: int) -> str:
         return "its checksum is wrong" if is_wrong else ""
 
 
+def mentions(path: Path, name: bytes) -> bool:
+    with (
+        contextlib.suppress(OSError, ValueError),
+        open(path, "rb") as file,
+        mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data,
+    ):
+        return data.find(name) >= 0
+    return False
+
+
 def _is_same(one: Path, other: Path) -> bool:
     return one.exists() and other.exists() and one.samefile(other)
 

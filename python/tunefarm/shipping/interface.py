@@ -7,9 +7,11 @@ import msgspec
 
 from tunefarm.checking.arguments import Argument
 from tunefarm.checking.check import numpy_dtype
+from tunefarm.ir import sizes
 
 Extent = int | str  # A number, or a C expression in the names of the ranged sizes.
 Range = tuple[int, int, int]  # The least, the most and the step.
+ALIGNMENT = 64  # What TVM's code assumes of every tensor.
 _NAME = re.compile(r"[A-Za-z_]\w*+(?!\()")
 
 
@@ -72,6 +74,14 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.inputs is None:
             return f"Argument {index}"
         return f"The {'input' if index < self.inputs else 'output'} {name!r}"
+
+
+def in_c(extent: sizes.Extent) -> Extent:
+    """tables.h defines the functions."""
+    calls = {"//": "floordiv", "%": "floormod", "min": "smaller", "max": "larger"}
+    operations = {sign: f"{name}({{}}, {{}})".format for sign, name in calls.items()}
+    text = sizes.fold(extent, str, {**operations, "+": "{} + {}".format, "*": "{} * {}".format})
+    return text.replace("+ -", "- ") if isinstance(text, str) else int(text)
 
 
 def names_in(extent: Extent) -> set[str]:

@@ -37,7 +37,15 @@ def link(
     (folder / "entry.c").write_text(entry.source(name, interface, launch))
     headers = (f"-I{NATIVE}", f"-I{runtime.NATIVE}")
     run_tool(compiler, "-c", "-O2", "-fPIC", "-w", *headers, "entry.c", "-o", "shipped_entry.o", cwd=folder)
-    public = ["tunefarm_*", "__tvm_ffi_*", f"{name}_run", f"{name}_error", *exported]
+    public = [
+        "tunefarm_*",
+        PACKED,
+        "__tvm_ffi__*",
+        "__tvm_ffi_tunefarm_*",
+        f"{name}_run",
+        f"{name}_error",
+        *exported,
+    ]
     (folder / "symbols").write_text(f"{{ global: {'; '.join(public)}; local: *; }};")
     hiding = [] if launch.needs_tvm else ["-Xlinker", "--version-script=symbols", "-Xlinker", "-Bsymbolic"]
     libraries = ["-lm", "-lpthread"]

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import os
 import shutil
 import weakref
@@ -17,7 +18,7 @@ import numpy as np
 from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.checking.layout import laid_out, strides_of
 from tunefarm.shipping.files import damage
-from tunefarm.shipping.interface import Interface
+from tunefarm.shipping.interface import ALIGNMENT, Interface
 from tunefarm.support.errors import InputError, TunefarmError
 
 _NO_MEMORY, _LAST_OWN_FAULT = 2, 4  # Codes of tables.h. The later ones are the caller's mistakes.
@@ -62,7 +63,7 @@ def open_library(path: Path, copy: bool = False) -> tuple[ctypes.CDLL, int]:
         ) from None
 
 
-def _unload(handle: int, descriptor: int) -> None:
+def unload(handle: int, descriptor: int) -> None:
     _libc.dlclose(ctypes.c_void_p(handle))
     os.close(descriptor)
 
@@ -71,8 +72,8 @@ class Library:
     """Takes over what `open_library` gave, and unloads it when dropped. Calls release the GIL."""
 
     def __init__(self, library: ctypes.CDLL, descriptor: int) -> None:
-        weakref.finalize(self, _unload, library._handle, descriptor).atexit = False
-        self._enter, self._error = library.tunefarm_enter, library.tunefarm_error
+        weakref.finalize(self, unload, library._handle, descriptor).atexit = False
+        self.library, self._enter, self._error = library, library.tunefarm_enter, library.tunefarm_error
         self._error.restype = ctypes.c_char_p
         text = ctypes.string_at(ctypes.addressof(ctypes.c_char.in_dll(library, "tunefarm_interface")))
         self.interface = msgspec.json.decode(text, type=Interface)
@@ -159,6 +160,12 @@ def _shape_finder(
         )
 
     return find
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """A new array that the entry point need not copy."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, "uint8")
+    return np.ndarray(shape, dtype, memory, -_address(memory) % ALIGNMENT)
 
 
 def _address(array: Array) -> int:

@@ -117,6 +117,7 @@ BuildTimeout = Annotated[float | None, Flag("Default: 30, or in a search less fo
 RunTimeout = Annotated[float | None, Flag("Default: 10.", "S")]
 Trust = Annotated[bool, Flag("Run code from the log that you did not measure, or a file that has changed.")]
 Force = Annotated[bool, Flag("Replace an existing file.")]
+Portable = Annotated[bool, Flag("The library also serves older CPUs of its architecture.")]
 CrossCompiler = Annotated[str | None, Flag("The C compiler for another architecture.", "CC")]
 WORKLOAD_FILE = path_flag("Where the workload's file is, if it has moved.", "FILE.py")
 PYTHON = Flag("An interpreter, or a venv or conda folder.", "EXE", typed=str | None)

@@ -1,9 +1,7 @@
-"""Runs a compiled model on TVM's virtual machine. This needs only TVM's runtime."""
+"""Runs a library on TVM's virtual machine. This needs only TVM's runtime."""
 
 import ctypes
 import os
-import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,51 +11,41 @@ from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.tvm_api import runtime
 from tunefarm.tvm_api.libraries import ffi, function
 
-_POOLED_ALLOCATOR = 2
+_NAIVE_ALLOCATOR = 1  # The pooled one keeps its memory for good, and has a lock that a fork may find taken.
 
 
 class Machine:
-    """Arguments and results are on the CPU. One thread at a time may use it."""
+    """Arguments and results are on the CPU. Any thread may call it."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._library = runtime.load_module(path)
-        self._machine = self._library["vm_load_executable"]()
-        self._machine["vm_initialization"](runtime.DEVICE_TYPES["cpu"], 0, _POOLED_ALLOCATOR)
-        self._main = self._machine["main"]
+    def __init__(self, path: str) -> None:
+        self._library = ffi().load_module(path, keep_module_alive=False)
         self._copy_in, self._copy_out = (function(f"runtime.TVMTensorCopy{n}Bytes") for n in ("From", "To"))
-        self._tensors: list[Any] = []
+        self._idle = [self._started()]
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        """Every call has the shapes and types of the first. Inputs are copied, for TVM's alignment."""
-        if not self._tensors:
-            self._tensors = [_empty(each.shape, each.dtype.name) for each in arrays]
-        for tensor, given in zip(self._tensors, arrays, strict=True):
+        """Inputs are copied, for TVM's alignment."""
+        tensors = [_empty(each.shape, each.dtype.name) for each in arrays]
+        for tensor, given in zip(tensors, arrays, strict=True):
             array = np.asarray(given, order="C")
             self._copy_in(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
-        return self._arrays(self._main(*self._tensors))
+        try:
+            machine = self._idle.pop()
+        except IndexError:
+            machine = self._started()
+        outputs = self._arrays(machine["main"](*tensors))
+        self._idle.append(machine)
+        return outputs
 
     def note(self, name: str) -> bytes | None:
         """What the function of that name returns, if there is one."""
-        if not self._machine.implements_function(name):
+        if not self._idle[0].implements_function(name):
             return None
-        return self._arrays(self._machine[name]())[0].tobytes()
+        return self._arrays(self._idle[0][name]())[0].tobytes()
 
-    def seconds_by_function(self, arrays: Sequence[Array]) -> Counter[str]:
-        """One call's time in each function that it calls. The machine is slower ever after."""
-        spent: Any = Counter()
-        began = 0.0
-
-        def observe(_: Any, name: str, is_before: bool, *__: Any) -> int:
-            nonlocal began
-            if is_before:
-                began = time.perf_counter()
-            else:
-                spent[name] += time.perf_counter() - began
-            return 0
-
-        self._machine["set_instrument"](observe)
-        self.run(arrays)
-        return Counter({str(name): seconds for name, seconds in spent.items()})
+    def _started(self) -> Any:
+        machine = self._library["vm_load_executable"]()
+        machine["vm_initialization"](runtime.DEVICE_TYPES["cpu"], 0, _NAIVE_ALLOCATOR)
+        return machine
 
     def _arrays(self, returned: Any) -> list[Array]:
         if isinstance(returned, int | float):

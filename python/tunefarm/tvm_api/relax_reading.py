@@ -1,78 +1,125 @@
-"""Reads a Relax module into a `Graph`, and refuses control flow and shapes that depend on data."""
+"""Reads a Relax module into a `Graph`. An operator that the graph lacks is kept as a template, for TVM."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
-from tunefarm.ir import graph as ops
-from tunefarm.ir.graph import Graph, Node
+import numpy as np
+
+from tunefarm.checking.check import Array
+from tunefarm.ir.graph import HALF_FLOATS, Graph, Node, Shape, Unsupported, cast, constant, reshape, where
+from tunefarm.ir.operators.faults import Faults
+from tunefarm.ir.sizes import Extent, Size, symbols
+from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.compiler import plain, program_hash
+from tunefarm.tvm_api.functions import by_name, nodes
 from tunefarm.tvm_api.modules import tvm
+from tunefarm.tvm_api.relax_operators import COMPUTING, MOVING, Call
+from tunefarm.tvm_api.sizes import from_tir, with_sizes
 
 # isort: split
 from tvm import relax  # After our own import of TVM, which is the quick one.
 
-_WINDOW = ("strides", "padding", "dilation")
-_POOL = (*_WINDOW, "pool_size", "output_size", "ceil_mode", "count_include_pad", "layout", "out_layout")
-_CONVOLUTION = (*_WINDOW, "groups", "data_layout", "kernel_layout", "out_layout")
-# The operators that passes change, with the keywords that build them again.
-_KEYWORDS: dict[str, Sequence[str]] = {
-    **dict.fromkeys(ops.ARITHMETIC | {"matmul"}, ()),
-    **dict.fromkeys(ops.REDUCTIONS, ("axis", "keepdims")),
-    **dict.fromkeys(ops.SOFTMAXES | {"concat", "stack", "quantize", "dequantize"}, ("axis",)),
-    **dict.fromkeys(ops.POOLS, _POOL),
-    **dict.fromkeys(ops.CONVOLUTIONS, _CONVOLUTION),
-    "take": ("axis", "mode"),
-    "nn.pad": ("pad_width", "pad_mode", "pad_value"),
-    "nn.prelu": ("axis",),
-}
-_RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
-
-
-class _NotUnderstood(Exception):
-    pass
-
 
 @dataclass(frozen=True)
 class Template:
-    """A call as it was read. `arguments` has None for each tensor, and lists for tuples."""
+    """A call as it was read, and which of its results is wanted. `arguments` has a Node for each tensor."""
 
     identity: int
-    parts: tuple[Any, ...] = field(compare=False)
+    item: int | None
+    call: Any = field(compare=False)
     arguments: list[Any] = field(compare=False)
+    module: Any = field(compare=False)
 
-    def call(self, tensors: Sequence[Any]) -> Any:
-        given = iter(tensors)
+    def function(self, node: Node, parameters: Sequence[Node]) -> Any:
+        """The PrimFunc that TVM makes of the call."""
+        types = [each.ty for each in _leaves(_fields(self.call.args))]
+        kinds = [
+            kind for kind, each in zip(types, _leaves(self.arguments), strict=True) if isinstance(each, Node)
+        ]
+        variables = {each: relax.Var("p", kinds[node.inputs.index(each)]) for each in parameters}
+        own = iter(node.inputs)
+        given = _mapped(self.arguments, lambda each: variables[next(own)] if isinstance(each, Node) else each)
+        if node.op == "call_tir" and self.item is None and tuple(parameters) == node.inputs:
+            function = self.module[self.call.args[0]]
+        else:
+            function = self._fused(
+                list(variables.values()), [relax.Tuple(n) if isinstance(n, list) else n for n in given]
+            )
+        return with_sizes(function, symbols(*(n for each in (node, *parameters) for n in each.shape)))
 
-        def filled(argument: Any) -> Any:
-            if isinstance(argument, list):
-                return relax.Tuple([filled(each) for each in argument])
-            return next(given) if argument is None else argument
+    def _fused(self, variables: list[Any], arguments: list[Any]) -> Any:
+        functions = {self.module.get_global_var(name): each for name, each in by_name(self.module).items()}
+        builder = relax.BlockBuilder(tvm.IRModule(functions))
+        with builder.function("group", variables, {"Primitive": True}, private=True):
+            with builder.dataflow():
+                value = builder.emit(relax.Call(self.call.op, arguments, self.call.attrs, self.call.ty_args))
+                result = builder.emit_output(
+                    value if self.item is None else relax.TupleGetItem(value, self.item)
+                )
+            inner = builder.emit_func_output(result)
+        outer = [relax.Var("p", each.ty) for each in variables]
+        with builder.function("main", outer):
+            builder.emit_func_output(builder.emit(inner(*outer)))
+        return relax.transform.FuseTIR()(relax.transform.LegalizeOps()(builder.get()))["group"]
 
-        op, attrs, types = self.parts
-        return relax.Call(op, [filled(each) for each in self.arguments], attrs, types)
+
+def dynamic_dimensions(module: Any) -> set[str]:
+    functions = {str(name.name_hint): function for name, function in module.functions_items()}
+    if not isinstance(main := functions.get("main"), relax.Function):
+        raise InputError("The module has no Relax function named main. Tune a PrimFunc with tune().")
+    extents = [extent for each in main.params for extent in _extents(each.ty) or ()]
+    return {str(each.name) for extent in extents for each in nodes(extent, tvm.tirx.Var)}
 
 
-def read_graph(module: Any) -> Graph | None:
-    """Calls to the module's TIR functions stay as they are."""
+def read_graph(module: Any, sizes: Mapping[str, Extent]) -> Graph:
+    if fixed := {
+        name: tvm.tirx.IntImm("int64", int(n)) for name, n in sizes.items() if not isinstance(n, Size)
+    }:
+        module = relax.transform.BindSymbolicVars(fixed, "main")(module)
+    module = relax.transform.DecomposeOpsForInference()(module)
+    reader, main = _Reader(module, sizes), module["main"]
     try:
-        return _Reader().graph(relax.transform.DecomposeOpsForInference()(module)["main"])
-    except _NotUnderstood:
-        return None
+        inputs = [
+            Node("input", (), *reader.type_of(each.ty), {"name": str(each.name)}) for each in main.params
+        ]
+        result = reader.function(main, inputs)
+        if not all(isinstance(each, Node) for each in _leaves(result)):
+            raise Unsupported("it returns what is no tensor")
+    except Unsupported as error:
+        raise InputError(f"The module is not supported. {reader.faults.place or 'main'}: {error}.") from None
+    outputs = list(_leaves(result))
+    places = iter(range(len(outputs)))
+    return reader.faults.graph(inputs, outputs, _mapped(result, lambda _: next(places)))
 
 
-def _whole(values: Any) -> tuple[int, ...]:
-    if values is None or not all(isinstance(each, tvm.tirx.IntImm) for each in values):
-        raise _NotUnderstood
-    return tuple(map(int, values))
+def in_plain_loops(module: Any) -> Callable[..., list[Array]]:
+    """The module as TVM itself runs it on this machine, as a function of arrays."""
+
+    @cache
+    def main() -> Any:
+        lowered = relax.transform.DecomposeOpsForInference()(module)
+        with tvm.target.Target("llvm"):
+            lowered = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(lowered))
+        return relax.VirtualMachine(relax.build(lowered, "llvm"), tvm.cpu())["main"]
+
+    def arrays_of(returned: Any) -> list[Array]:
+        if hasattr(returned, "numpy"):
+            return [returned.numpy()]
+        return [array for each in returned for array in arrays_of(each)]
+
+    return lambda *arrays: arrays_of(main()(*(tvm.runtime.tensor(np.asarray(each)) for each in arrays)))
 
 
-def _type_of(kind: Any) -> tuple[ops.Shape, str]:
-    if isinstance(kind, relax.TupleType):
-        return (), "tuple"
-    if not isinstance(kind, relax.TensorType) or kind.dtype is None:
-        raise _NotUnderstood
-    return _whole(getattr(kind.shape, "values", None)), str(kind.dtype.dtype)
+def _extents(kind: Any) -> list[Any] | None:
+    extents = getattr(getattr(kind, "shape", None), "values", None)
+    return None if extents is None else list(extents)
+
+
+def _fields(arguments: Any) -> list[Any]:
+    return [_fields(each.fields) if isinstance(each, relax.Tuple) else each for each in arguments]
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -90,72 +137,96 @@ def _mapped(value: Any, change: Any) -> Any:
 class _Reader:
     """A value is a Node, a list of values, or a Relax expression that is no tensor."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: Any, sizes: Mapping[str, Extent]) -> None:
+        self.module, self.sizes, self.faults = module, sizes, Faults()
         self.values: dict[Any, Any] = {}
 
-    def graph(self, function: Any) -> Graph:
-        inputs = [Node("input", (), *_type_of(each.ty), {"name": str(each.name)}) for each in function.params]
-        self.values.update(zip(function.params, inputs, strict=True))
-        for binding in (each for block in function.body.blocks for each in block.bindings):
-            if not isinstance(binding, relax.VarBinding):
-                raise _NotUnderstood
-            self.values[binding.var] = self.value(binding.value)
-        result = self.value(function.body.body)
-        outputs = list(_leaves(result))
-        if not all(isinstance(each, Node) for each in outputs):
-            raise _NotUnderstood
-        places = iter(range(len(outputs)))
-        return Graph(tuple(inputs), tuple(outputs), _mapped(result, lambda _: next(places)))
+    def shape_of(self, extents: Any) -> Shape:
+        with contextlib.suppress(ValueError, TypeError):
+            return tuple(from_tir(each, self.sizes) for each in extents)
+        raise Unsupported("it has a shape that depends on data")
+
+    def type_of(self, kind: Any) -> tuple[Shape, str]:
+        if not isinstance(kind, relax.TensorType) or kind.dtype is None:
+            raise Unsupported("it takes or gives what is no tensor of a known type")
+        return self.shape_of(_extents(kind)), str(kind.dtype.dtype)
+
+    def function(self, function: Any, arguments: Sequence[Any]) -> Any:
+        self.values.update(zip(function.params, arguments, strict=True))
+        return self.value(function.body)
 
     def value(self, expression: Any) -> Any:
         if expression in self.values:
             return self.values[expression]
+        if isinstance(expression, relax.SeqExpr):
+            for binding in (each for block in expression.blocks for each in block.bindings):
+                self.values[binding.var] = self.value(binding.value)
+            return self.value(expression.body)
         if isinstance(expression, tvm.ir.GenericConst) and isinstance(expression.ty, relax.TensorType):
-            return self.values.setdefault(expression, ops.constant(expression.value.numpy()))
+            return self.values.setdefault(expression, constant(expression.value.numpy()))
         if isinstance(expression, relax.Tuple):
             return [self.value(each) for each in expression.fields]
         if isinstance(expression, relax.TupleGetItem):
             return self.value(expression.tuple_value)[expression.index]
-        if isinstance(expression, relax.Call):
-            return self.call(expression)
-        if isinstance(expression, relax.If | relax.Function | relax.Var):
-            raise _NotUnderstood
-        return expression
+        if isinstance(expression, relax.If):
+            return self.branches(expression)
+        return self.call(expression) if isinstance(expression, relax.Call) else expression
+
+    def branches(self, expression: Any) -> Any:
+        """Both are computed."""
+        if not isinstance(condition := self.value(expression.cond), Node):
+            raise Unsupported("it branches on what is no tensor")
+        condition, sides = reshape(cast(condition, "bool"), ()), []
+        for is_taken, branch in ((condition, expression.true_branch), (~condition, expression.false_branch)):
+            with self.faults.only_if(is_taken):
+                sides.append(self.value(branch))
+        others = _leaves(sides[1])
+        return _mapped(sides[0], lambda each: where(condition, each, next(others)))
 
     def call(self, call: Any) -> Any:
+        arguments = [self.value(each) for each in call.args]
+        if isinstance(call.op, tvm.ir.GlobalVar) and isinstance(self.module[call.op], relax.Function):
+            return self.function(self.module[call.op], arguments)
+        self.faults.place = op = str(getattr(call.op, "name", "a call")).removeprefix("relax.")
         if not isinstance(call.op, tvm.ir.Op) or not call.op.get_attr("FPurity"):
-            raise _NotUnderstood
-        op, arguments = str(call.op.name).removeprefix("relax."), [self.value(each) for each in call.args]
+            raise Unsupported("it calls out of the module, or has effects")
         if isinstance(call.ty, relax.ShapeType):
-            return relax.ShapeExpr(_whole(call.ty.values))
+            self.shape_of(call.ty.values)
+            return relax.ShapeExpr(call.ty.values)
         if op == "shape_to_tensor":
-            return ops.constant(_whole(arguments[0].values), "int64")  # type: ignore[arg-type]
-        node = self.node(op, call, arguments)
-        if node.dtype != "tuple":
-            return node
-        return [Node("item", (node,), *_type_of(each), {"index": n}) for n, each in enumerate(call.ty.fields)]
+            return constant(self.shape_of(arguments[0].values), "int64")
+        is_tuple = isinstance(call.ty, relax.TupleType)
+        types = [self.type_of(each) for each in (call.ty.fields if is_tuple else [call.ty])]
+        results = self.converted(op, call, arguments, types) or self.templates(op, call, arguments, types)
+        return results if is_tuple else results[0]
 
-    def node(self, op: str, call: Any, arguments: list[Any]) -> Node:
-        shape, dtype = _type_of(call.ty)
+    def converted(
+        self, op: str, call: Any, arguments: list[Any], types: list[tuple[Shape, str]]
+    ) -> list[Node]:
+        if op in COMPUTING:
+            is_half = lambda each: isinstance(each, Node) and each.dtype in HALF_FLOATS  # noqa: E731
+            arguments = _mapped(arguments, lambda each: cast(each, "float32") if is_half(each) else each)
+        if (function := COMPUTING.get(op) or MOVING.get(op)) is None:
+            return []
+        made = function(Call(lambda name: plain(getattr(call.attrs, name)), types, self.faults), *arguments)
+        results = [] if made is None else [made] if isinstance(made, Node) else made
+        return [
+            cast(reshape(each, shape), dtype) for each, (shape, dtype) in zip(results, types, strict=False)
+        ]
+
+    def templates(
+        self, op: str, call: Any, arguments: list[Any], types: list[tuple[Shape, str]]
+    ) -> list[Node]:
+        if op != "call_tir" and call.op.get_attr("FLegalize") is None:
+            raise Unsupported("TVM makes no kernel for it")
         inputs = tuple(each for each in _leaves(arguments) if isinstance(each, Node))
-        if op in _RESHAPES:
-            return ops.reshape(inputs[0], shape)
-        if op == "astype":
-            return Node(op, inputs, shape, dtype, {"dtype": dtype})
-        if op == "broadcast_to":
-            return Node(op, inputs, shape, dtype, {"shape": shape})
-        if op == "permute_dims":
-            axes = plain(call.attrs.axes) or range(len(shape))[::-1]
-            return ops.transpose(inputs[0], [axis % len(shape) for axis in axes])
-        if op in _KEYWORDS and (len(inputs) == len(arguments) or op in ("concat", "stack")):
-            names = [name for name in _KEYWORDS[op] if hasattr(call.attrs, name)]
-            return Node(op, inputs, shape, dtype, {name: plain(getattr(call.attrs, name)) for name in names})
         others = _mapped(arguments, lambda each: None if isinstance(each, Node) else each)
-        parts = (call.op, call.attrs, list(call.ty_args))
         # Every TIR function has the same hash, so its name tells them apart.
         callee = str(getattr(others[0], "name_hint", "")) if others else ""
-        identity = program_hash([op, callee, *parts[1:], None if callee else others])
-        attrs = {}
-        if op == "split":
-            attrs = {"axis": int(call.attrs.axis), "shapes": [_type_of(each)[0] for each in call.ty.fields]}
-        return Node(op, inputs, shape, dtype, attrs, Template(identity, parts, others))
+        identity = program_hash([op, callee, call.attrs, list(call.ty_args), None if callee else others])
+        items = range(len(types)) if isinstance(call.ty, relax.TupleType) else [None]
+        name = op if op == "call_tir" else f"relax.{op}"
+        return [
+            Node(name, inputs, *kind, template=Template(identity, item, call, arguments, self.module))
+            for item, kind in zip(items, types, strict=True)
+        ]

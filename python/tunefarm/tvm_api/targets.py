@@ -3,6 +3,7 @@
 import platform
 import re
 import shlex
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -64,6 +65,15 @@ def default_for(kind: str, device: Description | None) -> Target:
     if kind == "llvm" and offered:
         target["mattr"] = [f"+{each}" for each in offered]
     return target
+
+
+def older_than(target: Target, features: Collection[str]) -> list[Target]:
+    """What a portable library has code for besides `target`, which needs `features`. The best is first."""
+    levels: dict[str, list[str]] = {"generic": []} if machine_of(target) == "aarch64" else {}
+    if machine_of(target) == "x86_64":
+        levels = {name: cpu.of_level(name) for name in ("x86-64-v4", "x86-64-v3", "x86-64-v2")}
+    plain = {key: value for key, value in target.items() if key != "mattr"}
+    return [{**plain, "mcpu": name} for name, needed in levels.items() if set(needed) < set(features)]
 
 
 def device_type_of(target: Target) -> str:

@@ -19,6 +19,7 @@ from tunefarm.kernels.spec import COMPILER_PRELOAD, WORKER_ENVIRONMENT
 from tunefarm.pool import Worker
 from tunefarm.records.convert import convert
 from tunefarm.search.tuning import tune
+from tunefarm.support import cpu
 
 C_SOURCE = """
 #include <stdio.h>
@@ -112,6 +113,33 @@ def test_exports_and_a_converted_database_work_without_tunefarm(matmul_log, c_lo
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == matmul.recipe["schedule"]
+
+
+@pytest.mark.skipif(
+    not shutil.which("qemu-x86_64") or "avx" not in cpu.here(), reason="it needs qemu-user and AVX"
+)
+def test_a_portable_export_serves_an_older_cpu(matmul_log, c_log, tmp_path):
+    (tmp_path / "main.c").write_text("""#include <stdio.h>
+        #include "matmul.h"
+        #include "twice.h"
+        float a[1024], b[1024], c[1024];
+        int main(void) {
+          for (int i = 0; i < 1024; i++) a[i] = 3;
+          int code = twice_run(a, b, 256);
+          for (int i = 256; i < 1024; i++) b[i] = b[i - 256];
+          if (code) return puts(twice_error(code)), 0;
+          if ((code = matmul_run(a, b, c))) return puts(matmul_error(code)), 0;
+          printf("%g", c[1023]);
+        }""")
+
+    def printed(matmul, twice):
+        export(matmul_log, tmp_path / "matmul.so", portable=matmul)
+        export(c_log, tmp_path / "twice.so", portable=twice)
+        subprocess.run(["cc", "main.c", "./matmul.so", "./twice.so"], cwd=tmp_path, check=True)
+        return subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", "./a.out"], cwd=tmp_path, text=True)
+
+    assert "This CPU lacks a" in printed(False, False)
+    assert printed(True, True) == "576" == subprocess.check_output(["./a.out"], cwd=tmp_path, text=True)
 
 
 def test_the_sample_description_is_read():

@@ -20,7 +20,7 @@ from tunefarm.models.sources import source_of
 from tunefarm.models.worker import CompilerProcess
 from tunefarm.report.network import network_json, network_text
 from tunefarm.tvm_api.modules import tvm
-from tunefarm.tvm_api.relax_import import relax
+from tunefarm.tvm_api.relax_graph import relax
 
 onnx = pytest.importorskip("onnx")
 Graph = runpy.run_path(str(ROOT / "configs/models/write_models.py"))["Graph"]
@@ -132,14 +132,18 @@ def test_one_wrong_weight_fails_the_check(tmp_path):
     def compiled(wrong):
         with CompilerProcess(Toolchain(), tmp_path) as compiler:
             source = source_of(embedding(tmp_path / "model.onnx", wrong), None, {}, tmp_path)
-            return compiler.load(source, TARGET), compiler.build({}, tmp_path / f"{wrong}.so")
+            compiler.load(source, TARGET)
+            library = compiler.build({}, tmp_path / f"{wrong}.so")
+            return library, compiler.failure(tmp_path / "None.so", {}), compiler.cases(library, {})[0][1]
 
-    network, library = compiled(None)
+    library, failure, _ = compiled(None)
+    assert not failure
     with LocalRunner() as runner:
-        require_working(runner, network.cases, "right", maker_of(library, runner))
         for wrong in (0, 1, 3):
+            _, failure, cases = compiled(wrong)
+            assert "Output 0 is wrong at" in failure
             with pytest.raises(TunefarmError, match=r"wrong model failed.*is wrong at"):
-                require_working(runner, network.cases, "wrong", maker_of(compiled(wrong)[1], runner))
+                require_working(runner, cases, "wrong", maker_of(library, runner))
 
     model, ids = load_model(library), np.zeros((1, 8), "int64")
     (first,) = model(ids=ids, types=ids, mask=ids + 1)
@@ -149,21 +153,26 @@ def test_one_wrong_weight_fails_the_check(tmp_path):
     for inputs, message in [
         ({"idz": ids}, "Did you mean 'ids'"),
         ({"ids": ids}, "missing: types, mask"),
-        ({"ids": ids[0], "types": ids, "mask": ids}, r"'ids' takes the shape \(1, 8\), not \(8,\)"),
-        ({"ids": ids, "types": ids, "mask": ids * 1.0}, "'mask' takes int64, not float64"),
+        ({"ids": ids[0], "types": ids, "mask": ids}, r"'ids' must be .*\[1, 8\], not int64\[8\]"),
+        ({"ids": ids, "types": ids, "mask": ids * 1.0}, r"'mask' must be .*int64\[1, 8\], not float64"),
     ]:
         with pytest.raises(InputError, match=message):
             model(**inputs)
-    with pytest.raises(InputError, match="not a compiled model"):
+    with pytest.raises(InputError, match="no shared library"):
         load_model(tmp_path / "model.onnx")
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "dynamic dimensions: batch.*--size batch=1"),
+        ({}, "dynamic dimensions: batch.*--size batch=1..16"),
         ({"sizes": {"bach": 1}}, "Did you mean 'batch'"),
         ({"sizes": {"batch": -1}}, "whole number"),
+        ({"sizes": {"batch": range(4, 1)}}, "rising range"),
+        (
+            {"sizes": {"batch": range(1, 4)}, "example_inputs": [np.zeros((4, 128), "float32")]},
+            "batch=4, outside",
+        ),
         ({"example_inputs": __file__}, "Cannot read the inputs.*numpy.savez"),
         ({"example_inputs": {"x": np.zeros((2, 128))}}, "'x' takes float32, not float64"),
         ({"target": "cuda"}, "needs an llvm target"),
@@ -186,11 +195,11 @@ def test_wrong_models_are_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"Cannot read .* as an ONNX model"):
         tune_model(path)
     onnx.save(graph.model(graph.node("Frobnicate", "x"), 4), path)
-    with pytest.raises(InputError, match=r"not supported.*Frobnicate"):
+    with pytest.raises(InputError, match=r"not supported:\s*Frobnicate"):
         tune_model(path)
     graph = Graph(4)
     onnx.save(graph.model(graph.node("Cast", graph.node("NonZero", "x"), to=1), 1, "found"), path)
-    with pytest.raises(InputError, match="runs them in Python: nonzero"):
+    with pytest.raises(InputError, match="NonZero"):
         tune_model(path)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(InputError, match=r"tunefarm\[onnx\]"):

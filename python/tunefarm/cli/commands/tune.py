@@ -41,9 +41,9 @@ def tune(
     sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
     is_model = workload.lower().endswith((".onnx", ".pt2"))
     if not is_model:
-        if "output" in options:
+        if flag := next((name for name in ("output", "force", "portable") if options.get(name)), None):
             raise InputError(
-                "--output is for ONNX models and .pt2 files. For a kernel, run tunefarm export on the log."
+                f"--{flag} is for ONNX models and .pt2 files. For a kernel, run tunefarm export on the log."
             )
         if "example_inputs" in options:
             raise InputError("--inputs is for models. A workload file gives its own with inputs=.")

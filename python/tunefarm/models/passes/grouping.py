@@ -8,22 +8,13 @@ is one kernel however it was spelt, and each kernel has one output.
 from collections import Counter, defaultdict
 from typing import Any
 
-from tunefarm.ir.graph import (
-    ARITHMETIC,
-    CONTRACTIONS,
-    ELEMENTWISE,
-    POOLS,
-    REDUCTIONS,
-    SOFTMAXES,
-    Graph,
-    Node,
-)
-from tunefarm.tvm_api.relax_writing import Group
+from tunefarm.ir.graph import CONTRACTIONS, ELEMENTWISE, REDUCTIONS, VIEWS, Graph, Node, number
+from tunefarm.ir.sizes import most
+from tunefarm.tvm_api.graph_kernels import Group
 
-_MOVES = {"reshape", "permute_dims", "slice", "strided_slice"}
-_NORMS = {"nn.layer_norm", "nn.rms_norm", "nn.group_norm", "nn.instance_norm"}
-_FUSIBLE = ELEMENTWISE | REDUCTIONS | SOFTMAXES | POOLS | _MOVES | _NORMS
-_FUSIBLE |= {"concat", "take", "broadcast_to", "nn.pad", "extremes", "widen"}
+_MOVES = {"reshape", "permute_dims", "slice"}
+_FUSIBLE = ELEMENTWISE | REDUCTIONS | _MOVES | {"concat", "take", "gather", "broadcast_to", "nn.pad", "widen"}
+_FUSIBLE |= {"nn.softmax", "pool", "extremes", "arange", "sizes"}
 _MOST_NODES = 32
 _SHORTEST_ROW = 16
 
@@ -84,7 +75,7 @@ def _epilogue(node: Node, users: Users, order: dict[Node, int], taken: set[Node]
 
 def _interleaves(node: Node) -> bool:
     """Whether a transpose ends in rows so short that a contraction would store single elements."""
-    return bool(node.attrs["axes"][-1] != node.rank - 1 and node.shape[-1] < _SHORTEST_ROW)
+    return bool(node.attrs["axes"][-1] != node.rank - 1 and most(node.shape[-1]) < _SHORTEST_ROW)
 
 
 def _prologue(node: Node, taken: set[Node]) -> list[Node]:
@@ -92,21 +83,17 @@ def _prologue(node: Node, taken: set[Node]) -> list[Node]:
     if node in taken:
         return []
     is_centring = node.op == "subtract" and node.inputs[0].op == "widen"
-    is_padding = node.op == "nn.pad" and node.attrs.get("pad_mode") == "constant"
     if node.op == "reshape":  # One that only splits axes keeps the indices simple.
-        is_move = _long_axes(node) >= _long_axes(node.inputs[0]) and node.inputs[0].op in (
-            "slice",
-            "strided_slice",
-        )
+        is_move = _long_axes(node) >= _long_axes(node.inputs[0]) and node.inputs[0].op == "slice"
     else:
         is_move = node.op in _MOVES
-    if not (is_move or is_centring or is_padding or node.op == "widen"):
+    if not (is_move or is_centring or node.op in ("nn.pad", "widen")):
         return []
     return [node, *_prologue(node.inputs[0], taken)]
 
 
 def _long_axes(node: Node) -> int:
-    return sum(extent > 1 for extent in node.shape)
+    return sum(extent != 1 for extent in node.shape)
 
 
 def _without_views(run: list[Node]) -> list[list[Node]]:
@@ -134,15 +121,15 @@ def _named(runs: list[list[Node]]) -> list[Group]:
     groups: dict[Node, Group] = {}
     counts: Counter[str] = Counter()
     for first, *others in alike.values():
-        if first[-1].op == "reshape" or not {node.op for node in first} <= _FUSIBLE | CONTRACTIONS:
+        if first[-1].op in VIEWS:
             groups.update((run[-1], Group(run)) for run in (first, *others))
             continue
         columns = zip(*(_outside(run) for run in (first, *others)), strict=True)
         inlined = [_is_number(each[0], first) and len({_bytes(n) for n in each}) == 1 for each in columns]
         words = dict.fromkeys(
-            node.op.removeprefix("nn.") for node in first if node.op not in ("reshape", "widen")
+            node.op.rpartition(".")[2] for node in first if node.op not in ("reshape", "widen")
         )
-        stem = "_".join(list(words)[:4])
+        stem = "_".join(list(words)[:4]) or "widen"
         name, counts[stem] = f"{stem}_{counts[stem] + 1}", counts[stem] + 1
         for run in (first, *others):
             parameters = [each for each, skip in zip(_outside(run), inlined, strict=True) if not skip]
@@ -162,9 +149,18 @@ def _structure(run: list[Node]) -> Any:
 
 
 def _is_number(node: Node, run: list[Node]) -> bool:
-    """TVM compiles in only a scalar operand of arithmetic."""
-    is_scalar = node.is_constant and node.rank == 0 and node.dtype in ("float32", "float64", "int32", "int64")
-    return is_scalar and all(user.op in ARITHMETIC for user in run if node in user.inputs)
+    """TVM would take a product with 0 for 0, even with NaN, and refuses to divide by 0."""
+    if (
+        not node.is_constant
+        or node.rank
+        or node.dtype not in ("float32", "float64", "int32", "int64", "uint8", "int8")
+    ):
+        return False
+    users = [user.op for user in run if node in user.inputs]
+    is_folded = number(node) == 0 and not set(users).isdisjoint(
+        ("multiply", "divide", "floor_divide", "fmod")
+    )
+    return not is_folded and all(each in ELEMENTWISE or each == "nn.pad" for each in users)
 
 
 def _bytes(node: Node) -> bytes:

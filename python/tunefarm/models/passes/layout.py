@@ -2,32 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from tunefarm.ir.graph import (
-    CONVOLUTIONS,
-    ELEMENTWISE,
-    POOLS,
-    REDUCTIONS,
-    SOFTMAXES,
-    Node,
-    reshape,
-    transpose,
-)
+from tunefarm.ir.graph import CONVOLUTIONS, ELEMENTWISE, REDUCTIONS, Node, reshape, transpose
+from tunefarm.ir.sizes import most
 
+T = TypeVar("T")
 Axes = Sequence[int]
 
 
 def with_channels_last(node: Node) -> Node:
     if node.op == "permute_dims":
         return transpose(node.inputs[0], node.attrs["axes"])
-    if node.op in CONVOLUTIONS and node.template is None:
+    if node.template is not None:
+        return node
+    if node.op in CONVOLUTIONS:
         return _convolution(node)
     moved = [each for each in node.inputs if each.op == "permute_dims"]
-    rule = _RULES.get(node.op) if node.template is None or node.op in ELEMENTWISE else None
-    if moved and rule and (found := rule(node, max(moved, key=lambda each: each.size).attrs["axes"])):
-        return found
+    if moved and (rule := _RULES.get(node.op)):
+        if found := rule(node, max(moved, key=lambda each: most(each.size)).attrs["axes"]):
+            return found
     return reshape(node.inputs[0], node.shape) if node.op == "reshape" else node
 
 
@@ -35,7 +31,7 @@ def _inverse(axes: Axes) -> list[int]:
     return [int(axis) for axis in np.argsort(axes)]
 
 
-def _before(values: Sequence[int], axes: Axes) -> list[int]:
+def _before(values: Sequence[T], axes: Axes) -> list[T]:
     """One value for each axis, in the order that the axes had before a transpose."""
     return [values[axis] for axis in _inverse(axes)]
 
@@ -53,11 +49,11 @@ def _transposed(node: Node, axes: Axes) -> Node:
     """Two transposes are one if all that lies between them joins axes, as in a channel shuffle."""
     if node.op != "reshape" or (source := node.inputs[0]).op != "permute_dims":
         return transpose(node, axes)
-    left = [axis for axis in range(source.rank) if source.shape[axis] > 1]
+    left = [axis for axis in range(source.rank) if source.shape[axis] != 1]
     joined: list[list[int]] = []
     for extent in node.shape:
         joined.append([])
-        while (size := math.prod(source.shape[axis] for axis in joined[-1])) < extent:
+        while most(size := math.prod(source.shape[axis] for axis in joined[-1])) < most(extent) and left:
             joined[-1].append(left.pop(0))
         if size != extent:
             return transpose(node, axes)
@@ -66,23 +62,16 @@ def _transposed(node: Node, axes: Axes) -> Node:
     return reshape(transpose(source, order), [node.shape[axis] for axis in axes])
 
 
-def _through(node: Node, axes: Axes, **attrs: object) -> Node:
+def _through(node: Node, axes: Axes, /, **attrs: object) -> Node:
     inner = node.on(*(_undone(each, axes) for each in node.inputs), shape=_before(node.shape, axes), **attrs)
     return transpose(inner, axes)
 
 
 def _convolution(node: Node) -> Node:
-    spatial = "DHW"[5 - node.rank :]
-    image, kernel = f"N{spatial}C", f"{spatial}IO"
-    given = [node.attrs[name] for name in ("data_layout", "kernel_layout", "out_layout")]
-    if any(len(layout) != node.rank for layout in given):
-        return node
-    x, weights, out = (
-        [new.index(axis) for axis in old] for old, new in zip(given, (image, kernel, image), strict=True)
-    )
-    inputs = _undone(node.inputs[0], x), _undone(node.inputs[1], weights)
-    layouts = {"data_layout": image, "kernel_layout": kernel, "out_layout": image}
-    return transpose(node.on(*inputs, shape=_before(node.shape, out), **layouts), out)
+    places = range(1, node.rank - 1)
+    image, kernel = [0, node.rank - 1, *places], [node.rank - 1, node.rank - 2, *range(node.rank - 2)]
+    inputs = _undone(node.inputs[0], image), _undone(node.inputs[1], kernel)
+    return transpose(node.on(*inputs, shape=_before(node.shape, image), channels_last=True), image)
 
 
 def _elementwise(node: Node, axes: Axes) -> Node | None:
@@ -90,49 +79,55 @@ def _elementwise(node: Node, axes: Axes) -> Node | None:
     return _through(node, axes) if is_whole and len(axes) == node.rank else None
 
 
-def _pool(node: Node, axes: Axes) -> Node | None:
-    if node.attrs["layout"] != node.attrs["out_layout"] or len(node.attrs["layout"]) != node.rank:
+def _checkpoint(node: Node, axes: Axes) -> Node:
+    """Its `axes` say how the source's value is transposed to give it."""
+    return _through(node, axes, axes=tuple(_before(node.attrs["axes"], axes)))
+
+
+def _pool(node: Node, axes: Axes) -> Node:
+    return _through(node, axes, slides=tuple(_before(node.attrs["slides"], axes)))
+
+
+def _along_axis(node: Node, axes: Axes) -> Node:
+    return _through(node, axes, axis=axes[node.attrs["axis"]])
+
+
+def _take(node: Node, axes: Axes) -> Node | None:
+    table, index = node.inputs
+    if index.rank != 1:
         return None
-    layout = "".join(node.attrs["layout"][axis] for axis in _inverse(axes))
-    return _through(node, axes, layout=layout, out_layout=layout)
-
-
-def _along_axis(node: Node, axes: Axes) -> Node | None:
-    return None if node.attrs["axis"] is None else _through(node, axes, axis=axes[node.attrs["axis"]])
+    inner = node.on(table.inputs[0], index, shape=_before(node.shape, axes), axis=axes[node.attrs["axis"]])
+    return transpose(inner, axes)
 
 
 def _pad(node: Node, axes: Axes) -> Node:
-    widths = node.attrs["pad_width"]
-    return _through(node, axes, pad_width=[widths[2 * n + side] for n in _inverse(axes) for side in (0, 1)])
+    return _through(node, axes, widths=tuple(_before(node.attrs["widths"], axes)))
 
 
 def _slice(node: Node, axes: Axes) -> Node:
-    return _through(node, axes, starts=tuple(_before(node.attrs["starts"], axes)))
+    return _through(node, axes, **{name: tuple(_before(each, axes)) for name, each in node.attrs.items()})
 
 
 def _reduction(node: Node, axes: Axes) -> Node:
-    (x,) = node.inputs
-    reduced = [axis % x.rank for axis in node.attrs["axis"] or range(x.rank)]
-    if node.attrs["axis"] == []:
-        return node
-    kept = [1 if axis in reduced else extent for axis, extent in enumerate(x.shape)]
-    inner = node.on(
-        x.inputs[0], shape=_before(kept, axes), axis=sorted(axes[n] for n in reduced), keepdims=True
-    )
-    return with_channels_last(Node("reshape", (transpose(inner, axes),), node.shape, node.dtype))
+    return _through(node, axes, axes=tuple(sorted(axes[n] for n in node.attrs["axes"])))
 
 
 def _reshape(node: Node, axes: Axes) -> Node | None:
     """Possible where the reshape only splits axes, and joins those that were neighbours already."""
     source = node.inputs[0].inputs[0]
-    order = [axis for axis in range(source.rank) if source.shape[axis] > 1]
-    old = [axis for axis in axes if source.shape[axis] > 1]
-    new = [axis for axis in range(node.rank) if node.shape[axis] > 1]
+    order = [axis for axis in range(source.rank) if source.shape[axis] != 1]
+    old = [axis for axis in axes if source.shape[axis] != 1]
+    new = [axis for axis in range(node.rank) if node.shape[axis] != 1]
     places = dict.fromkeys(range(node.rank), -1)  # Axes of extent 1 go first.
-    while old:
+    while old and new:
         taken, made = [old.pop(0)], [new.pop(0)]
-        while excess := math.prod(source.shape[n] for n in taken) - math.prod(node.shape[n] for n in made):
-            (made if excess > 0 else taken).append((new if excess > 0 else old).pop(0))
+        while (given := math.prod(source.shape[n] for n in taken)) != (
+            got := math.prod(node.shape[n] for n in made)
+        ):
+            run, left = (made, new) if most(given) > most(got) else (taken, old)
+            if not left:
+                return None
+            run.append(left.pop(0))
         first = order.index(taken[0])
         if taken != order[first : first + len(taken)]:
             return None
@@ -143,9 +138,11 @@ def _reshape(node: Node, axes: Axes) -> Node | None:
 
 _RULES: dict[str, Callable[[Node, Axes], Node | None]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
-    **dict.fromkeys(POOLS, _pool),
+    "pool": _pool,
+    "checkpoint": _checkpoint,
+    "take": _take,
     **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(SOFTMAXES | {"concat"}, _along_axis),
+    **dict.fromkeys(("nn.softmax", "concat"), _along_axis),
     "nn.pad": _pad,
     "slice": _slice,
     "reshape": _reshape,

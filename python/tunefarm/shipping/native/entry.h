@@ -21,7 +21,7 @@ static int launch(int level, const int64_t *sizes, const int64_t *extents, void 
 static int has(const struct Feature *feature) {
   unsigned words[4], saved = 0;
   __cpuid(1, words[0], words[1], words[2], words[3]);
-  if (words[2] >> 27 & 1) __asm__("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  if (words[2] >> 27 & 1) __asm__ volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   if ((saved & feature->state) != feature->state) return 0;
   if (!__get_cpuid_count(feature->word[0], feature->word[1], words, words + 1, words + 2, words + 3)) return 0;
   /* Linux gives a process AMX's tiles only on request. */
@@ -59,31 +59,29 @@ static int chosen_level(void) {
   return level;
 }
 
-/* Scratch memory. Blocks are kept for later calls, since fresh pages are slow. No lock, so forks are safe. */
+/* Scratch memory. Blocks are kept for later calls, since fresh pages are slow. Each is a power of two, and
+   no more of a size are kept than were in use at once. There is no lock, so forks are safe. */
 
-enum { KEPT_BLOCKS = 64, BLOCK_HEADER = 64 };
-static size_t *kept_blocks[KEPT_BLOCKS];
+enum { BLOCK_SIZES = 48, KEPT_BLOCKS = 128, BLOCK_HEADER = 64 };
+static int *kept_blocks[BLOCK_SIZES][KEPT_BLOCKS];
 
 static void give_back(void *memory) {
   if (!memory) return;
-  size_t *block = (size_t *)((char *)memory - BLOCK_HEADER);
+  int *block = (int *)((char *)memory - BLOCK_HEADER), **kept = kept_blocks[*block];
   for (int slot = 0; slot < KEPT_BLOCKS; slot++) {
-    size_t *empty = NULL;
-    if (__atomic_compare_exchange_n(kept_blocks + slot, &empty, block, 0, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) return;
+    int *empty = NULL;
+    if (__atomic_compare_exchange_n(kept + slot, &empty, block, 0, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) return;
   }
   free(block);
 }
 
 static void *borrow(size_t bytes) {
-  for (int slot = 0; slot < KEPT_BLOCKS; slot++) {
-    if (!__atomic_load_n(kept_blocks + slot, __ATOMIC_RELAXED)) continue;
-    size_t *block = __atomic_exchange_n(kept_blocks + slot, NULL, __ATOMIC_ACQUIRE);
-    if (block && *block >= bytes) return (char *)block + BLOCK_HEADER;
-    free(block); /* So no more are ever kept than were in use at once. */
-  }
-  void *block;
-  if (posix_memalign(&block, BLOCK_HEADER, bytes + BLOCK_HEADER)) return NULL;
-  *(size_t *)block = bytes;
+  int power = 64 - __builtin_clzll((bytes ? bytes - 1 : 0) | 4095), *block = NULL;
+  if (power >= BLOCK_SIZES) return NULL;
+  for (int slot = 0, **kept = kept_blocks[power]; slot < KEPT_BLOCKS && !block; slot++)
+    if (__atomic_load_n(kept + slot, __ATOMIC_RELAXED)) block = __atomic_exchange_n(kept + slot, NULL, __ATOMIC_ACQUIRE);
+  if (!block && posix_memalign((void **)&block, BLOCK_HEADER, ((size_t)1 << power) + BLOCK_HEADER)) return NULL;
+  *block = power;
   return (char *)block + BLOCK_HEADER;
 }
 
@@ -104,7 +102,8 @@ __attribute__((constructor)) static void on_loading(void) { pthread_atfork(NULL,
 
 __attribute__((destructor)) static void on_unloading(void) {
   end_threads();
-  for (int slot = 0; slot < KEPT_BLOCKS; slot++) free(__atomic_exchange_n(kept_blocks + slot, NULL, __ATOMIC_ACQUIRE));
+  for (int power = 0; power < BLOCK_SIZES; power++)
+    for (int slot = 0; slot < KEPT_BLOCKS; slot++) free(__atomic_exchange_n(kept_blocks[power] + slot, NULL, __ATOMIC_ACQUIRE));
 }
 
 /* Arguments */

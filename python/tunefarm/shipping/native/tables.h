@@ -21,3 +21,9 @@ enum { WRONG_COUNT = 1, NO_MEMORY, FORKED, KERNEL_FAILED };
 enum { WRONG_TYPE, WRONG_ADDRESS, OVERLAPS, WRONG_VALUE }; /* Added to a parameter's code. */
 
 static __thread int device_id;
+
+/* For extents. A divisor counts as at least 1. */
+static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t floordiv(int64_t a, int64_t b) { return a / larger(b, 1) - (a % larger(b, 1) < 0); }
+static inline int64_t floormod(int64_t a, int64_t b) { return a - floordiv(a, b) * larger(b, 1); }
