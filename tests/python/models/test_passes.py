@@ -22,12 +22,14 @@ def compiled(model, folder, sizes=None, tolerance=1e-5, reference="onnxruntime",
     for each in model.graph.output:
         each.type.tensor_type.ClearField("shape")
     onnx.save(model, path := folder / "model.onnx", **saving)
-    compiler = ModelCompiler(Toolchain(), folder)
-    network = compiler.load(source_of(path, None, sizes or {}, folder), {"kind": "llvm", "num-cores": 1})
-    compiler.build({}, folder / "model.so")
+    source, target = source_of(path, None, sizes or {}, folder), {"kind": "llvm", "num-cores": 1}
+    compiler = ModelCompiler(source, target, "model", Toolchain(), folder)
+    network = compiler.network()
+    compiler.build({}, folder / "model.so", [0])
+    assert not compiler.failure(folder / "model.so", {}, [0])
     assert network.reference.startswith(reference)
     loaded = load_model(folder / "model.so")
-    for case in network.cases:
+    for case in network.timed:
         inputs = [as_array(case.blobs[n.initial], n) for n in case.problem.arguments if n.initial]
         wanted = [as_array(case.blobs[n.expected], n) for n in case.problem.arguments if n.expected]
         for got, expected in zip(loaded(*inputs), wanted, strict=True):

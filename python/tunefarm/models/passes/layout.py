@@ -21,9 +21,9 @@ def with_channels_last(node: Node) -> Node:
     if node.op in CONVOLUTIONS:
         return _convolution(node)
     moved = [each for each in node.inputs if each.op == "permute_dims"]
-    if moved and (rule := _RULES.get(node.op)):
-        if found := rule(node, max(moved, key=lambda each: most(each.size)).attrs["axes"]):
-            return found
+    rule = _RULES.get(node.op)
+    if moved and rule and (found := rule(node, max(moved, key=lambda each: most(each.size)).attrs["axes"])):
+        return found
     return reshape(node.inputs[0], node.shape) if node.op == "reshape" else node
 
 
