@@ -54,7 +54,8 @@ class ModelSearch:
         costs = {part: part.weight * profile.get(part.name, part.flops) for part in network.parts}
         self._profile, self._parts = profile, sorted(costs, key=lambda part: -costs[part])
         log = pipeline.journal.log
-        logged = {each.name for each in log.workloads()} if log and log.path.exists() else set()
+        has_lines = log and log.path.exists() and log.path.stat().st_size  # An interrupt may leave it empty.
+        logged = {each.name for each in log.workloads()} if log and has_lines else set()
         room = math.inf if self._trials is None or (warm and self._trials) else self._trials / ROUND_TRIALS
         until = monotonic() + _LOADING_SHARE * (self.deadline - monotonic())
         tasks: dict[Part, Task] = {}

@@ -41,6 +41,7 @@ def layers(tmp_path_factory):
 
 def test_a_model_is_tuned_compiled_and_resumed(layers, tmp_path):
     options = {"sizes": {"batch": 32}, "log": tmp_path / "log.jsonl", "output": tmp_path / "layers.so"}
+    options["log"].touch()  # As an early interrupt leaves it.
     result = tune_model(layers, trials=3, **options)
     (task,) = result.tasks
     assert (result.trials, task.weight, task.tuning.errors) == (3, 2, {0: 3})
