@@ -92,6 +92,12 @@ def _along_axis(node: Node, axes: Axes) -> Node:
     return _through(node, axes, axis=axes[node.attrs["axis"]])
 
 
+def _concat(node: Node, axes: Axes) -> Node | None:
+    """A decoder's cache is not transposed for the sake of the few rows that join it."""
+    largest = max(node.inputs, key=lambda each: most(each.size))
+    return _along_axis(node, axes) if largest.op == "permute_dims" else None
+
+
 def _take(node: Node, axes: Axes) -> Node | None:
     table, index = node.inputs
     if index.rank != 1:
@@ -142,7 +148,8 @@ _RULES: dict[str, Callable[[Node, Axes], Node | None]] = {
     "checkpoint": _checkpoint,
     "take": _take,
     **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(("nn.softmax", "concat"), _along_axis),
+    "nn.softmax": _along_axis,
+    "concat": _concat,
     "nn.pad": _pad,
     "slice": _slice,
     "reshape": _reshape,

@@ -16,6 +16,13 @@ static double *profile;
 /* From now on, each step adds its seconds to its kernel's element. For one thread only. */
 EXPORT void tunefarm_profile(double *seconds) { profile = seconds; }
 
+/* The thread's own clock stands still while another program has its core. */
+static double busy_seconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
+
 static size_t tensor_bytes(const int64_t *shape, int rank, size_t bytes) {
   for (int axis = 0; axis < rank; axis++) bytes *= shape[axis];
   return bytes;
@@ -61,9 +68,9 @@ static int run_model(const struct Step *steps, const struct Tensor *tensors, con
       values[index] = each->rank < 0 ? (TunefarmValue){TUNEFARM_INT, 0, {*shape}}
                                      : (TunefarmValue){TUNEFARM_DLTENSOR, 0, {.pointer = passed + index}};
     }
-    int64_t began = profile ? nanoseconds() : 0;
+    double began = profile ? busy_seconds() : 0;
     if (step->function(NULL, values, step->count, &result)) code = step->code;
-    if (profile && step->kernel >= 0) profile[step->kernel] += (nanoseconds() - began) * 1e-9;
+    if (profile && step->kernel >= 0) profile[step->kernel] += busy_seconds() - began;
   }
   give_back(scratch);
   return code;
