@@ -21,7 +21,12 @@ from tunefarm.support.files import whole_file
 
 _MARK = b"tunefarm"
 _TRAILER = struct.Struct("<20sI8s")
-_ELF_SECTIONS = struct.Struct("<40xQ10xHH")  # Where the table of sections is, a row's size, and the rows.
+# Where the table of sections is, a row's size, the rows, and the one that holds their names.
+_ELF_SECTIONS = struct.Struct("<40xQ10xHHH")
+_ELF_SECTION = struct.Struct(
+    "<I12xQQQ24x"
+)  # Where its name is, its address, its place in the file, its size.
+WEIGHTS_SECTION = ".lrodata"  # The linker puts it last, so that code and other data stay within 2 GB.
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cl", ".h", ".hpp", ".cuh", ".py")
 
 
@@ -94,12 +99,28 @@ def damage(descriptor: int) -> str:
         return "it is no shared library"
     with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as data, memoryview(data) as view:
         _, checksum, mark = _TRAILER.unpack_from(view, len(view) - _TRAILER.size)
-        start, row_bytes, rows = _ELF_SECTIONS.unpack_from(view)
+        start, row_bytes, rows, _ = _ELF_SECTIONS.unpack_from(view)
         if start + row_bytes * rows > len(view):
             return "it is cut short"
         # One that has been stripped has no trailer left.
         is_wrong = mark == _MARK and zlib.crc32(view[: -_TRAILER.size]) != checksum
         return "its checksum is wrong" if is_wrong else ""
+
+
+def weights_in(descriptor: int) -> tuple[int, int, int]:
+    """The address of a model's whole pages of weights, and their start and end in the file. Else zeros."""
+    with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as data:
+        table, row_bytes, rows, naming = _ELF_SECTIONS.unpack_from(data)
+        if row_bytes != _ELF_SECTION.size or data.find(b"tunefarm_profile", 0, 1 << 16) < 0:
+            return 0, 0, 0
+        sections = list(_ELF_SECTION.iter_unpack(data[table : table + row_bytes * rows]))
+        names = sections[naming][2]
+        for name, address, start, size in sections:
+            skipped = -address % mmap.PAGESIZE
+            if data[names + name : names + name + 32].partition(b"\0")[0] == WEIGHTS_SECTION.encode():
+                pages = max(size - skipped, 0) // mmap.PAGESIZE
+                return address + skipped, start + skipped, start + skipped + pages * mmap.PAGESIZE
+    return 0, 0, 0
 
 
 def mentions(path: Path, name: bytes) -> bool:

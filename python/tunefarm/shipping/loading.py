@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import io
 import itertools
 import math
+import mmap
 import os
 import shutil
 import weakref
@@ -17,12 +19,14 @@ import numpy as np
 
 from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.checking.layout import laid_out, strides_of
-from tunefarm.shipping.files import damage
+from tunefarm.shipping.files import damage, weights_in
 from tunefarm.shipping.interface import ALIGNMENT, Interface
 from tunefarm.support.errors import InputError, TunefarmError
 
 _NO_MEMORY, _LAST_OWN_FAULT = 2, 4  # Codes of tables.h. The later ones are the caller's mistakes.
+_MAP_FIXED = 0x10
 _libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
 _loads = itertools.count()
 
 
@@ -38,18 +42,41 @@ def floating_point_kept() -> Iterator[None]:
 
 
 def open_library(path: Path, copy: bool = False) -> tuple[ctypes.CDLL, int]:
-    """The library, and a descriptor of its file. With `copy`, the file may go once this returns."""
+    """The library, and a descriptor of its file. With `copy`, the file may change or go once this returns."""
     try:
         with open(path, "rb") as file:
             if trouble := damage(file.fileno()):
                 raise InputError(f"{path} is damaged: {trouble}. Copy it again, or export it again.")
-            descriptor = os.dup(file.fileno())
-            if copy or os.fstatvfs(descriptor).f_flag & os.ST_NOEXEC:
-                os.close(descriptor)
-                with open(descriptor := os.memfd_create("tunefarm-library"), "wb", closefd=False) as memory:
-                    shutil.copyfileobj(file, memory)
+            if not (copy or os.fstatvfs(file.fileno()).f_flag & os.ST_NOEXEC):
+                return _opened(path, os.dup(file.fileno()))
+            address, start, end = weights_in(file.fileno())
+            with open(descriptor := os.memfd_create("tunefarm-library"), "wb", closefd=False) as memory:
+                memory.write(file.read(start))
+                memory.seek(file.seek(end))
+                shutil.copyfileobj(file, memory)
+            library, descriptor = _opened(path, descriptor)
+            if end > start:
+                file.seek(start)
+                base = ctypes.c_size_t.from_address(library._handle).value  # A handle is a link_map.
+                _read_weights(file, base + address, end - start)
+            return library, descriptor
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _read_weights(file: io.BufferedReader, address: int, count: int) -> None:
+    """Into huge pages, over the hole in the library's copy. From small ones they stream a third slower."""
+    place = ctypes.c_void_p(address), ctypes.c_size_t(count)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    if _libc.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0)) != address:
+        raise MemoryError("There is not enough memory for the model's weights.")
+    _libc.madvise(*place, mmap.MADV_HUGEPAGE)
+    if file.readinto((ctypes.c_char * count).from_address(address)) != count:
+        raise InputError(f"{file.name} changed while it was being read. Load it again.")
+    _libc.mprotect(*place, mmap.PROT_READ)
+
+
+def _opened(path: Path, descriptor: int) -> tuple[ctypes.CDLL, int]:
     # The loader knows a library by its path, so each load spells the same folder in another way.
     spelling = "".join("./" if digit == "1" else "/" for digit in f"{next(_loads):b}")
     try:

@@ -12,6 +12,7 @@ from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.ir.graph import Graph, Node
 from tunefarm.ir.sizes import Extent, Size, symbols
 from tunefarm.shipping.entry import FIRST_OWN_CODE, Launch, braced, size_words
+from tunefarm.shipping.files import WEIGHTS_SECTION
 from tunefarm.shipping.interface import ALIGNMENT, Interface, Parameter, Range, in_c, substituted
 from tunefarm.shipping.memory import owner, slots_of
 from tunefarm.support.tools import Command, run_tool
@@ -48,9 +49,8 @@ class Weights:
         return Node("weight", (), array.shape, array.dtype.name, {"offset": self._offsets[key]})
 
     def objects(self, compiler: Command) -> list[Path]:
-        """The linker puts .lrodata last, so that code and other data stay within 2 GB of each other."""
         pieces = [
-            included(compiler, self._path, "model_weights" * (not start), ".lrodata", start)
+            included(compiler, self._path, "model_weights" * (not start), WEIGHTS_SECTION, start)
             for start in range(0, self._bytes or 1, _PIECE_BYTES)
         ]
         self._path.unlink()
