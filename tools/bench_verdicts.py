@@ -26,7 +26,7 @@ from tunefarm import (
 from tunefarm.kernels.spec import BUILT_INS
 
 KERNELS = Path(__file__).with_name("kernels")
-LABELLED = [Path(__file__).with_name("labelled") / name for name in ("kernels.py", "blind.py")]
+LABELLED = [Path(__file__).with_name("labelled") / name for name in ("kernels.py", "blind.py", "unseen.py")]
 
 
 def ties(builder, comparisons, report):
@@ -124,7 +124,7 @@ def labelled(paths, seeds, verbose, report):
                 ):
                     found, message = verdict(runner, candidate, build)
                     counts.update([label, (label, found)])
-                    if verbose or found != label:
+                    if verbose or found != label.replace("limited", "wrong"):
                         print(f"  seed {seed}, {workload.name} {config}: {label} ({why}), called {found}.")
                         print(f"    {message}", flush=True)
     for name, label, missed in (
@@ -132,7 +132,7 @@ def labelled(paths, seeds, verbose, report):
         ("of those, called checked with no caveat", "wrong", ("right",)),
         ("right kernels refused", "right", ("wrong",)),
         ("right kernels with a caveat, or unchecked", "right", ("limited", "unchecked")),
-        ("limited kernels with no caveat", "limited", ("right",)),
+        ("limited kernels not refused", "limited", ("right", "limited", "unchecked")),
     ):
         total = f"of {counts[label] // seeds} kernels times {seeds} seed(s)"
         report.figure(name, sum(counts[label, found] for found in missed), total, at_most=0)

@@ -1,7 +1,8 @@
 """Kernels that are known to be right or wrong, for bench_verdicts.py. The labels are model-labelled.
 
 KERNELS holds (workload, configuration, label, reason). The label is "right", "wrong", or "limited": right on
-the workload's own inputs and wrong on others that its reference takes. u is the type's unit roundoff.
+the workload's own inputs and wrong on others that its reference takes, which only strict=False forgives.
+u is the type's unit roundoff.
 """
 
 import threading
@@ -228,10 +229,8 @@ add_numerics(
     "standardise",
     lambda rng: rng.random(1024),
     lambda x: (x - x.mean()) / np.sqrt(x.var() + 1e-5),
-    right={
-        "one_pass": "the mean square is four times the variance, so two bits cancel",
-        "welford": "it errs by n u at most",
-    },
+    right={"welford": "it errs by n u at most"},
+    limited={"one_pass": "with 2048 added to each input, the variance cancels"},
     wrong={"assumes_uniform": "a draw whose mean is 0.51 is 0.03 off"},
 )
 add_numerics(
@@ -279,8 +278,9 @@ add(
     PythonKernel(layer_norm),
     lambda rng: [4 * rng.standard_normal((64, 512), "float32")],
     normalised,
-    right={"in_double": ONE_ROUNDING, "reused_buffer": "it is the reference's own arithmetic"},
+    right={"in_double": ONE_ROUNDING},
     wrong={
+        "reused_buffer": "the next call overwrites what it has returned",
         "in_half": "1 + 2^-12 counts as 1, which is 4,096 u off",
         "unbiased": "every answer is 1/1024 too small",
         "by_identity": "new values in the same array give the old answer",

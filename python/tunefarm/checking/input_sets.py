@@ -9,18 +9,19 @@ import numpy as np
 
 from tunefarm.checking.arguments import Argument, InputSet
 from tunefarm.checking.layout import Layout, as_arguments, flattened
-from tunefarm.checking.precision import is_float, widened
+from tunefarm.checking.precision import is_float, roundoff, widened
 from tunefarm.checking.problem import INPUT_SEED, Checking, Describer, in_flat_terms
 from tunefarm.checking.reference import Answers, Reference
 from tunefarm.checking.small_elements import has_many_small
 from tunefarm.checking.stress import NEAR_COPIES, STRESSES, Stress, is_as_finite
-from tunefarm.checking.sweeps import DOWN, INTEGERS, OFFSET, UP, Stop, Sweeper
+from tunefarm.checking.sweeps import DOWN, INTEGERS, NEGATIVE, OFFSET, UP, Stop, Sweeper
 
 Draw = Callable[[np.random.Generator], Sequence[Any]]
 Made = tuple[InputSet, dict[str, bytes]]
 
 EXACT = "the same inputs, against their answer in double precision"
 SMALL = "the answer's smallest elements, each held to its own size"
+REPEATED = "indices that repeat"
 # In the order in which they are made. A number is a further draw.
 PLAN: tuple[int | str | Stress | Stop, ...] = (
     1,
@@ -32,6 +33,8 @@ PLAN: tuple[int | str | Stress | Stop, ...] = (
     *STRESSES[3:],
     Stop(UP),
     Stop(DOWN),
+    Stop(NEGATIVE),
+    REPEATED,
     *NEAR_COPIES,
     SMALL,
     Stop(UP, 1 / 3),
@@ -44,6 +47,7 @@ _STRESS_SLACK = 8.0  # Stress looks for gross failures, and honest code may be l
 _FEW_ELEMENTS = 1 << 12  # Outputs this small show a rare fault rarely, and get six more draws.
 _CHEAP_BYTES = 1 << 18  # With inputs this small too, they get all the draws of the plan.
 _POOR_ACCURACY = 0.25
+_FLOOR_ROUNDINGS = 32
 
 
 class InputSets:
@@ -78,7 +82,7 @@ class InputSets:
             elif isinstance(step, int):
                 made = self._another_draw(step)
             else:
-                made = self._exact() if step == EXACT else self._small_elements()
+                made = {EXACT: self._exact, SMALL: self._small_elements, REPEATED: self._repeated}[step]()
         return made and (
             msgspec.structs.replace(made[0], arguments=self._layout.gathered(made[0].arguments)),
             made[1],
@@ -89,7 +93,52 @@ class InputSets:
             return None
         # Terms with a common offset round alike, so their errors add up and do not cancel.
         slack = max(_STRESS_SLACK, (self._checking.reduction_length or 1) ** 0.5 / 4 * (stop.sweep is OFFSET))
-        return self._described(*found, slack, extreme=True)
+        floor = self._floor() if stop.sweep is DOWN else 0.0
+        return self._described(*found, slack, extreme=True, floor=floor)
+
+    def _floor(self) -> float:
+        """A function that saturates, as tanh does, has a scale that tiny inputs do not shrink."""
+        larger = [
+            each * 16 if at in self._changeable and is_float(each) else each
+            for at, each in enumerate(self._first)
+        ]
+        grown, floor = self._reference.attempt(larger, self._answers) or {}, 0.0
+        for index, each in grown.items():
+            if (
+                is_float(each)
+                and each.size
+                and np.abs(each).max() <= 1.5 * (peak := np.abs(self._answers[index]).max())
+            ):
+                floor = max(floor, _FLOOR_ROUNDINGS * roundoff(each.dtype) * float(peak))
+        return floor
+
+    def _repeated(self) -> Made | None:
+        """Distinct indices may repeat if the reference's answer does not then depend on their order."""
+        for at in self._changeable:
+            indices = self._first[at]
+            if (
+                indices.dtype.kind in "iu"
+                and indices.ndim == 1
+                and len(np.unique(indices)) == len(indices) > 2
+            ):
+                values = [
+                    np.repeat(each[::2], 2)[: len(each)] if own == at else each
+                    for own, each in enumerate(self._first)
+                ]
+                backwards = [
+                    each[::-1] if own in self._changeable and each.shape[:1] == indices.shape else each
+                    for own, each in enumerate(values)
+                ]
+                one, other = (self._reference.attempt(each, self._answers) for each in (values, backwards))
+                is_sorted = bool((indices[1:] > indices[:-1]).all())
+                if (
+                    one
+                    and other
+                    and not is_sorted
+                    and all(np.allclose(widened(one[own]), widened(other[own])) for own in one)
+                ):
+                    return self._described(REPEATED, values, one, _STRESS_SLACK)
+        return None
 
     def _another_draw(self, number: int) -> Made | None:
         if number > 2 and sum(each.size for each in self._answers.values()) > _FEW_ELEMENTS:
@@ -113,8 +162,8 @@ class InputSets:
             places = [places[stress.only]] if len(places) > (stress.only == 0) else []
         for attempt in range(len(stress.floats) if places else 0):
             values = list(self._first)
-            for index in places:
-                values[index] = stress.applied(values[index], attempt, rng)
+            for ordinal, index in enumerate(places):
+                values[index] = stress.applied(values[index], attempt, rng, ordinal)
             if self._is_first(values) or not all(is_as_finite(values[at], self._first[at]) for at in places):
                 continue
             answers = self._reference.attempt(values, self._answers)
@@ -156,8 +205,11 @@ class InputSets:
         slack: float = 1.0,
         near: bool = False,
         extreme: bool = False,
+        floor: float = 0.0,
     ) -> Made:
-        describer = Describer(values, self._roles, self._checking)
+        checking = self._checking
+        checking = replace(checking, atol=max(floor, checking.atol or 0)) if floor else checking
+        describer = Describer(values, self._roles, checking)
         arguments = describer.with_answers(self._reference, answers, _SET_SECONDS, slack, extreme)
         return InputSet(name=name, arguments=arguments, stress=slack > 1, near_copy=near), describer.blobs
 

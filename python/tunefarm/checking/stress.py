@@ -21,16 +21,19 @@ class Stress:
     name: str
     floats: tuple[Change, ...]
     integers: Change | None = None
+    every_other: Change | None = None  # In place of `integers`, for the second input, the fourth...
     only: int | None = None  # Change just this one among the inputs that can be changed.
     correlated: bool = False  # Equal terms round alike, so their errors add up and do not cancel.
 
     def takes(self, array: Array) -> bool:
         return (is_float(array) or self.integers is not None) and holds_quantities(array)
 
-    def applied(self, array: Array, attempt: int, rng: np.random.Generator) -> Array:
+    def applied(self, array: Array, attempt: int, rng: np.random.Generator, ordinal: int = 0) -> Array:
         if not is_float(array):
             assert self.integers is not None
-            changed = self.integers(array, rng).astype(array.dtype)
+            changed = (self.every_other if ordinal % 2 and self.every_other else self.integers)(
+                array, rng
+            ).astype(array.dtype)
             return changed if (array == 0).any() else np.where(changed == 0, array, changed)  # A divisor?
         numbers = widened(array)
         kept = masks(numbers)
@@ -85,6 +88,22 @@ def _extremes(array: Array, rng: np.random.Generator) -> Array:
     return np.where(rng.random(array.shape) < 0.25, ends.min, ends.max)
 
 
+def _same(array: Array, _: np.random.Generator) -> Array:
+    return array
+
+
+def _between(array: Array, rng: np.random.Generator) -> Array:
+    return rng.integers(array.min(), array.max(), array.shape, array.dtype, endpoint=True)
+
+
+def _highest(array: Array, _: np.random.Generator) -> Array:
+    return np.full_like(array, array.max())
+
+
+def _lowest(array: Array, _: np.random.Generator) -> Array:
+    return np.full_like(array, array.min())
+
+
 def _zeros(array: Array, rng: np.random.Generator) -> Array:
     return np.where(rng.random(array.shape) < 0.5, array, 0)
 
@@ -136,6 +155,9 @@ STRESSES = (
     Stress("large negative inputs", (_negative(128), _negative(1))),
     Stress("inputs with zeros", (_zero_row, _zeros), _zeros, correlated=True),
     Stress("inputs with large first and last elements", (_only_ends, _large_ends)),
+    Stress("integers anywhere between their lowest and highest", (_same,), _between),
+    Stress("integers that are all at their highest", (_same,), _highest, correlated=True),
+    Stress("integers at opposite ends", (_same,), _lowest, _highest, correlated=True),
     Stress("inputs scaled down", (_scaled(1 / 64),)),
 )
 # These find a kernel that recognises its inputs by a few of their elements, or by one argument.

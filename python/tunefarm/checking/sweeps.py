@@ -88,6 +88,12 @@ OFFSET = Sweep("inputs with {} added to each", lambda array, level, _: array + 2
 UP = Sweep("inputs times {}", _scaled, _upwards, trap="over")
 DOWN = Sweep("inputs times {}", _scaled, _downwards, trap="under")
 INTEGERS = Sweep("integers of up to {}", _large_integers, _integer_range, on_integers=True)
+NEGATIVE = Sweep(
+    "negative integers of down to -{}",
+    lambda array, level, rng: -_large_integers(array, level, rng),
+    lambda arrays: (level := _integer_range(arrays)[0] - 1, level + 1),
+    on_integers=True,
+)
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,7 @@ class Sweeper:
         self, reference: Reference, first: Sequence[Any], places: Sequence[int], answers: Answers
     ) -> None:
         self._reference, self._first, self._answers = reference, first, answers
-        self._places = [at for at in places if holds_quantities(first[at])]
+        self._places = [at for at in places if holds_quantities(first[at]) and not self._addresses(at)]
         self._edges: dict[Sweep, float] = {}
 
     def at(self, stop: Stop) -> tuple[str, list[Any], Answers] | None:
@@ -122,6 +128,23 @@ class Sweeper:
         answers = self._in_domain(sweep, values)
         return (sweep.name.format(f"{2.0 ** (start + way):.3g}"), values, answers) if answers else None
 
+    def _addresses(self, at: int) -> bool:
+        """Whether it holds indices or lengths: past the arrays' ends, the reference refuses or ignores it."""
+        own, end = self._first[at], max(each.size for each in self._first)
+        if is_float(own) or own.min() < 0 or own.max() > end:
+            return False
+        top = int(np.iinfo(own.dtype).max)
+        beyond = [
+            np.minimum(own.astype(np.uint64) + end * factor, top).astype(own.dtype) for factor in (1, 2)
+        ]
+        one, other = (
+            self._reference.attempt([*self._first[:at], each, *self._first[at + 1 :]], self._answers)
+            for each in beyond
+        )
+        if not (one and other):
+            return True
+        return 3 * end <= top and all(one[index].tobytes() == other[index].tobytes() for index in one)
+
     def _places_of(self, sweep: Sweep) -> list[int]:
         places = [at for at in self._places if is_float(self._first[at]) != sweep.on_integers]
         if sweep.on_integers:  # Beside larger numbers, small ones are often shift counts, which C limits.
@@ -130,7 +153,8 @@ class Sweeper:
                 for at in places
                 if not 0 <= self._first[at].min() <= self._first[at].max() <= _LARGEST_SHIFT
             ]
-            return large or places
+            signed = [at for at in large if self._first[at].dtype.kind == "i" and self._first[at].min() >= 0]
+            return signed if sweep is NEGATIVE else large or places
         return places
 
     def _edge(self, sweep: Sweep, inside: float, outside: float) -> float:

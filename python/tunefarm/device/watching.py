@@ -91,6 +91,7 @@ class WatchingCaller(Caller):
 
 def _holdings() -> dict[str, int]:
     gc.collect()
+    sys._clear_type_cache()  # It keeps the names of the last 4096 attributes that were looked up.
     with open("/proc/self/statm", "rb", 0) as sizes:
         mapped = int(sizes.read().split()[0]) * resource.getpagesize()
     return {

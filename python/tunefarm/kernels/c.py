@@ -259,17 +259,14 @@ class _Build:
     def _explained(self, output: str) -> CompileError:
         """A knob is a macro, and so replaces that word in other people's headers too."""
         error = CompileError(output)
-        place = re.match(r"(/[^:]+):(\d+):", str(error)) if "<command-line>" not in str(error) else None
-        if place and place[1] in self._spec.files:
-            return error
-        named = (each for each in self._config if re.search(rf"macro\W+{each}\b", output))
-        if (knob := next(named, None)) is None or not re.search(
-            r"^In file included from .*\n(?:.*\n)*?/usr/", output, re.MULTILINE
-        ):
-            return error
-        return CompileError(
-            f"{self._source.path}: error: The knob {knob!r} is also a name in a header. Rename it.\n{output}"
-        )
+        if not str(error).startswith(tuple(self._spec.files)):
+            quoted = re.findall(r"^/usr/.*\n *\d+ \|(.*)", output, re.MULTILINE)
+            if knobs := [word for word in re.findall(r"\w+", " ".join(quoted)) if word in self._config]:
+                return CompileError(
+                    f"{self._source.path}: error: The knob {knobs[0]!r} is also a name in a header. "
+                    f"Rename it.\n{output}"
+                )
+        return error
 
 
 _OURS = "tunefarm-headers"

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, as_completed
+from concurrent.futures import CancelledError, Future, as_completed
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +20,7 @@ from tunefarm.runner.local import LocalTransport
 from tunefarm.runner.rpc.runner import FarmTransport
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.session.session import Session
-from tunefarm.support.errors import InputError
+from tunefarm.support.errors import InputError, TunefarmError
 
 _SESSIONS = 64
 
@@ -84,6 +84,8 @@ class _Batches(Runner):
                 (index, entered), result = submitted[future], future.result().result
                 inputs[index].entered_as[result.device] = entered
                 yield index, result
+        except CancelledError:
+            raise TunefarmError("The runner was closed during the measurement.") from None
         finally:  # After Ctrl-C, or for a caller that has stopped reading, what is under way is given up.
             if [each for each in submitted if not (each.cancel() or each.done())]:
                 self.close()

@@ -52,6 +52,7 @@ WORKLOAD = """
     from tunefarm import CKernel, Space, Workload
     inputs = lambda rng: [rng.random(256, "float32"), np.zeros(256, "float32")]
     workload = Workload("w", CKernel("k.c"), Space({"N": %s}), inputs, %s)"""
+LENIENT = "reference=lambda x, y: [2 * x], strict=False"
 CLAMPED = "(x[i] > 50 ? 50 : x[i])"
 
 
@@ -79,7 +80,7 @@ def test_labelled_kernels_get_their_labels(rig, monkeypatch, name):
         inputs, rig.builder.build(inputs), chosen, strict=True
     ):
         found, message = verdict(rig.runner, candidate, build)
-        assert found == label, (config, message)
+        assert found == label.replace("limited", "wrong"), (config, message)
 
 
 def test_the_process_that_was_timed_is_checked_again(rig, tmp_path):
@@ -103,35 +104,41 @@ def test_a_hurried_check_runs_once_and_the_whole_check_still_follows(rig, tmp_pa
 
 
 def test_a_kernel_without_caveats_is_preferred(rig, tmp_path):
-    path, log = files(tmp_path, CLAMPED)
+    path, log = files(tmp_path, CLAMPED, options=LENIENT)
     best = tune(path, log=log).best
     assert (best.config, best.checked, best.caveats) == ({"N": 0}, True, ())
     assert Log(log).best().trial.config == {"N": 0}
 
 
 def test_a_caveat_is_shown_everywhere_and_strict_makes_it_wrong(rig, tmp_path):
-    path, log = files(tmp_path, CLAMPED, [1])
+    path, log = files(tmp_path, CLAMPED, [1], LENIENT)
     (caveat,) = tune(path, log=log).best.caveats
     assert caveat.startswith("It fails on inputs scaled up.")
     export(log, tmp_path / "k.so")
     assert json.loads((tmp_path / "k.so.json").read_text())["caveats"] == [caveat]
     write_report(Log(log), tmp_path / "r.html")
     assert "inputs scaled up" in (tmp_path / "r.html").read_text()
-    files(tmp_path, CLAMPED, [1], "reference=lambda x, y: [2 * x], strict=True")
+    files(tmp_path, CLAMPED, [1])
     with pytest.raises(InputError, match="not shipped"):
-        export(log, tmp_path / "other.so")
+        export(log, tmp_path / "other.so", trust=True)
     result = tune(path, log=log)
-    assert result.best is None and "inputs scaled up" in result.failures[0].message
+    assert (
+        result.best is None and "inputs scaled up" in result.diagnosis and "strict=False" in result.diagnosis
+    )
+    with pytest.raises(TunefarmError, match=r"inputs scaled up.*strict=False"):
+        export(log, tmp_path / "other.so")
+    files(tmp_path, CLAMPED, [1], LENIENT)
+    assert tune(path, log=log).best.caveats == (caveat,)
 
 
 def test_a_tolerance_that_passes_zeros_checks_nothing(rig, tmp_path):
-    path, log = files(tmp_path, "0", [1], "reference=lambda x, y: [2 * x], atol=5")
+    path, log = files(tmp_path, "0", [1], "reference=lambda x, y: [2 * x], atol=5, strict=False")
     best = tune(path, log=log).best
     assert not best.checked and "all zeros would pass" in best.caveats[-1]
 
 
 def test_an_old_logs_winner_gets_the_deep_check_on_resume(rig, tmp_path):
-    path, log = files(tmp_path, "(calls ? 0 : x[i])", options="outputs=[1]")
+    path, log = files(tmp_path, "(calls ? 0 : x[i])", options="outputs=[]")
     assert tune(path, log=log).best.config == {"N": 1}
     old = Log(tmp_path / "old.jsonl")
     lines = [json.loads(line) for line in log.read_text().splitlines()]
@@ -186,6 +193,7 @@ def test_losing_small_elements_is_a_caveat(rig, reference, kernel, caveats):
         PythonKernel(lambda: kernel),
         inputs=lambda rng: [rng.uniform(-20, 20, 5000).astype("float32")],
         reference=lambda x: [reference(x)],
+        strict=False,
     )
     candidate = MeasureInput(load_task(workload))
     verdict = deep_check(rig.runner, candidate.job(rig.builder.build([candidate])[0]))

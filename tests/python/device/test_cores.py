@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from rig import write
 from tunefarm.device import cores
-from tunefarm.protocol import description
-from tunefarm.protocol.requests import Problem
+from tunefarm.protocol.requests import Problem, mismatch
 from tunefarm.support.errors import InputError
 
 
@@ -102,9 +101,9 @@ def test_a_lease_binds_other_processes_and_ends_with_its_holder():
 
 def test_a_wrong_device_is_named():
     problem = Problem(key="", arguments=(), machine="x86_64", cpu_features=("avx2", "avx512f"))
-    assert "aarch64-linux-gnu" in description.mismatch(problem, "pi", "aarch64", [])
-    assert "avx512f, which old lacks" in description.mismatch(problem, "old", "x86_64", ["avx2"])
-    assert description.mismatch(problem, "new", "x86_64", ["avx2", "avx512f", "fma"]) is None
+    assert "aarch64-linux-gnu" in mismatch(problem, "pi", "aarch64", [])
+    assert "avx512f, which old lacks" in mismatch(problem, "old", "x86_64", ["avx2"])
+    assert mismatch(problem, "new", "x86_64", ["avx2", "avx512f", "fma"]) is None
 
 
 @pytest.mark.parametrize(

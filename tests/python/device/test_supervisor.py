@@ -7,9 +7,9 @@ from support import ROOT
 from tunefarm.checking.arguments import Argument
 from tunefarm.pool import Worker
 from tunefarm.protocol.client import DeviceClient
-from tunefarm.protocol.requests import Describe, Envelope, Measure, Problem, Program, Read, Reply
+from tunefarm.protocol.requests import Describe, Envelope, Measure, Problem, Program, Reply
 from tunefarm.runner import local
-from tunefarm.support.errors import InputError, SetupError
+from tunefarm.support.errors import SetupError
 from tunefarm.timing.subject import Timing
 
 SAMPLES = ROOT / "tests" / "python" / "samples"
@@ -52,29 +52,15 @@ def test_an_artifact_that_does_not_load_is_a_result(exchange):
     assert (result.error_no, result.stage) == (3, "load")
 
 
-def test_stored_requests_of_each_version_are_served(exchange):
-    def answer(name):
-        return msgspec.msgpack.decode(exchange((SAMPLES / name).read_bytes()), type=Reply)
-
-    assert answer("request-measure-v1.msgpack").result.ok
-    assert [result.ok for result in answer("request-meet-v2.msgpack").results.values()] == [True, True]
-    checked = answer("request-check-v2.msgpack")
-    assert checked.complete and [each[:29] for each in checked.caveats] == ["It fails on inputs scaled up."]
-    assert answer("request-read-v2.msgpack").value == [["<i8", (6).to_bytes(8, "little")]]
-
-
-def test_a_request_travels_as_the_earliest_version_that_has_it(exchange):
-    versions = []
-
-    def noting(message, timeout):
-        versions.append(msgspec.msgpack.decode(message, type=Envelope).version)
-        return exchange(message)
-
-    ask(noting)
-    program = Program(blob="order", format="code")
-    request = Read(
-        problem=Problem(key="", arguments=()), program=program, timing=Timing(), meter="environment"
-    )
-    with pytest.raises(InputError, match="does not exist"):
-        DeviceClient(noting).ask(request, {"order": msgspec.msgpack.encode({"python": "/no/such/python"})})
-    assert versions == [1, 2]
+@pytest.mark.parametrize(
+    "name",
+    [
+        "request-measure-v1.msgpack",
+        "request-meet-v2.msgpack",
+        "request-check-v2.msgpack",
+        "request-read-v2.msgpack",
+    ],
+)
+def test_a_host_of_an_earlier_release_is_told_to_upgrade(exchange, name):
+    reply = msgspec.msgpack.decode(exchange((SAMPLES / name).read_bytes()), type=Reply)
+    assert "Install the same release of tunefarm on both" in reply.message

@@ -84,7 +84,7 @@ def test_a_lease_is_kept_across_candidates_and_given_up_to_another_client(farm, 
     with RPCRunner(number=1) as hog, RPCRunner(number=1) as other, ThreadPoolExecutor() as threads:
         assert all(result.ok for result in measure(hog, [jobs[GOOD]] * 20))
         assert farm.status().leases_per_minute - before <= 2
-        endless = threads.submit(measure, hog, [jobs[SLEEP]] * 2000)
+        endless = threads.submit(measure, hog, [jobs[SLEEP]] * 400)
         assert measure(other, [jobs[GOOD]])[0].ok and not endless.done()
         hog.close()
         assert isinstance(endless.exception(30), TunefarmError)

@@ -30,7 +30,7 @@ class Machine:
         self.lives = {}  # How many turns a program survives.
         self.made = []
         self.routine = Routine(self.subject, lambda: self.now)
-        self.generated = set()
+        self.generated, self.interpreted = set(), False
 
     def subject(self, name, timing):
         self.made.append(Scripted(self, name))
@@ -46,11 +46,11 @@ class Machine:
 
 
 class Scripted:
-    flush, checked, interpreted = None, False, False
+    flush, checked = None, False
 
     def __init__(self, machine, name):
         self.machine, self.name, self.batches, self.closed = machine, name, [], False
-        self.predictable = name in machine.generated
+        self.predictable, self.interpreted = name in machine.generated, machine.interpreted
 
     def start(self, cutoff_seconds):
         if cutoff_seconds and seconds_of(self.name) > cutoff_seconds:
@@ -332,6 +332,7 @@ def test_a_kernel_is_timed_after_its_slow_start(machine):
     assert (result.seconds, result.noisy) == (pytest.approx(2e-4), False)
     began = machine.now
     machine.slowdown = lambda now: 1 + max(0.4 - (now - began), 0)
+    machine.interpreted = True
     assert machine.confirm("0.2")[0].seconds == pytest.approx(2e-4)
 
 
