@@ -1,18 +1,23 @@
 """The entry point: the space of our own programs for a function."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tunefarm.codegen.contractions.space import contraction_part
-from tunefarm.codegen.cpu import Cpu, describe_cpu
+from tunefarm.codegen.cpu import describe_cpu
 from tunefarm.codegen.loop_nests.part import loop_nest_part
 from tunefarm.codegen.parts import Config, Part
 from tunefarm.ir.dataflow import Program
+from tunefarm.ir.expressions import Buffer
+from tunefarm.ir.printer import program_text, statements_text
+from tunefarm.ir.sizes import symbols
 from tunefarm.ir.statements import Body
+from tunefarm.ir.verifier import verify_program, verify_statements
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.emitting import emit_function
 from tunefarm.tvm_api.reading import read_program
+from tunefarm.tvm_api.sizes import is_scalar, sizes_of
 
 
 @dataclass(frozen=True)
@@ -23,11 +28,11 @@ class Match:
     first: dict[str, Any]
     _function: Any
     _program: Program
+    _parameters: list[Buffer | None]  # None for a size.
     _part: Part
-    _constants: tuple[int, ...] = ()
-    _latest: dict[str, Body] = field(
-        default_factory=dict, compare=False
-    )  # A model packs many arrays for each.
+    _constants: Collection[Buffer]
+    # The code for the last configuration, since a model packs many arrays for each.
+    _latest: dict[str, Body] = field(default_factory=dict, compare=False)
 
     def build(self, config: Config) -> Any:
         """A PrimFunc with the parameters of the original, except that constants are as `pack` gives them."""
@@ -40,18 +45,28 @@ class Match:
 
         Its shape and type may differ from the original's. It is `array` itself if that is read as it is.
         """
-        parameter = self._program.parameters[position]
+        parameter = self._parameters[position]
+        if parameter is None or symbols(*parameter.shape):
+            return array
         if (tuple(array.shape), str(array.dtype)) != (parameter.shape, parameter.dtype):
             raise InputError(
                 f"Parameter {position} is {parameter.dtype}{list(parameter.shape)}, "
                 f"but the array to pack is {array.dtype}{list(array.shape)}."
             )
-        packing = self._body(config).packings.get(parameter) if position in self._constants else None
+        packing = self._body(config).packings.get(parameter) if parameter in self._constants else None
         return array if packing is None else packing.convert(array)
+
+    def text(self, config: Config) -> str:
+        """The stages as they were read, and the loops for a configuration."""
+        return f"{program_text(self._program)}\n\n{statements_text(self._body(config).statements)}"
 
     def _body(self, config: Config) -> Body:
         if (body := self._latest.get(key := repr(sorted((n, config[n]) for n in self.knobs)))) is None:
             self._part.emit(body := Body(), config)
+            packed = [each.buffer for each in body.packings.values()]
+            verify_statements(
+                body.statements, [*self._program.parameters, *packed, *sizes_of(self._function)]
+            )
             self._latest.clear()
             self._latest[key] = body
         return body
@@ -61,14 +76,13 @@ def match(function: Any, target: dict[str, Any], constants: Sequence[int] = ()) 
     """The space for an unscheduled PrimFunc on an LLVM target, or None if it is not understood.
 
     `constants` are the positions of parameters whose values never change. Pass each through `Match.pack`.
+    With symbolic sizes, each program serves their whole ranges, and `first` suits their typical values.
     """
     program = read_program(function) if target.get("kind") == "llvm" else None
     if program is None:
         return None
-    cpu, fixed = describe_cpu(target), [program.parameters[position] for position in constants]
-    part = contraction_part(program, cpu, fixed, _other_stages) or _other_stages(program, cpu)
-    return Match(part.knobs, part.first, function, program, part, tuple(constants))
-
-
-def _other_stages(program: Program, cpu: Cpu) -> Part:
-    return loop_nest_part(program, cpu)
+    cpu, tensors = describe_cpu(target), iter(verify_program(program).parameters)
+    parameters = [None if is_scalar(each) else next(tensors) for each in function.params]
+    packable = [each for n in constants if (each := parameters[n]) and not symbols(*each.shape)]
+    part = contraction_part(program, cpu, packable, loop_nest_part) or loop_nest_part(program, cpu)
+    return Match(part.knobs, part.first, function, program, parameters, part, packable)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tunefarm.codegen.polynomials import at_least, at_most, polynomial
+from tunefarm.codegen.vectors import fold_lanes
 from tunefarm.codegen.wide_math import FLOAT64
 from tunefarm.ir.expressions import (
     Const,
@@ -21,7 +22,6 @@ from tunefarm.ir.expressions import (
     fma,
     reinterpret,
     select,
-    shuffle,
 )
 from tunefarm.ir.statements import Body
 
@@ -263,7 +263,7 @@ def per_lane(body: Body, name: str, args: Sequence[Expr], dtype: str) -> Expr:
     """A loop of calls to the C library."""
     lanes = args[0].lanes
     if lanes == 1:
-        return Op("math", args, dtype, 1, name)
+        return Expr(Op.MATH, args, dtype, 1, name)
     held = [body.scratch(each.dtype, lanes) for each in args]
     results = body.scratch(dtype, lanes)
     for buffer, value in zip(held, args, strict=True):
@@ -273,21 +273,5 @@ def per_lane(body: Body, name: str, args: Sequence[Expr], dtype: str) -> Expr:
             Const(value.value, value.dtype) if isinstance(value, Const) else Read(buffer, lane)
             for buffer, value in zip(held, args, strict=True)
         ]
-        body.store(results, lane, Op("math", scalars, dtype, 1, name))
+        body.store(results, lane, Expr(Op.MATH, scalars, dtype, 1, name))
     return body.let(Read(results, 0, lanes))
-
-
-def halves(vector: Expr) -> tuple[Expr, Expr]:
-    half = vector.lanes // 2
-    return shuffle([vector], range(half)), shuffle([vector], range(half, vector.lanes))
-
-
-def fold_lanes(body: Body, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """One value from all the lanes, in any order."""
-    vector = body.let(vector)
-    if vector.lanes == 1:
-        return vector
-    if vector.lanes % 2:
-        rest = fold_lanes(body, shuffle([vector], range(1, vector.lanes)), combine)
-        return combine(shuffle([vector], [0]), rest)
-    return fold_lanes(body, combine(*halves(vector)), combine)

@@ -8,48 +8,49 @@ from copy import copy
 from functools import reduce
 from itertools import chain, pairwise
 
+from tunefarm.codegen import costs
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.indices import bounds, linear, simplify, stride
 from tunefarm.codegen.vector_math import expand
+from tunefarm.codegen.vectors import lane_mask, lanes_of
 from tunefarm.ir.expressions import (
+    CHOICES,
     COMPARISONS,
+    HALF_FLOATS,
     INDEX,
+    LEAVES,
     Buffer,
     Const,
     Expr,
-    Load,
     Op,
+    Point,
     Read,
     Var,
+    as_index,
     binary,
     broadcast,
     cast,
     concatenate,
-    is_float,
-    is_op,
+    flatten,
     maximum,
     minimum,
     nodes,
     ramp,
     reinterpret,
-    rewrite,
     select,
     shuffle,
     substitute,
 )
+from tunefarm.ir.ranges import at, bounds, is_inside, linear, may_fault, may_trap, simplify, stride
+from tunefarm.ir.sizes import Extent, fixed, least, smaller
 from tunefarm.ir.statements import Body
-
-HALF_FLOATS = ("float16", "bfloat16")
-DIVISIONS = ("div", "mod", "floordiv", "floormod")
-LARGEST_SHUFFLED_STRIDE = 4  # Beyond this, loading each lane is quicker than loading all and picking.
 
 
 def vectorize(body: Body, value: Expr, lane: Var, cpu: Cpu, known: Mapping[Expr, Expr] | None = None) -> Expr:
     """`value` for each `lane` in range(lane.extent), as one vector. Temporaries are written to `body`.
 
-    Several registers' worth of lanes is fine, and interleaves their work. `known` gives the vectors that
-    stand for some of the subexpressions. Memory is read only where the scalar expression would read it, or
-    between such places in one buffer.
+    The extent may be a run-time size of at least 1. Several registers' worth of lanes is fine, and
+    interleaves their work. `known` gives the vectors that stand for some of the subexpressions. Memory is
+    read only where the scalar expression would read it, or elsewhere inside the same buffer.
     """
     return vectorize_all(body, [value], lane, cpu, known)[0]
 
@@ -62,36 +63,11 @@ def vectorize_all(
     vectors: dict[Expr, Expr] = {names[old]: body.let(new) for old, new in (known or {}).items()}
     only_lane = {lane: 0} if lane.extent == 1 else {}
     values = [simplify(flatten(substitute(value, {**names, **only_lane}))) for value in values]
-    vectorizer = _Vectorizer(body, cpu, lane, vectors, values)
-    return [broadcast(vectorizer.value(value), lane.extent) for value in values]
-
-
-def flatten(value: Expr) -> Expr:
-    """With every `Load` as a `Read` at a flat offset."""
-    return rewrite(value, lambda node: Read(node.buffer, node.offset) if isinstance(node, Load) else None)
-
-
-def reads(*values: Expr) -> list[Read]:
-    return [node for node in nodes(*values) if isinstance(node, Read)]
-
-
-def may_fault(value: Expr) -> bool:
-    """Whether it has a read that may be out of bounds, or a division that may trap."""
-    return any(
-        not _is_inside(node.buffer, node.args[0]) if isinstance(node, Read) else _may_trap(node)
-        for node in nodes(value)
-    )
-
-
-def _is_inside(buffer: Buffer, offset: Expr) -> bool:
-    low, high = bounds(offset)
-    return low >= 0 and high < buffer.size
-
-
-def _may_trap(node: Expr) -> bool:
-    if not is_op(node, *DIVISIONS) or is_float(node.dtype):
-        return False
-    return not (isinstance(divisor := node.args[1], Const) and divisor.value > 0)
+    if (tail := lane_mask(count := lane.extent)) is not None:
+        whole = Var("lane", lanes_of(count))
+        values, lane = [substitute(value, {lane: whole}) for value in values], whole
+    vectorizer = _Vectorizer(body, cpu, lane, vectors, values, count, tail)
+    return [broadcast(vectorizer.value(value), vectorizer.lanes) for value in values]
 
 
 def _fits_int32(index: Expr) -> bool:
@@ -102,14 +78,14 @@ def _fits_int32(index: Expr) -> bool:
 
 
 def _conjuncts(condition: Expr) -> list[Expr]:
-    if not is_op(condition, "and"):
+    if condition.op is not Op.AND:
         return [condition]
     return [each for side in condition.args for each in _conjuncts(side)]
 
 
 def _covering(steps: list[int], width: int) -> Iterator[range]:
     """Loads that cover the sorted steps. None goes beyond the ends of a run of nearby ones."""
-    gaps = [n for n in range(1, len(steps)) if steps[n] - steps[n - 1] > LARGEST_SHUFFLED_STRIDE]
+    gaps = [n for n in range(1, len(steps)) if steps[n] - steps[n - 1] > costs.LARGEST_SHUFFLED_STRIDE]
     for first, end in pairwise([0, *gaps, len(steps)]):
         low, span = steps[first], steps[end - 1] - steps[first] + 1
         size = min(width, 1 << span.bit_length() - 1)
@@ -120,11 +96,21 @@ def _covering(steps: list[int], width: int) -> Iterator[range]:
 class _Vectorizer:
     """What is the same in every lane stays a scalar."""
 
-    def __init__(self, body: Body, cpu: Cpu, lane: Var, known: dict[Expr, Expr], roots: list[Expr]) -> None:
-        self.body, self.cpu, self.lane, self.lanes, self.known = body, cpu, lane, lane.extent, known
+    def __init__(
+        self,
+        body: Body,
+        cpu: Cpu,
+        lane: Var,
+        known: Point,
+        roots: list[Expr],
+        count: Extent,
+        tail: Expr | None,
+    ) -> None:
+        self.body, self.cpu, self.lane, self.lanes, self.known = body, cpu, lane, fixed(lane.extent), known
         self.uses = Counter([*roots, *(arg for node in nodes(*roots) for arg in node.args)])
-        self.mask: Expr | None = None  # The lanes whose value is wanted, where not all are.
-        self.wanted: list[int] | None = list(range(self.lanes))  # Those lanes, if they are known now.
+        self.count, self.tail = count, tail
+        self.mask = tail  # The lanes whose value is wanted, where not all are.
+        self.wanted = list(range(self.lanes)) if tail is None else None  # Those lanes, if they are known now.
         self.done: dict[Expr, Expr] = dict(known)
         self.widened: dict[Expr, Expr] = {}
 
@@ -151,50 +137,49 @@ class _Vectorizer:
             return self.value(node)
         if node not in self.widened:
             # TVM rounds float16 after every operation, but bfloat16 only when it is stored.
-            unrounded = node.dtype == "bfloat16" and is_op(node, "add", "sub", "mul", "div", "math")
+            unrounded = node.dtype == "bfloat16" and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MATH)
             made = self.arithmetic(node) if unrounded else cast(self.value(node), "float32")
             self.widened[node] = self.body.let(made)
         return self.widened[node]
 
     def convert(self, node: Expr) -> Expr:
         if node is self.lane:
-            return ramp(0, 1, self.lanes)
+            return ramp(self.lanes)
         if isinstance(node, Read):
             return self.read(node)
-        if not isinstance(node, Op):
+        if node.op in LEAVES:
             return node
-        if node.name in ("select", "if"):
+        if node.op in CHOICES:
             return self.choose(*node.args)
-        if node.name == "reinterpret":
+        if node.op is Op.REINTERPRET:
             return reinterpret(self.value(node.args[0]), node.dtype)
-        if node.name in (*COMPARISONS, "cast") and self.varies(node) and all(map(_fits_int32, node.args)):
+        if node.op in (*COMPARISONS, Op.CAST) and self.varies(node) and all(map(_fits_int32, node.args)):
             args = [self.narrow(each) for each in node.args]
-            return cast(args[0], node.dtype) if node.name == "cast" else binary(node.name, *args)
-        return cast(self.wide(node.args[0]) if node.name == "cast" else self.arithmetic(node), node.dtype)
+            return cast(args[0], node.dtype) if node.op is Op.CAST else binary(node.op, *args)
+        return cast(self.wide(node.args[0]) if node.op is Op.CAST else self.arithmetic(node), node.dtype)
 
     def narrow(self, index: Expr) -> Expr:
         """An index in int32, for which vector units have more instructions."""
         if index is self.lane:
-            return ramp(Const(0, "int32"), 1, self.lanes)
+            return ramp(self.lanes, "int32")
         if isinstance(index, Const):
             return Const(index.value, "int32")
-        if not self.varies(index) or not isinstance(index, Op) or _may_trap(index):
+        if not self.varies(index) or index.op in LEAVES or may_trap(index):
             return cast(self.value(index), "int32")
-        return binary(index.name, *map(self.narrow, index.args))
+        return binary(index.op, *map(self.narrow, index.args))
 
     def arithmetic(self, node: Expr) -> Expr:
-        assert isinstance(node, Op)
         args = [self.wide(each) for each in node.args]
-        if self.mask is not None and _may_trap(node):
+        if self.mask is not None and may_trap(node):
             args[1] = select(self.mask, args[1], 1)
         lanes = max(each.lanes for each in args)
         args = [broadcast(each, lanes) for each in args]
-        if node.name == "math":
+        if node.op is Op.MATH:
             if isinstance(last := node.args[-1], Const):
                 args[-1] = Const(last.value, args[-1].dtype, lanes)
             dtype = "float32" if node.dtype in HALF_FLOATS else node.dtype
             return expand(self.body, node.detail, args, dtype, self.cpu.fma)
-        return ~args[0] if node.name == "not" else binary(node.name, *args)
+        return ~args[0] if node.op is Op.NOT else binary(node.op, *args)
 
     def choose(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         if not (may_fault(then) or may_fault(otherwise)):
@@ -231,34 +216,34 @@ class _Vectorizer:
             return None
         sides: tuple[list[int], list[int]] = ([], [])
         for each in self.wanted:
-            answer = simplify(substitute(condition, {self.lane: each}))
+            answer = at(condition, {self.lane: each})
             if not isinstance(answer, Const):
                 return None
             sides[not answer.value].append(each)
         return sides
 
     def read(self, node: Read) -> Expr:
-        buffer, offset = node.buffer, node.args[0]
+        buffer, offset = node.buffer, node.offset
         if node.lanes > 1:
             raise TypeError(f"{node} is a vector already. Give it in `known`.")
-        is_inside = self.mask is None or _is_inside(buffer, offset)
-        wanted = list(range(self.lanes)) if is_inside else self.wanted
+        is_safe = self.mask is None or is_inside(node)
+        wanted = list(range(self.lanes)) if is_safe else self.wanted
         if not self.varies(offset):
-            return self.gather(buffer, self.value(offset), wanted is not None)
+            return self.gather(buffer, self.value(offset), wanted is not None or self.mask is self.tail)
         if any(each in self.known for each in nodes(offset)):
-            return self.gather(buffer, self.value(offset), is_inside)
+            return self.gather(buffer, self.value(offset), is_safe)
         if (steps := self.steps(offset)) is not None:
             origin = wanted[0] if wanted else 0
-            start = self.value(simplify(substitute(offset, {self.lane: origin})))
+            start = self.value(at(offset, {self.lane: origin}))
             is_dense = steps == list(range(self.lanes))
             if start.lanes == 1 and is_dense and (wanted is None or len(wanted) == self.lanes):
                 return Read(buffer, start, self.lanes, self.mask if wanted is None else None)
             if start.lanes == 1 and wanted is not None:
                 return self.pick(buffer, start, [steps[n] - steps[origin] for n in self.filled(wanted)])
-        if self.mask is None:
-            places = [simplify(substitute(offset, {self.lane: each})) for each in range(self.lanes)]
+        if self.mask is self.tail:  # Lanes beyond a run-time count read what the last one reads.
+            places = [at(offset, {self.lane: smaller(each, self.count - 1)}) for each in range(self.lanes)]
             return concatenate([Read(buffer, self.value(place)) for place in places])
-        return self.gather(buffer, self.value(offset), is_inside)
+        return self.gather(buffer, self.value(offset), is_safe)
 
     def filled(self, wanted: list[int]) -> list[int]:
         """For each lane, itself or a wanted lane near it."""
@@ -266,12 +251,12 @@ class _Vectorizer:
 
     def steps(self, offset: Expr) -> list[int] | None:
         """Each lane's distance from the first, if those are constants."""
-        if (step := stride(offset, self.lane)) is not None:
+        if isinstance(step := stride(offset, self.lane), int):
             return [step * each for each in range(self.lanes)]
         forms = [linear(substitute(offset, {self.lane: each})) for each in range(self.lanes)]
-        if any(form.terms != forms[0].terms for form in forms):
-            return None
-        return [form.constant - forms[0].constant for form in forms]
+        steps = [form.plus(forms[0], -1) for form in forms]
+        is_known = all(not each.terms and isinstance(each.constant, int) for each in steps)
+        return [fixed(each.constant) for each in steps] if is_known else None
 
     def pick(self, buffer: Buffer, start: Expr, steps: list[int]) -> Expr:
         """Runs of nearby elements are loaded as vectors and shuffled, a register at a time."""
@@ -291,7 +276,8 @@ class _Vectorizer:
     def gather(self, buffer: Buffer, offsets: Expr, is_safe: bool) -> Expr:
         if not is_safe:  # Lanes that are not wanted read whichever element is nearest.
             offsets = maximum(minimum(offsets, buffer.size - 1), 0)
+        exists = None if is_safe or least(buffer.size) > 0 else as_index(buffer.size) > 0
         if offsets.lanes == 1:
-            return Read(buffer, offsets)
+            return Read(buffer, offsets, 1, exists)
         offsets = self.body.let(offsets)
-        return concatenate([Read(buffer, shuffle([offsets], [each])) for each in range(offsets.lanes)])
+        return concatenate([Read(buffer, shuffle([offsets], [n]), 1, exists) for n in range(offsets.lanes)])

@@ -1,7 +1,7 @@
-"""Turns assignments inside loops into stages that each define whole buffers. Nothing here loads TVM.
+"""Turns assignments inside loops into stages that each define whole buffers.
 
-Each assignment makes a new version of its buffer, and gets loops of its own. That is right only if no turn of
-a loop reads what another turn wrote, but for the running total of a reduction.
+Each assignment makes a new version of its buffer, and gets loops of its own. That is right only if no
+iteration reads what another wrote, but for the running total of a reduction.
 """
 
 from collections import defaultdict
@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tunefarm.ir.dataflow import Program, Stage
-from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Var, loads, rewrite, substitute, variables
+from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Var, loads, rewrite, substitute, variables
 
-Loops = tuple[Var, ...]  # Those that are open, the outermost first. None has just one turn.
+Loops = tuple[Var, ...]  # Those that are open, the outermost first. None has just one iteration.
 
 
 class NotUnderstood(Exception):
@@ -25,7 +25,7 @@ def require(condition: object) -> None:
 
 @dataclass(frozen=True)
 class _Version:
-    """A buffer that is reused in each turn of the `repeated` loops gains a leading dimension for each."""
+    """A buffer that is reused by the `repeated` loops gains a leading dimension for each."""
 
     buffer: Buffer
     stage: Stage
@@ -33,7 +33,7 @@ class _Version:
     repeated: Loops
     indices: tuple[Expr, ...]
 
-    def require_same_turn(self, indices: Sequence[Expr], loops: Loops) -> None:
+    def require_same_iteration(self, indices: Sequence[Expr], loops: Loops) -> None:
         for loop in set(loops).intersection(self.loops).difference(self.repeated):
             require(loop in self.indices and indices[self.indices.index(loop)] is loop)
 
@@ -45,22 +45,20 @@ class Assignments:
         self._stages: list[Stage] = []
         self._latest: dict[Buffer, _Version] = {}
         self._read_unwritten: set[Buffer] = set()
-        # Loops that have read a value from before they began. A write inside one would reach its next turn.
+        # Loops that have read a value from before they began. A write would reach their next iteration.
         self._reading: dict[Buffer, set[Var]] = defaultdict(set)
 
     def current(self, value: Expr, loops: Loops) -> Expr:
         """The value as it is at this point, whatever is assigned later."""
 
-        def change(node: Expr) -> Expr | None:
-            if not isinstance(node, Load):
-                return None
+        def latest(node: Load) -> Expr | None:
             if (version := self._latest.get(node.buffer)) is None:
                 self._read_unwritten.add(node.buffer)
                 return None
             self._reading[node.buffer].update(set(loops).difference(version.loops))
             return self._element(node, loops)
 
-        return rewrite(value, change)
+        return rewrite(value, {Op.LOAD: latest})
 
     def assign(self, place: Load, value: Expr, loops: Loops) -> None:
         """A value that reads its own place is a reduction over the loops that do not move the place."""
@@ -82,7 +80,7 @@ class Assignments:
     def reduce(
         self, updates: Mapping[Load, Expr], initial: Mapping[Load, Expr], loops: Loops, reduced: Loops
     ) -> None:
-        """The places start afresh in the first turn of the reduced loops, and are updated all at once."""
+        """The places start afresh when the reduced loops begin, and are updated all at once."""
         require(set(initial) == set(updates) and set(reduced).isdisjoint(variables(*initial.values())))
         totals = {place: Var("total", dtype=place.dtype) for place in updates}
         starts = [self.current(initial[place], loops) for place in updates]
@@ -103,18 +101,16 @@ class Assignments:
     def program(self, parameters: tuple[Buffer, ...]) -> Program:
         last = {self._latest[each].buffer: each for each in parameters if each in self._latest}
         require(last and all(version.shape == each.shape for version, each in last.items()))
-        needed, stages = set(last), list[Stage]()
-        for stage in reversed(self._stages):
-            if needed.intersection(stage.outputs):
-                needed.update(stage.inputs)
-                stages.insert(0, _with_own_axes(stage, last))
-        require(needed <= {*parameters, *(each for stage in self._stages for each in stage.outputs)})
-        return Program(parameters, tuple(stages))
+        program = Program(
+            parameters, tuple(_with_own_axes(each, last) for each in self._stages)
+        ).without_unread()
+        require(all(b in parameters or program.writer(b) for stage in program.stages for b in stage.inputs))
+        return program
 
     def _element(self, place: Load, loops: Loops) -> Load:
         version = self._latest[place.buffer]
         require(set(version.repeated) <= set(loops))
-        version.require_same_turn(place.args, loops)
+        version.require_same_iteration(place.args, loops)
         return Load(version.buffer, (*version.repeated, *place.args))
 
     def _add(
@@ -142,7 +138,7 @@ class Assignments:
                 place.buffer not in self._read_unwritten and self._reading[place.buffer].isdisjoint(loops)
             )
             if before := self._latest.get(place.buffer):
-                before.require_same_turn(indices, loops)
+                before.require_same_iteration(indices, loops)
                 require(set(before.repeated).intersection(loops) <= set(repeated))
             self._latest[place.buffer] = _Version(output, stage, loops, repeated, indices)
 
@@ -150,18 +146,11 @@ class Assignments:
 def _with_own_axes(stage: Stage, buffers: Mapping[Buffer, Buffer]) -> Stage:
     """Also with some buffers replaced."""
     axes = {axis: Var(axis.name, axis.extent) for axis in (*stage.axes, *stage.reduced)}
-
-    def change(node: Expr) -> Expr | None:
-        if isinstance(node, Load):
-            return Load(buffers.get(node.buffer, node.buffer), node.args)
-        return axes.get(node) if isinstance(node, Var) else None
-
-    return Stage(
-        tuple(buffers.get(each, each) for each in stage.outputs),
-        tuple(map(axes.__getitem__, stage.axes)),
-        tuple(rewrite(each, change) for each in stage.values),
-        tuple(map(axes.__getitem__, stage.reduced)),
-        stage.accumulators,
-        tuple(rewrite(each, change) for each in stage.initial),
-        None if stage.running is None else axes[stage.running],
+    rules = {Op.LOAD: lambda load: Load(buffers.get(load.buffer, load.buffer), load.args)}
+    return replace(
+        stage.rewritten(rules, axes),
+        outputs=tuple(buffers.get(each, each) for each in stage.outputs),
+        axes=tuple(map(axes.__getitem__, stage.axes)),
+        reduced=tuple(map(axes.__getitem__, stage.reduced)),
+        running=None if stage.running is None else axes[stage.running],
     )

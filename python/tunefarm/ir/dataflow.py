@@ -1,9 +1,10 @@
-"""A tensor function as plain data: stages that each define whole buffers. Nothing here loads TVM."""
+"""A tensor function as plain data: stages that each define whole buffers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
-from tunefarm.ir.expressions import Buffer, Expr, Var, loads, substitute
+from tunefarm.ir.expressions import Buffer, Expr, Load, Rules, Var, loads, rewrite, substitute
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +31,18 @@ class Stage:
         return bool(self.accumulators)
 
     @property
+    def loads(self) -> list[Load]:
+        return loads(*self.values, *self.initial)
+
+    @property
     def inputs(self) -> list[Buffer]:
-        return list(dict.fromkeys(load.buffer for load in loads(*self.values, *self.initial)))
+        return list(dict.fromkeys(load.buffer for load in self.loads))
+
+    def rewritten(self, rules: Rules, replacements: Mapping[Any, Expr] | None = None) -> "Stage":
+        values, initial = (
+            [rewrite(v, rules, replacements) for v in each] for each in (self.values, self.initial)
+        )
+        return replace(self, values=tuple(values), initial=tuple(initial))
 
     def at(self, indices: Sequence[Expr]) -> Expr:
         """The element at these indices, for a stage with one output and no reduction."""
@@ -57,3 +68,15 @@ class Program:
 
     def readers(self, buffer: Buffer) -> list[Stage]:
         return [stage for stage in self.stages if buffer in stage.inputs]
+
+    def without_unread(self) -> "Program":
+        needed, kept = set(self.parameters), list[Stage]()
+        for stage in reversed(self.stages):
+            if needed.intersection(stage.outputs):
+                kept.insert(0, stage)
+                needed.update(stage.inputs)
+        return Program(self.parameters, tuple(kept))
+
+
+def element(buffer: Buffer, axes: Iterable[Var]) -> Load:
+    return Load(buffer, [axis if axis.extent != 1 else 0 for axis in axes])

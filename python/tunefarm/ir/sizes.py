@@ -124,6 +124,13 @@ def typical(extent: Extent) -> int:
     return extent if isinstance(extent, int) else int(fold(extent, lambda each: each.typical, ARITHMETIC))
 
 
+def fixed(extent: Extent) -> int:
+    """For an extent that code is unrolled over."""
+    if isinstance(extent, Size):
+        raise TypeError(f"{extent} must be known when compiling.")
+    return extent
+
+
 def value_at(extent: Extent, values: Mapping[str, Extent]) -> Extent:
     """With the named sizes replaced. It is an int if all of them are."""
     found: Extent = fold(extent, lambda each: values.get(each.name, each.extent), ARITHMETIC)
@@ -168,10 +175,31 @@ def ceiling(count: Extent, step: Extent) -> Extent:
     return (count + (step - 1)) // step
 
 
+@overload
+def round_up(count: int, step: int) -> int: ...
+@overload
+def round_up(count: Extent, step: Extent) -> Extent: ...
+def round_up(count: Extent, step: Extent) -> Extent:
+    return ceiling(count, step) * step
+
+
+def product(extents: Iterable[Extent]) -> Extent:
+    return reduce(operator.mul, extents, 1)
+
+
+def common_factor(a: Extent, b: Extent) -> Extent:
+    """One that divides both at every size. For ints it is the greatest."""
+    if isinstance(a, Size) and least(a) >= 0 and split(b, a)[1] == 0:
+        return a
+    return math.gcd(*(n for _, n in (*_terms(a), *_terms(b))))
+
+
 def split(extent: Extent, divisor: Extent) -> tuple[Extent, Extent]:
     """(whole, rest), where extent = whole * divisor + rest, by long division."""
     if isinstance(extent, int) and isinstance(divisor, int):
         return divmod(extent, divisor)
+    if extent == 0:
+        return 0, 0
     leading, scale = _terms(divisor)[0]
     for factors, n in _terms(extent):
         if Counter(leading) <= Counter(factors) and n // scale and (n % scale == 0 or not factors):
@@ -226,10 +254,8 @@ def _divmod(extent: Extent, divisor: Extent) -> tuple[Extent, Extent]:
     remainder, terms = _single(_Derived("%", rest, divisor)), _terms(rest)
     if terms[0][1] < 0 and terms[0][0]:  # -x // c is -((x + c - 1) // c).
         return whole - ceiling(-rest, divisor), remainder
-    if (common := math.gcd(*(n for factors, n in (*terms, *_terms(divisor)) if factors or n == divisor))) > 1:
-        (top, _), (bottom, odd) = split(rest, common), split(divisor, common)
-        if odd == 0:  # (2 * x + 1) // 4 is x // 2.
-            return whole + top // bottom, remainder
+    if (common := math.gcd(*(n for factors, n in terms if factors), *(n for _, n in _terms(divisor)))) > 1:
+        return whole + split(rest, common)[0] // (divisor // common), remainder  # (2x + 1) // 4 is x // 2.
     for factors, n in terms if isinstance(divisor, int) else ():
         if n == len(factors) == 1 and isinstance(inner := factors[0], _Derived) and inner.operation == "//":
             others = rest - _single(inner)  # (x // a + y) // b is (x + y * a) // (a * b).
@@ -255,7 +281,7 @@ def _bounds(size: Size) -> tuple[int, int]:
     ends = {factor: _factor_bounds(factor) for factors, _ in size.terms for factor in factors}
     shifted = {factor: _single(factor) + low for factor, (low, _) in ends.items()}
     low = high = 0
-    for factors, n in _terms(sum(math.prod((shifted[f] for f in each), start=n) for each, n in size.terms)):
+    for factors, n in _terms(sum(product(shifted[f] for f in each) * n for each, n in size.terms)):
         reach = n * math.prod(ends[each][1] - ends[each][0] for each in factors)
         low, high = (low + min(reach, 0), high + max(reach, 0)) if factors else (low + n, high + n)
     return low, high

@@ -1,16 +1,32 @@
-"""Low-level statements as plain data, and the builder that writes them. Nothing here loads TVM."""
+"""Low-level statements as plain data, and the builder that writes them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Operand, Read, Var, as_index, broadcast
+from tunefarm.ir.expressions import (
+    Buffer,
+    Const,
+    Expr,
+    Op,
+    Operand,
+    Point,
+    Read,
+    Var,
+    as_extent,
+    as_index,
+    broadcast,
+    row_major,
+)
+from tunefarm.ir.sizes import Extent, Size, most, product, symbol, value_at
 
 
 @dataclass
 class Let:
-    name: Var
+    """`name` is a variable, or a size that is one symbol."""
+
+    name: Expr
     value: Expr
 
 
@@ -54,6 +70,12 @@ class Branch:
 Statement = Let | Store | Allocate | Prefetch | Loop | Branch
 
 
+def expressions_of(statement: Statement) -> list[Expr]:
+    """Those that it evaluates itself."""
+    fields = vars(statement).items()
+    return [value for name, value in fields if isinstance(value, Expr) and name not in ("name", "index")]
+
+
 @dataclass(frozen=True)
 class Packing:
     """The form in which a constant parameter is passed, and the function that gives it from a NumPy array."""
@@ -68,6 +90,7 @@ class Body:
     def __init__(self) -> None:
         self.statements: list[Statement] = []
         self.packings: dict[Buffer, Packing] = {}
+        self.limits: dict[str, Extent] = {}  # For each local size, a bound in the function's own sizes.
 
     def take_packed(self, parameter: Buffer, packed: Buffer, convert: Callable[[Any], Any]) -> None:
         """The function takes `packed` in the parameter's place."""
@@ -82,32 +105,39 @@ class Body:
             self.statements = outer
 
     @contextlib.contextmanager
-    def loop(self, extent: Operand, name: str = "i", *, parallel: bool = False) -> Iterator[Expr]:
-        """Gives the index, which is a constant if there is one turn. Parallel loops must not nest."""
-        count = as_index(extent)
-        known = count.value if isinstance(count, Const) else None
+    def loop(
+        self, count: Operand, name: str = "i", *, parallel: bool = False, extent: Extent = 0
+    ) -> Iterator[Expr]:
+        """Gives the index, which is a constant if it runs once. `extent` bounds a count that is computed."""
+        known = as_extent(count := as_index(count))
         if known == 1:
             yield Const(0)
             return
-        loop = Loop(Var(name, max(known or 0, 0)), count, parallel)
-        if known is None or known > 0:
+        is_empty = known is not None and most(known) <= 0
+        loop = Loop(Var(name, extent if known is None or is_empty else known), count, parallel)
+        if not is_empty:
             self.statements.append(loop)
         with self._inside(loop.body):
             yield loop.index
 
     @contextlib.contextmanager
-    def loops(self, extents: Sequence[int], *, parallel: bool = False) -> Iterator[list[Expr]]:
+    def loops(self, extents: Sequence[Extent], *, parallel: bool = False) -> Iterator[list[Expr]]:
         """A nest of loops. With `parallel` they are fused into one."""
         with contextlib.ExitStack() as stack:
             if not parallel:
                 yield [stack.enter_context(self.loop(extent)) for extent in extents]
                 return
-            space = Buffer("", "", tuple(extents))
-            fused = stack.enter_context(self.loop(space.size, parallel=True))
+            fused = stack.enter_context(self.loop(product(extents), parallel=True))
             yield [
                 Const(0) if extent == 1 else self.let(fused // stride % extent, extent=extent)
-                for extent, stride in zip(extents, space.strides, strict=True)
+                for extent, stride in zip(extents, row_major(extents), strict=True)
             ]
+
+    @contextlib.contextmanager
+    def over(self, axes: Sequence[Var], *, parallel: bool = False) -> Iterator[Point]:
+        """One point, inside the loops over all."""
+        with self.loops([axis.extent for axis in axes], parallel=parallel) as indices:
+            yield dict(zip(axes, indices, strict=True))
 
     @contextlib.contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
@@ -123,25 +153,35 @@ class Body:
         with self._inside(branch.otherwise):
             yield
 
-    def let(self, value: Expr, name: str = "t", extent: int = 0) -> Expr:
+    def let(self, value: Expr, name: str = "t", extent: Extent = 0) -> Expr:
         """Evaluates `value` here. The result can be used to the end of the enclosing block."""
         if isinstance(value, Const | Var):
             return value
         self.statements.append(Let(bound := Var(name, extent, value.dtype, value.lanes), value))
         return bound
 
+    def size(self, value: Operand, low: int, limit: Extent, usual: int) -> Extent:
+        """A local size, which lasts as a `let` does. The value must be from `low` to `limit`."""
+        name = f"n.{len(self.limits)}"
+        size = symbol(name, low, max(most(limit), low), max(min(usual, most(limit)), low))
+        if isinstance(size, Size):
+            self.limits[name] = value_at(limit, self.limits)
+            self.statements.append(Let(as_index(size), as_index(value)))
+        return size
+
     def store(self, buffer: Buffer, offset: Operand, value: Expr, mask: Expr | None = None) -> None:
         """Writes the value's lanes to consecutive elements from a flat offset."""
-        if value.dtype != buffer.dtype:
-            raise TypeError(f"Cannot store {value.dtype} in {buffer.name}, which holds {buffer.dtype}.")
         self.statements.append(Store(buffer, as_index(offset), value, mask))
 
     def allocate(self, buffer: Buffer) -> Buffer:
-        """Uninitialised and aligned to 64 bytes. Inside a parallel loop, each thread has its own."""
+        """Uninitialised and aligned to 64 bytes. Inside a parallel loop, each thread has its own.
+
+        It gets room for the limits of the local sizes in its shape, so it must not shrink as they grow.
+        """
         self.statements.append(Allocate(buffer))
         return buffer
 
-    def scratch(self, dtype: str, *shape: int, name: str = "scratch") -> Buffer:
+    def scratch(self, dtype: str, *shape: Extent, name: str = "scratch") -> Buffer:
         return self.allocate(Buffer(name, dtype, shape))
 
     def register(self, initial: Expr, name: str = "r") -> Read:
@@ -156,4 +196,4 @@ class Body:
 
     def prefetch(self, buffer: Buffer, offset: Operand, level: int = 1) -> None:
         """Asks for a line in the cache of that level. It never faults, whatever the offset."""
-        self.statements.append(Prefetch(Op("address", (Read(buffer, offset),), "handle", 1), level))
+        self.statements.append(Prefetch(Expr(Op.ADDRESS, (Read(buffer, offset),), "handle", 1), level))

@@ -6,6 +6,8 @@ from functools import cache
 from typing import Any
 
 from tunefarm.ir.expressions import (
+    FLOORED,
+    FORMULA,
     INDEX,
     Buffer,
     Const,
@@ -14,31 +16,45 @@ from tunefarm.ir.expressions import (
     Op,
     Read,
     Var,
+    as_formula,
+    as_index,
     is_float,
     nodes,
+    reads,
     size_of,
 )
+from tunefarm.ir.ranges import bounds
+from tunefarm.ir.sizes import Extent, Size, larger, most, round_up, symbols, value_at
 from tunefarm.ir.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
 from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.reading import BINARY_NODES
+from tunefarm.tvm_api.sizes import is_scalar, size_variables, sizes_of, to_tir
 
 tirx = tvm.tirx
+_CPU = 1  # In DLPack's numbering.
+_STACK_BYTES = 1024
+_LARGEST_FIXED_BYTES = 2**16  # Smaller scratch gets room for the largest sizes, which saves working it out.
 
 
 def emit_function(body: Body, parameters: Sequence[Buffer], original: Any) -> Any:
-    """A PrimFunc with the attributes of `original`, and its parameters where shape and type are the same."""
-    emitter = _Emitter()
-    declared, views = [], []
-    for buffer, given in zip(parameters, original.params, strict=True):
-        is_same = (str(given.dtype), tuple(map(int, given.shape))) == (buffer.dtype, buffer.shape)
-        # The flat view has no offset, so the call must refuse a tensor that has one.
-        if not is_same or not isinstance(given.ty.elem_offset, tirx.IntImm):
-            given = tirx.decl_buffer([_index(n) for n in buffer.shape], buffer.dtype, buffer.name)
+    """A PrimFunc with the attributes and the scalars of `original`. `parameters` stand for its tensors."""
+    emitter, declared, views, buffers = _Emitter(body, original), [], [], iter(parameters)
+    packed = [each.buffer for each in body.packings.values()]
+    for given in original.params:
+        if not is_scalar(given):
+            buffer = next(buffers)
+            # The flat view has no offset, so the call must refuse a tensor that has one.
+            if buffer in packed or not isinstance(given.ty.elem_offset, tirx.IntImm):
+                shape = given.ty.shape if symbols(*buffer.shape) else list(map(emitter.extent, buffer.shape))
+                given = tirx.decl_buffer(shape, buffer.dtype, buffer.name)
+            flat = tirx.decl_buffer(
+                (emitter.extent(buffer.size),), _stored(buffer.dtype), buffer.name, layout=None
+            )
+            emitter.buffers[buffer] = flat
+            views.append(tirx.DeclBuffer(flat, data=given.data))
         declared.append(given)
-        flat = tirx.decl_buffer((_index(buffer.size),), _stored(buffer.dtype), buffer.name, layout=None)
-        emitter.buffers[buffer] = flat
-        views.append(tirx.DeclBuffer(flat, data=given.data))
-    made = tirx.PrimFunc(declared, emitter.block(body.statements, views), attrs=original.attrs)
+    statements = emitter.task(body.statements)
+    made = tirx.PrimFunc(declared, _sequence([*views, *emitter.prologue, *statements]), attrs=original.attrs)
     return made.with_attr("tirx.is_scheduled", True).with_attr("tirx.noalias", True)
 
 
@@ -116,34 +132,90 @@ def _select_after(condition: Any, then: Any, otherwise: Any) -> Any:
     return tirx.Let(a, then, tirx.Let(b, otherwise, tirx.Select(condition, a, b)))
 
 
+def _sequence(statements: list[Any]) -> Any:
+    if not statements or isinstance(statements[-1], tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer):
+        statements.append(tirx.Evaluate(0))
+    return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+
+
 class _Emitter:
-    def __init__(self) -> None:
+    def __init__(self, body: Body, original: Any) -> None:
+        self.limits, self.is_ranged = body.limits, bool(sizes_of(original))
+        self.variables = {name: each.astype(INDEX) for name, each in size_variables(original).items()}
+        self.prologue: list[Any] = []
         self.buffers: dict[Buffer, Any] = {}
         self.registers: set[Buffer] = set()
-        self.sizes: set[int] = set()
+        self.workspace: Any = None
+        self.workspace_bytes: list[Extent] = []
+        self.scratch_bytes: set[int] = set()
         self.done: dict[Expr, Any] = {}
 
-    def block(self, statements: Sequence[Statement], first: Sequence[Any] = ()) -> Any:
-        made = list(first)
-        for each in map(self.statement, statements):
-            made += each if isinstance(each, list) else [each]
-        if not made or isinstance(made[-1], tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer):
-            made.append(tirx.Evaluate(0))
-        return made[0] if len(made) == 1 else tirx.SeqStmt(made)
+    def statements(self, statements: Sequence[Statement]) -> list[Any]:
+        made = map(self.statement, statements)
+        return [one for each in made for one in (each if isinstance(each, list) else [each])]
+
+    def block(self, statements: Sequence[Statement]) -> Any:
+        return _sequence(self.statements(statements))
+
+    def task(self, statements: Sequence[Statement]) -> list[Any]:
+        """What one thread runs, with one workspace for all its scratch of run-time size.
+
+        Given such scratch, TVM would take minutes to bound its indices, and could let it overlap.
+        """
+        outer = self.workspace, self.workspace_bytes
+        workspace = self.workspace = tirx.decl_buffer((_index(2**62),), "uint8", "workspace", layout=None)
+        parts = self.workspace_bytes = []
+        made = self.statements(statements)
+        self.workspace, self.workspace_bytes = outer
+        if not parts:
+            return made
+        size, memory = self.value(as_index(sum(parts))), tirx.Var("memory", "handle")
+        kind, message = map(tvm.ir.StringImm, ("MemoryError", "There is no memory for a kernel's scratch."))
+        return [
+            tirx.Bind(memory, tirx.TVMBackendAllocWorkspace(_CPU, 0, tirx.Cast("uint64", size), 1, 8)),
+            tirx.AssertStmt(tirx.Not(tirx.isnullptr(memory)), kind, [message]),
+            tirx.DeclBuffer(workspace, data=memory),
+            *made,
+            tirx.Evaluate(tirx.TVMBackendFreeWorkspace(_CPU, 0, memory)),
+        ]
+
+    def in_workspace(self, buffer: Buffer, size: Extent) -> Any:
+        dtype, start = _stored(buffer.dtype), self.value(as_index(sum(self.workspace_bytes)))
+        size = size * size_of(dtype)
+        self.workspace_bytes.append(round_up(most(size) if most(size) <= _LARGEST_FIXED_BYTES else size, 64))
+        self.buffers[buffer] = tirx.decl_buffer((_index(2**58),), dtype, buffer.name, layout=None)
+        return tirx.DeclBuffer(
+            self.buffers[buffer], data=tirx.address_of(tirx.BufferLoad(self.workspace, [start]))
+        )
+
+    def extent(self, extent: Extent) -> Any:
+        return to_tir(extent, self.variables)
+
+    def opaque(self, variable: Any, value: Any) -> list[Any]:
+        """Binds a size by way of a register, so that TVM does not copy its formula into every index."""
+        register = Buffer("size", INDEX, (1,))
+        made = self.allocate(Allocate(register, 1))
+        stored = tirx.BufferStore(self.buffers[register], value, [_index(0)])
+        return [made, stored, tirx.Bind(variable, self.read(Read(register, 0)))]
 
     def statement(self, node: Statement) -> Any:
         match node:
-            case Let(name, value) if (name.dtype, name.lanes) != (INDEX, 1):
+            case Let(Var() as name, value) if (name.dtype, name.lanes) != (INDEX, 1):
                 return self.hold(name, value)
-            case Let(name, value):
+            case Let(Var() as name, value) if not self.is_ranged:
                 return tirx.Bind(self.declare(name), self.value(value))
+            case Let(name, value):
+                variable = self.declare(name) if isinstance(name, Var) else self.extent(name.detail)
+                return self.opaque(variable, self.value(value))
             case Store():
                 return self.store(node)
             case Allocate():
                 return self.allocate(node)
             case Loop(index, extent, parallel, body):
                 kind = tirx.ForKind.PARALLEL if parallel else tirx.ForKind.SERIAL
-                return tirx.For(self.declare(index), _index(0), self.value(extent), kind, self.block(body))
+                variable, count = self.declare(index), self.value(extent)
+                inside = self.task(body) if parallel else self.statements(body)
+                return tirx.For(variable, _index(0), count, kind, _sequence(inside))
             case Branch(condition, then, otherwise):
                 return tirx.IfThenElse(
                     self.value(condition), self.block(then), self.block(otherwise) if otherwise else None
@@ -166,10 +238,15 @@ class _Emitter:
     def allocate(self, node: Allocate) -> Any:
         buffer, dtype = node.buffer, _stored(node.buffer.dtype)
         if not node.lanes:
+            size = larger(value_at(buffer.size, self.limits), 1)
+            if self.is_ranged and (isinstance(size, Size) or size * size_of(dtype) > _STACK_BYTES):
+                return self.in_workspace(buffer, size)
             # TVM puts up to 1 KiB on the stack, and takes the rest from a pool that keeps its pages.
             # It lets a loop overwrite an input of the same size, which is wrong where steps overlap.
-            size = next(n for n in itertools.count(buffer.size) if n * size_of(dtype) not in self.sizes)
-            self.sizes.add(size * size_of(dtype))
+            size = next(
+                n for n in itertools.count(most(size)) if n * size_of(dtype) not in self.scratch_bytes
+            )
+            self.scratch_bytes.add(size * size_of(dtype))
             self.buffers[buffer] = tirx.decl_buffer((_index(size),), dtype, buffer.name, layout=None)
             return tirx.AllocBuffer(self.buffers[buffer])
         # TVM would let an allocation share an array's memory, and LLVM could not keep that in a register.
@@ -188,7 +265,11 @@ class _Emitter:
         value, place = self.value(node.value), self.place(node.buffer, node.offset, lanes)
         if node.buffer.dtype == "bool":
             value = _as_number(value, "int8", lanes)
-        elif node.buffer.dtype == INDEX and lanes > 1:
+        elif (
+            node.buffer.dtype == INDEX
+            and lanes > 1
+            and not (isinstance(node.value, Const) and node.value.value < 0)
+        ):
             # TVM may narrow a vector of indices to int32, and then stores it without widening it again.
             value = _call("reinterpret", _type(INDEX, lanes), tirx.Cast(_type("uint64", lanes), value))
         if node.mask is None:
@@ -198,15 +279,15 @@ class _Emitter:
         return tirx.Evaluate(tirx.op.masked_store(buffer, value, place, self.value(node.mask)))
 
     def read(self, node: Read) -> Any:
-        buffer, place = self.buffers[node.buffer], self.place(node.buffer, node.args[0], node.lanes)
+        buffer, place = self.buffers[node.buffer], self.place(node.buffer, node.offset, node.lanes)
         dtype = _type(_stored(node.dtype), node.lanes)
-        if len(node.args) == 1:
+        if node.mask is None:
             value = tirx.BufferLoad(buffer, [place])
         elif node.lanes == 1:
             plain = tirx.BufferLoad(buffer, [place])
-            value = _call("if_then_else", dtype, self.value(node.args[1]), plain, tirx.const(0, dtype))
+            value = _call("if_then_else", dtype, self.value(node.mask), plain, tirx.const(0, dtype))
         else:
-            mask, zero = self.value(node.args[1]), _spread(tirx.const(0, _stored(node.dtype)), node.lanes)
+            mask, zero = self.value(node.mask), _spread(tirx.const(0, _stored(node.dtype)), node.lanes)
             # TVM leaves the other lanes as LLVM's poison.
             value = _select_after(mask, tirx.op.masked_load(dtype, buffer, place, mask), zero)
         is_truth = node.dtype == "bool"
@@ -215,6 +296,11 @@ class _Emitter:
     def value(self, node: Expr) -> Any:
         if node not in self.done:
             self.done[node] = self.convert(node)
+            if node.detail is FORMULA and not any(
+                n.op is Op.SIZE and str(n) in self.limits for n in nodes(node)
+            ):
+                self.prologue += self.opaque(variable := tirx.Var("size", INDEX), self.done[node])
+                self.done[node] = variable
         return self.done[node]
 
     def convert(self, node: Expr) -> Any:
@@ -226,16 +312,17 @@ class _Emitter:
             return self.read(Read(node.buffer, node.offset))
         if isinstance(node, Read):
             return self.read(node)
-        if not isinstance(node, Op):
-            raise ValueError(f"{node} is used where it has no value.")
-        if node.name == "address":
+        if node.op is Op.SIZE:
+            formula = as_formula(node.detail)
+            return self.extent(node.detail) if formula == node else self.value(formula)
+        if node.op is Op.ADDRESS:
             return tirx.address_of(self.value(node.args[0]))
-        if node.name == "reinterpret" and _stored(node.dtype) == _stored(node.args[0].dtype):
+        if node.op is Op.REINTERPRET and _stored(node.dtype) == _stored(node.args[0].dtype):
             return self.value(node.args[0])
-        if node.name == "reinterpret" and node.args[0] == Const(0, node.args[0].dtype):
+        if node.op is Op.REINTERPRET and node.args[0] == Const(0, node.args[0].dtype):
             return self.value(Const(0, node.dtype, node.lanes))  # TVM would take it for a null pointer.
         args = [self.value(each) for each in node.args]
-        if node.name in ("select", "if", "broadcast", "shuffle", "reinterpret", "llvm"):
+        if node.op in (Op.SELECT, Op.IF, Op.BROADCAST, Op.SHUFFLE, Op.REINTERPRET, Op.LLVM):
             return self.operation(node, node.dtype, args)
         args = [
             _from_bfloat16(arg, each.lanes) if each.dtype == "bfloat16" else arg
@@ -245,33 +332,35 @@ class _Emitter:
             return _to_bfloat16(self.operation(node, "float32", args), node.lanes)
         return self.operation(node, node.dtype, args)
 
-    def operation(self, node: Op, dtype: str, args: list[Any]) -> Any:
-        name, full = node.name, _type(dtype, node.lanes)
-        if dtype == "bool" and name in ("and", "or", "not", "xor"):
-            return {"and": tirx.And, "or": tirx.Or, "not": tirx.Not, "xor": tirx.NE}[name](*args)
-        if name in BINARY_NODES:
-            return getattr(tirx, BINARY_NODES[name])(*args)
-        match name:
-            case "not":
+    def operation(self, node: Expr, dtype: str, args: list[Any]) -> Any:
+        op, full = node.op, _type(dtype, node.lanes)
+        if dtype == "bool" and op in (Op.AND, Op.OR, Op.NOT, Op.XOR):
+            return {Op.AND: tirx.And, Op.OR: tirx.Or, Op.NOT: tirx.Not, Op.XOR: tirx.NE}[op](*args)
+        if self.is_ranged and op in FLOORED and dtype == INDEX and min(bounds(n)[0] for n in node.args) >= 0:
+            return (tirx.Div if op is Op.FLOORDIV else tirx.Mod)(*args)  # TVM does not know the sizes' signs.
+        if op in BINARY_NODES:
+            return getattr(tirx, BINARY_NODES[op])(*args)
+        match op:
+            case Op.NOT:
                 return tirx.BitwiseNot(args[0])
-            case "cast" if node.args[0].dtype == "bool" and node.lanes > 1:
+            case Op.CAST if node.args[0].dtype == "bool" and node.lanes > 1:
                 return _as_number(args[0], dtype, node.lanes)
-            case "cast":
+            case Op.CAST:
                 return args[0] if str(args[0].ty.dtype) == full else tirx.Cast(full, args[0])
-            case "broadcast":
+            case Op.BROADCAST:
                 return tirx.Broadcast(args[0], node.lanes)
-            case "ramp":
+            case Op.RAMP:
                 return tirx.Ramp(*args, node.lanes)
-            case "select" if any(isinstance(each, Read) and each.args[1:] for each in nodes(*node.args[1:])):
+            case Op.SELECT if any(each.mask is not None for each in reads(*node.args[1:])):
                 return _select_after(*args)
-            case "select":
+            case Op.SELECT:
                 return tirx.Select(*args)
-            case "shuffle":
+            case Op.SHUFFLE:
                 # TVM wants at least as many lanes to pick from as are picked.
                 args *= -(-node.lanes // sum(each.lanes for each in node.args))
                 return tirx.Shuffle(args, [tirx.IntImm("int32", lane) for lane in node.detail])
-            case "fma" if is_float(dtype):
+            case Op.FMA if is_float(dtype):
                 return _call("call_llvm_pure_intrin", full, _intrinsic("llvm.fmuladd"), *args)
-            case "llvm":
+            case Op.LLVM:
                 return _call("call_llvm_pure_intrin", full, _intrinsic(node.detail), *args)
-        return _call({"if": "if_then_else", "math": node.detail}.get(name, name), full, *args)
+        return _call({Op.IF: "if_then_else", Op.MATH: node.detail}.get(op, op.value), full, *args)

@@ -8,41 +8,39 @@ from tunefarm.ir.expressions import (
     BITS,
     COMPARISONS,
     INDEX,
+    INDEX_ARITHMETIC,
     Buffer,
     Const,
     Expr,
     Load,
     Op,
     Var,
+    as_extent,
+    as_index,
     binary,
     cast,
-    is_op,
     loads,
     reinterpret,
     select,
     variables,
 )
+from tunefarm.ir.ranges import simplify
 from tunefarm.ir.scans import scan_stage
+from tunefarm.ir.sizes import Extent, most
 from tunefarm.tvm_api.modules import tvm
+from tunefarm.tvm_api.sizes import is_scalar, size_variables, sizes_of
 
 BINARY_NODES = {
-    **{name.lower(): name for name in ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod")},
-    **{name: name.upper() for name in COMPARISONS},
-    "min": "Min",
-    "max": "Max",
-    "shl": "LShift",
-    "shr": "RShift",
-    "and": "BitwiseAnd",
-    "or": "BitwiseOr",
-    "xor": "BitwiseXor",
+    Op(name.lower()): name for name in ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod")
 }
-_BINARY_NAMES = {node: name for name, node in BINARY_NODES.items()} | {"And": "and", "Or": "or"}
-_INDEX_ARITHMETIC = ("add", "sub", "mul", "div", "mod", "floordiv", "floormod", "min", "max", *COMPARISONS)
+BINARY_NODES |= {op: op.name for op in COMPARISONS} | {Op.SHL: "LShift", Op.SHR: "RShift"}
+BINARY_NODES |= {Op.MIN: "Min", Op.MAX: "Max", Op.AND: "BitwiseAnd", Op.OR: "BitwiseOr", Op.XOR: "BitwiseXor"}
+_OPCODES = {node: op for op, node in BINARY_NODES.items()} | {"And": Op.AND, "Or": Op.OR}
 _PURE = 1  # TVM's CallEffectKind.
 
 
 def read_program(function: Any) -> Program | None:
-    """None unless each assignment, in a block or not, fills a whole buffer of fixed shape."""
+    """None unless each assignment, in a block or not, fills a whole buffer, and each size has a range."""
     try:
         return _Reader().program(function)
     except (NotUnderstood, RecursionError):
@@ -65,17 +63,22 @@ def _dtype(node: Any) -> str:
 
 
 def _as_index(value: Expr) -> Expr | None:
-    """The int64 form of an int32 or int64 value that is made from axes and constants alone."""
+    """The int64 form of an int32 or int64 value that is made from axes, sizes and constants alone."""
     if value.dtype not in ("int32", INDEX):
         return None
     if isinstance(value, Const):
         return Const(value.value)
-    inner = value.args[0] if is_op(value, "cast") else value
-    return inner if inner.dtype == INDEX and not loads(inner) and _only_axes(inner) else None
+    inner = value.args[0] if value.op is Op.CAST else value
+    is_plain = not loads(inner) and all(each.extent != 0 for each in variables(inner))
+    return inner if inner.dtype == INDEX and is_plain else None
 
 
-def _only_axes(value: Expr) -> bool:
-    return all(each.extent for each in variables(value))
+def _from_index(index: Expr, dtype: str) -> Expr:
+    return (
+        Const(index.value, dtype)
+        if isinstance(index, Const) and abs(index.value) < 2**31
+        else cast(index, dtype)
+    )
 
 
 def _is_scan(sequence: Any) -> bool:
@@ -97,7 +100,11 @@ class _Reader:
         self.assignments = Assignments()
 
     def program(self, function: Any) -> Program:
-        parameters = tuple(map(self.declare, function.params))
+        extents = {each.name: each.extent for each in sizes_of(function)}
+        for name, variable in size_variables(function).items():
+            require(name in extents and _dtype(variable) in ("int32", INDEX))
+            self.values[variable] = _from_index(as_index(extents[name]), _dtype(variable))
+        parameters = tuple(self.declare(each) for each in function.params if not is_scalar(each))
         self.statement(function.body, ())
         return self.assignments.program(parameters)
 
@@ -105,10 +112,16 @@ class _Reader:
         layout = buffer.ty
         require(_kind(layout) == "BufferType" and not layout.strides)
         require(_kind(layout.elem_offset) == "Var" or _whole(layout.elem_offset) == 0)
-        shape = tuple(map(_whole, layout.shape))
-        require(all(extent > 0 for extent in shape) and str(buffer.dtype) in BITS)
+        shape = tuple(map(self.extent, layout.shape))
+        require(all(most(extent) > 0 for extent in shape) and str(buffer.dtype) in BITS)
         self.buffers[buffer] = Buffer(str(buffer.name), str(buffer.dtype), shape)
         return self.buffers[buffer]
+
+    def extent(self, node: Any) -> Extent:
+        index = _as_index(self.expression(node))
+        if index is None or (known := as_extent(simplify(index))) is None:
+            raise NotUnderstood
+        return known
 
     def statement(self, node: Any, loops: Loops) -> None:
         match _kind(node):
@@ -132,12 +145,13 @@ class _Reader:
                 self.assignments.assign(*self.store(node), loops)
 
     def open(self, loop: Any) -> Loops:
-        """The loop's index, unless it has just one turn."""
-        start, extent, dtype = _whole(loop.min), _whole(loop.extent), _dtype(loop.loop_var)
-        require(extent > 0 and loop.thread_binding is None and (loop.step is None or _whole(loop.step) == 1))
+        """The loop's index, unless it has just one iteration."""
+        start, extent, dtype = self.extent(loop.min), self.extent(loop.extent), _dtype(loop.loop_var)
+        require(most(extent) > 0 and loop.thread_binding is None)
+        require(loop.step is None or _whole(loop.step) == 1)
         index = Var(str(loop.loop_var.name), extent)
-        self.values[loop.loop_var] = Const(start, dtype) if extent == 1 else cast(index + start, dtype)
-        return (index,) if extent > 1 else ()
+        self.values[loop.loop_var] = _from_index(as_index(start) if extent == 1 else index + start, dtype)
+        return (index,) if extent != 1 else ()
 
     def block(self, realize: Any, loops: Loops) -> None:
         block, reduced = realize.block, []
@@ -148,9 +162,7 @@ class _Reader:
             index, dtype = _as_index(self.expression(bound)), _dtype(axis.var)
             require(index is not None and axis.iter_type in (axis.DataPar, axis.CommReduce))
             assert index is not None
-            self.values[axis.var] = (
-                Const(index.value, dtype) if isinstance(index, Const) else cast(index, dtype)
-            )
+            self.values[axis.var] = _from_index(index, dtype)
             if axis.iter_type == axis.CommReduce and block.init is not None:
                 require(_whole(axis.dom.min) == 0 and (index in loops or index == Const(0)))
                 reduced += variables(index)
@@ -202,8 +214,8 @@ class _Reader:
             return self.values[node]
         if kind == "TensorLoad":
             return self.element(node.source, node.indices)
-        if kind in _BINARY_NAMES:
-            return self.arithmetic(_BINARY_NAMES[kind], self.expression(node.a), self.expression(node.b))
+        if kind in _OPCODES:
+            return self.arithmetic(_OPCODES[kind], self.expression(node.a), self.expression(node.b))
         if kind in ("Not", "BitwiseNot"):
             return ~self.expression(node.a)
         if kind == "Cast":
@@ -218,16 +230,12 @@ class _Reader:
         require(kind == "Call" and _kind(node.op) == "Op")
         return self.call(node, dtype)
 
-    def arithmetic(self, name: str, a: Expr, b: Expr) -> Expr:
+    def arithmetic(self, op: Op, a: Expr, b: Expr) -> Expr:
         require(a.dtype == b.dtype)
         x, y = _as_index(a), _as_index(b)
-        if x is None or y is None or name not in _INDEX_ARITHMETIC:
-            return binary(name, a, b)
-        result = binary(name, x, y)
-        if name in COMPARISONS:
-            return result
-        small = isinstance(result, Const) and abs(result.value) < 2**31
-        return Const(result.value, a.dtype) if small and isinstance(result, Const) else cast(result, a.dtype)
+        if x is None or y is None or op not in (*INDEX_ARITHMETIC, *COMPARISONS):
+            return binary(op, a, b)
+        return binary(op, x, y) if op in COMPARISONS else _from_index(binary(op, x, y), a.dtype)
 
     def call(self, node: Any, dtype: str) -> Expr:
         family, _, name = str(node.op.name).rpartition(".")
@@ -242,4 +250,4 @@ class _Reader:
         effect = node.op.get_attr("TCallEffectKind")
         require(family in ("tirx", "prim") and args and effect is not None and int(effect) == _PURE)
         require("llvm" not in name)
-        return Op("math", args, dtype, 1, name)
+        return Expr(Op.MATH, args, dtype, 1, name)

@@ -28,7 +28,12 @@ def to_tir(extent: Extent, variables: dict[str, Any]) -> Any:
     def variable(each: Symbol) -> Any:
         return variables.setdefault(each.name, tvm.tirx.Var(each.name, "int64"))
 
-    made = fold(extent, variable, {**ARITHMETIC, "min": tvm.tirx.min, "max": tvm.tirx.max})
+    def dividing(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """A size may be worked out where its divisor is 0, and then goes unused."""
+        return lambda a, b: operation(a, b if isinstance(b, int) else tvm.tirx.max(b, 1))
+
+    operations = {**ARITHMETIC, "min": tvm.tirx.min, "max": tvm.tirx.max}
+    made = fold(extent, variable, operations | {sign: dividing(ARITHMETIC[sign]) for sign in ("//", "%")})
     return tvm.tirx.IntImm("int64", made) if isinstance(made, int) else made
 
 

@@ -1,40 +1,56 @@
-"""Vectors along an axis of the output, with nothing packed: for work with little reuse."""
+"""Vectors along an axis of the output, with nothing packed: for work with little reuse.
+
+for each block, and each point of its other axes:        # blocks.py stages what needs it
+    for each KC steps of the reduction:                  # all of them, unless a large matrix is streamed
+        for each MR rows, and each few vectors of columns:
+            for each step, and each tap of an unrolled window:
+                sums[row, vector] += a * b
+"""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tunefarm.codegen.contractions.axes import (
-    Point,
-    at,
-    ceiling,
-    chunks,
-    even_chunks,
-    first_step,
-    volume,
-)
-from tunefarm.codegen.contractions.blocks import blocks, is_worth_staging, points
+from tunefarm.codegen import costs
+from tunefarm.codegen.contractions.blocks import blocks, is_worth_staging
 from tunefarm.codegen.contractions.filling import source_step
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.operands import Operand
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.staging import padded_layout, staged_offset
-from tunefarm.codegen.contractions.tiles import (
-    MOST_VECTORS,
-    SUMS_TO_HIDE_LATENCY,
-    is_short,
-    write_block,
-    write_sums,
-)
+from tunefarm.codegen.contractions.tiles import MOST_VECTORS, is_short, store_cost, write_block, write_sums
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.vectorize import LARGEST_SHUFFLED_STRIDE, vectorize
-from tunefarm.ir.expressions import Const, Expr, Read, Var, fma, minimum, size_of, substitute, variables
+from tunefarm.codegen.loops import (
+    chunks,
+    even_size,
+    first_step,
+    planned,
+    power_of_two_above,
+    row_tiles,
+    vector_cases,
+    work,
+)
+from tunefarm.codegen.vectorize import vectorize
+from tunefarm.codegen.vectors import lanes_of
+from tunefarm.ir.expressions import (
+    Const,
+    Expr,
+    Point,
+    Read,
+    Var,
+    fma,
+    minimum,
+    size_of,
+    substitute,
+    variables,
+)
+from tunefarm.ir.ranges import at
+from tunefarm.ir.sizes import Extent, ceiling, fixed, most, typical
 from tunefarm.ir.statements import Body
 
 LONGEST_UNROLLED_WINDOW = 7
-MOST_ROWS = 8
-ROWS_STREAMED_AT_ONCE = 8
+_MOST_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +60,7 @@ class _Tile:
     column: Var
     vectors: int
     row: Var | None
-    rows: int
+    mr: int
     unrolled: Var | None
     cost: float
 
@@ -61,106 +77,124 @@ def _step(operand: Operand, is_staged: bool, axis: Var) -> int | None:
 
 
 def _tiles(problem: Contraction, cpu: Cpu, staged: list[bool], column: Var) -> Iterator[_Tile]:
-    lanes, steps = cpu.lanes(problem.dtype), volume(problem.reduced)
-    vector_count = ceiling(column.extent, lanes)
+    lanes, steps = cpu.lanes(problem.dtype), work(problem.reduced)
+    vector_count = ceiling(planned(column.extent), lanes)
     sides = []
     for operand, is_staged in zip(problem.operands, staged, strict=True):
         step = _step(operand, is_staged, column) if column in operand.axes else 0
-        is_near = step is not None and abs(step) <= LARGEST_SHUFFLED_STRIDE
-        load = 1 if step == 0 else 1.5 * abs(step or 0) if is_near else 2 * lanes
+        is_near = step is not None and abs(step) <= costs.LARGEST_SHUFFLED_STRIDE
+        load = (
+            1 if step == 0 else costs.SHUFFLED_LOAD * abs(step or 0) if is_near else costs.LANE_MOVE * lanes
+        )
         # Reading a large array again and again in strips is slower than packing it.
-        is_far = not is_staged and volume(operand.coordinates) * size_of(problem.dtype) > cpu.l1_bytes
-        sides.append((operand.axes, load * (2.5 if is_far and step and not operand.windows else 1), operand))
-    writing = 2 if first_step(problem.place, column) == 1 else 2 * lanes
-    fixed = sum(3 * volume(o.coordinates) / lanes for o, s in zip(problem.operands, staged, strict=True) if s)
+        is_far = not is_staged and work(operand.coordinates) * size_of(problem.dtype) > cpu.l1_bytes
+        sides.append(
+            (operand.axes, load * (costs.L2_LOAD if is_far and step and not operand.windows else 1), operand)
+        )
+    writing = store_cost(problem, column, lanes)
+    staging = sum(
+        costs.COPY * work(o.coordinates) / lanes for o, s in zip(problem.operands, staged, strict=True) if s
+    )
 
     others: list[Var | None] = [axis for axis in problem.axes if axis is not column]
     for row in others or [None]:
-        extent = row.extent if row is not None else 1
+        extent = planned(row.extent) if row is not None else 1
         windows = [variables(w) for o in problem.operands for w in o.windows.values() if row in variables(w)]
         partners = [axis for window in windows for axis in window if axis in problem.reduced]
-        unrolled = next((axis for axis in partners if axis.extent <= LONGEST_UNROLLED_WINDOW), None)
-        taps = unrolled.extent if unrolled is not None else 1
+        unrolled = next(
+            (axis for axis in partners if axis.extent in range(LONGEST_UNROLLED_WINDOW + 1)), None
+        )
+        taps = fixed(unrolled.extent) if unrolled is not None else 1
         for vectors in (n for n in (1, 2, 3, 4, MOST_VECTORS) if n <= vector_count):
-            most = min((cpu.registers - 2) // vectors - (taps if extent > 1 else 0), MOST_ROWS)
-            if most < 1:
+            mr = min((cpu.registers - 2) // vectors - (taps if extent > 1 else 0), _MOST_ROWS)
+            if mr < 1:
                 continue
-            rows = extent / ceiling(extent, most)
+            rows = extent / ceiling(extent, mr)
             loads = 0.0
             for axes, load, operand in sides:
                 down = taps if row not in axes else rows + taps - 1 if operand.windows else rows * taps
                 loads += load * down * (vectors if column in axes else 1)
-            each = max(taps * max(rows * vectors, SUMS_TO_HIDE_LATENCY / 2), loads) + 0.2 * loads + 1
-            count = volume(problem.axes) / column.extent / rows * ceiling(vector_count, vectors)
-            cost = fixed + count * (each * steps / taps + rows * vectors * writing + 4)
-            yield _Tile(column, vectors, row, ceiling(extent, ceiling(extent, most)), unrolled, cost)
+            each = (
+                max(taps * max(rows * vectors, costs.FMA_CHAINS / 2), loads)
+                + 2 * costs.LOAD_ISSUE * loads
+                + 2 * costs.LOOP_STEP
+            )
+            count = work(problem.axes) / planned(column.extent) / rows * ceiling(vector_count, vectors)
+            cost = staging + count * (each * steps / taps + rows * vectors * writing + costs.TILE_ROW)
+            yield _Tile(column, vectors, row, even_size(extent, mr), unrolled, cost)
 
 
 def _emit(
     problem: Contraction, cpu: Cpu, staged: list[bool], tiles: list[_Tile], body: Body, settings: Settings
 ) -> None:
     tile, lanes, first = settings.ranked(tiles), cpu.lanes(problem.dtype), problem.reduced[0]
-    sizes = {tile.column: tile.vectors * lanes} | ({} if tile.row is None else {tile.row: tile.rows})
+    sizes = {tile.column: tile.vectors * lanes} | ({} if tile.row is None else {tile.row: tile.mr})
     # A large matrix is read a few whole rows at a time, which is the order that memory serves best.
     is_streamed = tile.unrolled is None and any(
         {tile.column, first} <= set(operand.axes)
-        and tile.column.extent > 2 * sizes[tile.column]
-        and volume([tile.column, *problem.reduced]) * size_of(problem.dtype) > cpu.l2_bytes // 2
+        and typical(tile.column.extent) > 2 * sizes[tile.column]
+        and work([tile.column, *problem.reduced]) * size_of(problem.dtype) > cpu.l2_bytes // 2
         and not operand.windows
         for operand in problem.operands
     )
-    depth, most = first.extent, {}
+    kc, limits = first.extent, {}
     if is_streamed:
-        depth = min(max(ROWS_STREAMED_AT_ONCE * ceiling(tile.rows, 2) * settings.depth // 100, 1), depth)
-        widest = cpu.l1_bytes * settings.width // 100 // size_of(problem.dtype) // ceiling(tile.rows, 2)
-        most = {tile.column: ceiling(tile.column.extent, ceiling(tile.column.extent, max(widest, lanes)))}
+        wanted = max(costs.STREAMS * ceiling(tile.mr, 2) * settings.depth // 100, 1)
+        kc = wanted if wanted < most(kc) else kc
+        widest = cpu.l1_bytes * settings.width // 100 // size_of(problem.dtype) // ceiling(tile.mr, 2)
+        limits = {tile.column: even_size(most(tile.column.extent), max(widest, lanes))}
     # Staged copies end in spare elements, so that a partial vector can be read whole.
     is_padded = all(s or tile.column not in o.axes for o, s in zip(problem.operands, staged, strict=True))
     is_padded &= all(
         _step(o, s, tile.column) in (0, 1, 2) for o, s in zip(problem.operands, staged, strict=True)
     )
 
-    for block in blocks(body, cpu, problem, staged, sizes, settings, most):
+    for block in blocks(body, cpu, problem, staged, sizes, settings, limits):
         inner = dict(zip(problem.axes, block.axes, strict=True))
         row = Var("row", 1) if tile.row is None else inner[tile.row]
         local = replace(tile, column=inner[tile.column], row=row)
-        for point in points(body, [axis for axis in block.axes if axis not in (row, local.column)]):
-            _emit_plane(body, cpu, block, local, row, point, depth, is_padded)
+        with body.over([axis for axis in block.axes if axis not in (row, local.column)]) as point:
+            _emit_plane(body, cpu, block, local, row, point, kc, is_padded)
 
 
 def _emit_plane(
-    body: Body, cpu: Cpu, block: Contraction, tile: _Tile, row: Var, point: Point, depth: int, is_padded: bool
+    body: Body, cpu: Cpu, block: Contraction, tile: _Tile, row: Var, point: Point, kc: Extent, is_padded: bool
 ) -> None:
     lanes, column, first = cpu.lanes(block.dtype), tile.column, block.reduced[0]
-    is_split = depth < first.extent
+    is_split = kc != first.extent
     sums = None
     if is_split or not is_short(block.result):
         place, size = padded_layout([row, Var("column", column.extent + lanes)], block.dtype)
         place = substitute(place, {each: column for each in variables(place) if each is not row})
         sums = Read(body.scratch(block.dtype, size, name="sums"), place)
-    with body.loop(ceiling(first.extent, depth)) as depth_block:
-        for _, top, rows in even_chunks(body, row.extent, tile.rows):
+
+    def emit_tile(cells: list[tuple[Point, Extent]], depth_block: Expr) -> None:
+        counts = [power_of_two_above(most(count)) if is_padded else count for _, count in cells]
+        totals = [body.register(Const(0, block.dtype, lanes_of(count))) for count in counts]
+        points = [cell for cell, _ in cells]
+        if sums is not None and is_split:
+            with body.when(depth_block > 0):
+                for cell, total in zip(points, totals, strict=True):
+                    body.assign(total, Read(sums.buffer, at(sums.offset, cell), total.lanes))
+        _accumulate(body, cpu, block, tile, list(zip(points, totals, counts, strict=True)), kc, depth_block)
+        if sums is not None:
+            for cell, total in zip(points, totals, strict=True):
+                body.store(sums.buffer, at(sums.offset, cell), total)
+            return
+        for count in sorted(dict.fromkeys(count for _, count in cells), key=most):
+            picked = [(cell, total) for (cell, n), total in zip(cells, totals, strict=True) if n == count]
+            write_sums(body, cpu, block, column, picked, count)
+
+    with body.loop(ceiling(first.extent, kc) if is_split else 1) as depth_block:
+        for top, rows in row_tiles(body, row.extent, tile.mr):
             for left, columns in chunks(body, column.extent, tile.vectors * lanes):
-                parts = [(left + n, min(lanes, columns - n)) for n in range(0, columns, lanes)]
-                cells = [
-                    ({**point, row: top + r, column: x}, count) for r in range(rows) for x, count in parts
-                ]
-                widths = [1 << (count - 1).bit_length() if is_padded else count for _, count in cells]
-                totals = [body.register(Const(0, block.dtype, width)) for width in widths]
-                if sums is not None and is_split:
-                    with body.when(depth_block > 0):
-                        for (cell, _), total in zip(cells, totals, strict=True):
-                            body.assign(total, Read(sums.buffer, at(sums.args[0], cell), total.lanes))
-                _accumulate(body, cpu, block, tile, [cell for cell, _ in cells], totals, depth, depth_block)
-                if sums is not None:
-                    for (cell, _), total in zip(cells, totals, strict=True):
-                        body.store(sums.buffer, at(sums.args[0], cell), total)
-                    continue
-                for count in sorted({count for _, count in cells}):
-                    picked = [(cell, t) for (cell, n), t in zip(cells, totals, strict=True) if n == count]
-                    write_sums(body, cpu, block, column, picked, count)
+                for vectors in vector_cases(body, columns, lanes):
+                    places = itertools.product(range(rows), vectors)
+                    emit_tile(
+                        [({**point, row: top + r, column: left + x}, n) for r, (x, n) in places], depth_block
+                    )
     if sums is not None:
-        write_block(body, cpu, block, [row, column], point, sums, turn=False)
+        write_block(body, cpu, block, [row, column], point, sums, transposed=False)
 
 
 def _accumulate(
@@ -168,29 +202,24 @@ def _accumulate(
     cpu: Cpu,
     block: Contraction,
     tile: _Tile,
-    cells: list[Point],
-    totals: list[Read],
-    depth: int,
+    cells: list[tuple[Point, Read, Extent]],
+    kc: Extent,
     index: Expr,
 ) -> None:
+    """Each cell is a point, its sums and how many of them are computed."""
     first, unrolled = block.reduced[0], tile.unrolled
     looped = [axis for axis in block.reduced[1:] if axis is not unrolled]
-    count = Const(depth) if first.extent % depth == 0 else minimum(first.extent - index * depth, depth)
-    lanes = {total.lanes: Var("lane", total.lanes) for total in totals}
-    with body.loop(1 if first is unrolled else count, "k") as k:
-        if isinstance(k, Var):
-            k.extent = depth
-        for step in points(body, looped):
-            step[first] = index * depth + k
-            taps: list[Point] = (
-                [{}] if unrolled is None else [{unrolled: Const(n)} for n in range(unrolled.extent)]
-            )
-            loaded: dict[tuple[Expr, int], Expr] = {}
-            for (cell, total), tap in itertools.product(zip(cells, totals, strict=True), taps):
-                lane, factors = lanes[total.lanes], []
-                for operand in block.operands:
-                    value = at(operand.value, {**cell, **step, **tap, tile.column: cell[tile.column] + lane})
-                    if (value, lane.extent) not in loaded:
-                        loaded[value, lane.extent] = body.let(vectorize(body, value, lane, cpu))
-                    factors.append(loaded[value, lane.extent])
-                body.assign(total, fma(factors[0], factors[1], total))
+    steps = kc if first.extent % kc == 0 else minimum(first.extent - index * kc, kc)
+    lanes = {count: Var("lane", count) for *_, count in cells}
+    taps: list[Point] = (
+        [{}] if unrolled is None else [{unrolled: Const(n)} for n in range(fixed(unrolled.extent))]
+    )
+    with body.loop(1 if first is unrolled else steps, "k", extent=kc) as k, body.over(looped) as step:
+        step[first] = index * kc + k
+        loaded: dict[tuple[Expr, Extent], Expr] = {}
+        for (cell, total, count), tap in itertools.product(cells, taps):
+            place = {**cell, **step, **tap, tile.column: cell[tile.column] + lanes[count]}
+            a, b = ((at(operand.value, place), count) for operand in block.operands)
+            for key in (each for each in (a, b) if each not in loaded):
+                loaded[key] = body.let(vectorize(body, key[0], lanes[count], cpu))
+            body.assign(total, fma(loaded[a], loaded[b], total))

@@ -8,18 +8,15 @@ from tunefarm.ir.statements import Body
 
 Choice = TypeVar("Choice")
 
-# About the work of waking the threads, in products.
-SMALLEST_PARALLEL_WORK = 200_000
-
 
 @dataclass(frozen=True)
 class Settings:
     """Each is relative to the analytic choice, so it means much the same for every method."""
 
     tile: int = 0  # The rank of the register tile.
-    depth: int = 100  # The percentage of the reduction that a block holds.
-    width: int = 100  # The same for its columns.
-    height: int = 100  # The same for its rows.
+    depth: int = 100  # KC, in percent.
+    width: int = 100  # NC, in percent.
+    height: int = 100  # MC, in percent.
     prefetch: int = 1  # Never, where memory is expected to be the limit, or wherever it is possible.
 
     def ranked(self, choices: list[Choice]) -> Choice:
@@ -28,8 +25,9 @@ class Settings:
 
 @dataclass(frozen=True)
 class Method:
-    """`cost` estimates the time on one thread, in vector multiply-adds."""
+    """`cost` estimates the time on one thread, in vector multiply-adds, at the typical sizes."""
 
     name: str
     cost: float
     emit: Callable[[Body, Settings], None]
+    packs: bool = False  # Whether it takes a constant in another form.

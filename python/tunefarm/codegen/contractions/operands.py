@@ -1,11 +1,9 @@
 """A factor of a contraction, with the windows through which it is read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tunefarm.codegen.contractions.axes import Point, at, divisions, uses
-from tunefarm.codegen.indices import Linear, linear, simplify
-from tunefarm.codegen.vectorize import flatten
+from tunefarm.codegen.loops import divisions, volume
 from tunefarm.ir.dataflow import Stage
 from tunefarm.ir.expressions import (
     COMPARISONS,
@@ -14,14 +12,21 @@ from tunefarm.ir.expressions import (
     Expr,
     Load,
     Op,
+    Point,
     Var,
     binary,
+    flatten,
     loads,
     nodes,
+    reads,
     rewrite,
     substitute,
+    uses,
     variables,
 )
+from tunefarm.ir.interpreter import can_evaluate
+from tunefarm.ir.ranges import Linear, at, linear, simplify
+from tunefarm.ir.sizes import Size, typical
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,17 +56,24 @@ class Operand:
 
 
 def inline(value: Expr, stages: dict[Buffer, Stage]) -> Expr:
-    def change(node: Expr) -> Expr | None:
-        if isinstance(node, Load) and node.buffer in stages:
-            return inline(stages[node.buffer].at(node.args), stages)
-        return None
+    def inlined(load: Load) -> Expr | None:
+        return inline(stages[load.buffer].at(load.args), stages) if load.buffer in stages else None
 
-    return rewrite(value, change)
+    return rewrite(value, {Op.LOAD: inlined})
+
+
+def sole_constant(operand: Operand, constants: Collection[Buffer]) -> Buffer | None:
+    """The one array that it reads, if that is constant and it can be worked out once for every size."""
+    sources = {each.buffer for each in reads(operand.value)}
+    if len(sources) != 1 or not can_evaluate(operand.inlined) or isinstance(volume(operand.axes), Size):
+        return None
+    return next((each for each in sources if each in constants), None)
 
 
 def is_window(index: Expr, reduced: Sequence[Var]) -> bool:
     form = linear(index)
-    return len(form.terms) > 1 and form.is_affine and not set(reduced).isdisjoint(form.terms)
+    has_fixed_steps = form.is_affine and all(isinstance(step, int) for step in form.terms.values())
+    return len(form.terms) > 1 and has_fixed_steps and not set(reduced).isdisjoint(form.terms)
 
 
 def window_indices(factor: Expr, reduced: Sequence[Var]) -> list[Expr]:
@@ -87,9 +99,9 @@ def _in_terms_of(value: Expr, window: Expr, index: Expr) -> Expr:
     for node in nodes(value):
         if node.dtype == INDEX and (new := restated(node)) is not None:
             changes[node] = new
-        elif isinstance(node, Op) and node.name in COMPARISONS and node.args[0].dtype == INDEX:
+        elif node.op in COMPARISONS and node.args[0].dtype == INDEX:
             difference = restated(node.args[0] - node.args[1])
-            changes |= {} if difference is None else {node: binary(node.name, difference, 0)}
+            changes |= {} if difference is None else {node: binary(node.op, difference, 0)}
     return substitute(value, changes)
 
 
@@ -97,9 +109,9 @@ def read_operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Sta
     windows: Point = {}
     for each in window_indices(factor, reduced):
         terms = linear(each).terms
-        low, high = Linear(terms).bounds()
+        low, high = Linear(terms).span()
         if all(linear(index).terms != terms for index in windows.values()):
-            windows[Var("window", int(high - low) + 1)] = Linear(terms, -int(low)).expression()
+            windows[Var("window", high - low + 1)] = Linear(terms, -low).expression()
 
     value = factor
     for window, index in windows.items():
@@ -107,5 +119,5 @@ def read_operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Sta
     covered = [axis for index in windows.values() for axis in variables(index)]
     if len(set(covered)) < len(covered) or uses(value, *covered):
         value, windows = factor, {}
-    largest = sorted(loads(value), key=lambda load: -load.buffer.size)
+    largest = sorted(loads(value), key=lambda load: -typical(load.buffer.size))
     return Operand(simplify(flatten(inline(value, inlined))), tuple(variables(*largest, value)), windows)

@@ -1,24 +1,38 @@
 """Packs an operand into panels, each as wide as a register tile and contiguous along the reduction."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tunefarm.codegen.contractions.axes import Point, block_start, ceiling, flat_index, volume
-from tunefarm.codegen.contractions.constants import evaluate
 from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.indices import bounds
-from tunefarm.ir.expressions import Buffer, Const, Expr, Var, equal, maximum, minimum, select, substitute
+from tunefarm.codegen.loops import block_start, flat_index, if_any, volume
+from tunefarm.ir.expressions import (
+    Buffer,
+    Const,
+    Expr,
+    Point,
+    Var,
+    as_extent,
+    as_index,
+    equal,
+    maximum,
+    minimum,
+    reads,
+    select,
+    substitute,
+)
+from tunefarm.ir.interpreter import evaluate
+from tunefarm.ir.ranges import bounds
+from tunefarm.ir.sizes import Extent, ceiling, fixed, most, product
 from tunefarm.ir.statements import Body
 
 
 @dataclass(frozen=True)
 class Panels:
-    """A block is [panel][reduced...][column], with `depth` of the first reduced axis and `count` panels.
+    """A block is [panel][reduced...][column], with `kc` of the first reduced axis and `count` panels of `nr`.
 
     An element of type `dtype` holds `group` neighbours along the last reduced axis, padded with zeros.
     A block has the whole reduction where `group` is not 1.
@@ -29,50 +43,56 @@ class Panels:
     reduced: Sequence[Var]
     dtype: str
     group: int
-    width: int
+    nr: int
     count: int
-    depth: int
+    kc: Extent
 
     @property
-    def extents(self) -> list[int]:
-        extents = [self.depth, *(axis.extent for axis in self.reduced[1:])]
+    def extents(self) -> list[Extent]:
+        extents = [self.kc, *(axis.extent for axis in self.reduced[1:])]
         return [*extents[:-1], ceiling(extents[-1], self.group)]
 
     @property
-    def steps(self) -> int:
-        return math.prod(self.extents)
+    def nc(self) -> int:
+        return self.count * self.nr
 
     @property
-    def panel_size(self) -> int:
-        return self.steps * self.width
+    def steps(self) -> Extent:
+        return product(self.extents)
 
     @property
-    def block_size(self) -> int:
+    def panel_size(self) -> Extent:
+        return self.steps * self.nr
+
+    @property
+    def block_size(self) -> Extent:
         return self.count * self.panel_size
 
     @property
-    def column_blocks(self) -> int:
-        return ceiling(self.column.extent, self.count * self.width)
+    def column_blocks(self) -> Extent:
+        return ceiling(self.column.extent, self.nc)
 
     @property
-    def depth_blocks(self) -> int:
-        return ceiling(self.reduced[0].extent, self.depth)
+    def depth_blocks(self) -> Extent:
+        return 1 if self.kc == self.reduced[0].extent else ceiling(self.reduced[0].extent, self.kc)
 
     def depth_start(self, block: Expr) -> Expr:
-        return block_start(block, self.depth, self.reduced[0].extent)
+        return block_start(block, self.kc, self.reduced[0].extent)
 
-    def walk(self, body: Body, block: Expr) -> Iterator[tuple[Expr, int]]:
+    def walk(self, body: Body, block: Expr) -> Iterator[tuple[Expr, Extent]]:
         """The number in its block and the columns of a whole panel, inside a loop, then of a partial one."""
-        whole, rest = divmod(self.column.extent, self.width)
-        if whole:
+        if most(self.column.extent) >= self.nr:
             with body.loop(self.whole_in(block), "panel") as panel:
-                yield panel, self.width
-        if rest:
+                yield panel, self.nr
+        yield from self._partial(body, block)
+
+    def _partial(self, body: Body, block: Expr) -> Iterator[tuple[Expr, Extent]]:
+        for rest in if_any(body, self.column.extent % self.nr):
             with body.when(equal(block, self.column_blocks - 1)):
-                yield Const(whole % self.count), rest
+                yield as_index(self.column.extent // self.nr % self.count), rest
 
     def whole_in(self, block: Expr) -> Expr:
-        whole = self.column.extent // self.width
+        whole = self.column.extent // self.nr
         left = whole - block * self.count
         return Const(self.count) if bounds(left)[0] >= self.count else maximum(minimum(left, self.count), 0)
 
@@ -83,80 +103,54 @@ class Panels:
         point = {**point, **dict(zip(self.reduced, steps, strict=True))}
         point[self.reduced[0]] += self.depth_start(depth_block)
         within, last = Var("within", self.group), self.reduced[-1]
-        groups, ragged = divmod(last.extent, self.group)
+        groups = last.extent // self.group
 
-        def copy(outer: list[Var], panel: Expr, columns: int, counts: dict[Var, Expr]) -> None:
+        def copy(outer: list[Var], panel: Expr, columns: Extent, counts: dict[Var, Expr]) -> None:
             column = Var("column", columns)
-            place = panel * self.panel_size + flat_index(steps) * self.width + column
-            moved = {**point, self.column: (block * self.count + panel) * self.width + column}
-            options: dict[str, Any] = {"counts": counts, "pad": columns < self.width}
+            place = panel * self.panel_size + flat_index(steps) * self.nr + column
+            moved = {**point, self.column: (block * self.count + panel) * self.nr + column}
+
+            def copy_steps(axes: list[Var], value: Expr, step: Expr | Extent) -> None:
+                options: dict[str, Any] = {"counts": counts, "within": within if self.group > 1 else None}
+                where, axes = substitute(place, {steps[-1]: step}), [*outer, *steps[:-1], *axes, column]
+                fill(body, cpu, axes, value, target, where, pad=columns != self.nr, **options)
+
             if self.group == 1:
-                fill(
-                    body,
-                    cpu,
-                    [*outer, *steps, column],
-                    substitute(self.value, moved),
-                    target,
-                    place,
-                    **options,
-                )
+                copy_steps(steps[-1:], substitute(self.value, moved), steps[-1])
                 return
-            if groups:
+            if groups != 0:
                 whole = Var(last.name, groups)
-                value = substitute(self.value, {**moved, last: whole * self.group + within})
-                axes = [*outer, *steps[:-1], whole, column]
-                fill(
-                    body,
-                    cpu,
-                    axes,
-                    value,
-                    target,
-                    substitute(place, {steps[-1]: whole}),
-                    within=within,
-                    **options,
+                copy_steps(
+                    [whole], substitute(self.value, {**moved, last: whole * self.group + within}), whole
                 )
-            if ragged:
+            for ragged in if_any(body, last.extent % self.group):
                 value = substitute(self.value, {**moved, last: groups * self.group + within})
-                value = select(within < ragged, value, 0, lazy=True)
-                axes = [*outer, *steps[:-1], column]
-                fill(
-                    body,
-                    cpu,
-                    axes,
-                    value,
-                    target,
-                    substitute(place, {steps[-1]: groups}),
-                    within=within,
-                    **options,
-                )
+                copy_steps([], select(within < ragged, value, 0, lazy=True), groups)
 
-        whole, rest = divmod(self.column.extent, self.width)
-        count = self.whole_in(block)
-        if whole and isinstance(count, Const):
-            panel = Var("panel", count.value)
-            copy([panel], panel, self.width, {})
-        elif whole:
-            panel = Var("panel", self.count)
-            copy([panel], panel, self.width, {panel: count})
-        if rest:
-            with body.when(equal(block, self.column_blocks - 1)):
-                copy([], Const(whole % self.count), rest, {})
+        if most(self.column.extent) >= self.nr:
+            count = self.whole_in(block)
+            panel = Var("panel", self.count if (known := as_extent(count)) is None else known)
+            copy([panel], panel, self.nr, {panel: count} if known is None else {})
+        for number, rest in self._partial(body, block):
+            copy([], number, rest, {})
 
-    def packed_shape(self, batch: Sequence[Var]) -> tuple[int, ...]:
+    def packed_shape(self, batch: Sequence[Var]) -> tuple[Extent, ...]:
         return volume(batch), self.column_blocks, self.depth_blocks, self.block_size
 
     def pack_constant(self, batch: Sequence[Var], array: Any) -> Any:
         """Every block, as `pack` would write them."""
-        shape = [self.column_blocks, self.depth_blocks, self.count, *self.extents, self.width, self.group]
-        grid = np.indices([*(axis.extent for axis in batch), *shape], sparse=True)
+        blocks = [self.column_blocks, self.depth_blocks, self.count, *self.extents, self.nr, self.group]
+        shape = [fixed(each) for each in (*(axis.extent for axis in batch), *blocks)]
+        grid = np.indices(shape, sparse=True)
         block, depth_block, panel, *steps, column, within = grid[len(batch) :]
-        steps[0] = steps[0] + np.minimum(depth_block * self.depth, self.reduced[0].extent - self.depth)
-        steps[-1] = steps[-1] * self.group + within
-        column = (block * self.count + panel) * self.width + column
-        indices = dict(
-            zip([*batch, *self.reduced, self.column], [*grid[: len(batch)], *steps, column], strict=True)
+        steps[0] = steps[0] + np.minimum(
+            depth_block * fixed(self.kc), fixed(self.reduced[0].extent - self.kc)
         )
-        packed = np.zeros([*(axis.extent for axis in batch), *shape], self.value.dtype)
-        is_inside = (column < self.column.extent) & (steps[-1] < self.reduced[-1].extent)
-        np.copyto(packed, evaluate(self.value, array, dict(indices.items())), where=is_inside)
-        return packed.view(self.dtype).reshape(self.packed_shape(batch))
+        steps[-1] = steps[-1] * self.group + within
+        column = (block * self.count + panel) * self.nr + column
+        names = [*batch, *self.reduced, self.column, reads(self.value)[0].buffer]
+        given = dict(zip(names, [*grid[: len(batch)], *steps, column, array], strict=True))
+        packed = np.zeros(shape, self.value.dtype)
+        is_inside = (column < fixed(self.column.extent)) & (steps[-1] < fixed(self.reduced[-1].extent))
+        np.copyto(packed, evaluate(self.value, given), where=is_inside)
+        return packed.view(self.dtype).reshape([fixed(each) for each in self.packed_shape(batch)])

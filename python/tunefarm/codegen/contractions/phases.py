@@ -2,31 +2,38 @@
 
 With a step of s, the outputs s apart form a phase, and each phase meets the image with every s-th weight.
 So the phases are further filters of a smaller, dense convolution, whose sums are then interleaved.
+
+sums[phase, filter, position] = a dense convolution, by any other method
+for each output: store sums[output % s, filter, output // s]
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from tunefarm.codegen.contractions.axes import Point, at, ceiling, first_step, flat_index, unflatten, volume
+from tunefarm.codegen import costs
 from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.operands import Operand
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.indices import linear
+from tunefarm.codegen.loops import first_step, flat_index, unflatten, volume, work
 from tunefarm.ir.expressions import (
+    CHOICES,
     Buffer,
     Const,
     Expr,
+    Op,
+    Point,
     Read,
     Var,
-    is_op,
     nodes,
     select,
     substitute,
     variables,
 )
+from tunefarm.ir.ranges import at, linear
+from tunefarm.ir.sizes import ceiling
 from tunefarm.ir.statements import Body
 
 LARGEST_STEP = 32
@@ -52,7 +59,7 @@ def phase_methods(
     if not spreads or weights.windows:
         return
     dense, sums = _dense(problem, image, weights, spreads)
-    interleaving = 4 * volume(problem.axes) / cpu.lanes(problem.dtype)
+    interleaving = (costs.COPY + 1) * work(problem.axes) / cpu.lanes(problem.dtype)
 
     def emit(method: Method, body: Body, settings: Settings) -> None:
         body.allocate(dense.output)
@@ -62,29 +69,29 @@ def phase_methods(
         fill(body, cpu, axes, value, problem.output, problem.place, parallel=True)
 
     for method in dense_methods(dense):
-        yield Method(f"phases_{method.name}", method.cost + interleaving, partial(emit, method))
+        yield Method(f"phases_{method.name}", method.cost + interleaving, partial(emit, method), method.packs)
 
 
 def _spreads(problem: Contraction, image: Operand) -> Iterator[_Spread]:
-    divisors = [node.args[1] for node in nodes(image.value) if is_op(node, "floormod", "mod")]
+    divisors = [node.args[1] for node in nodes(image.value) if node.op in (Op.FLOORMOD, Op.MOD)]
     steps = {each.value for each in divisors if isinstance(each, Const) and 1 < each.value <= LARGEST_STEP}
     for window in (each for each in image.coordinates if each in image.windows):
         terms = linear(image.index(window)).terms
         positions, taps = ([a for a in among if a in terms] for among in (problem.axes, problem.reduced))
-        if [terms[each] for each in positions] != [1] or [abs(terms[each]) for each in taps] != [1]:
+        if [terms[each] for each in positions] != [1] or [terms[each] for each in taps] not in ([1], [-1]):
             continue
         for step in sorted(steps, reverse=True):
             whole = Var("whole", ceiling(window.extent, step)) * step
             live = [n for n in range(step) if not _is_zero(at(image.value, {window: whole + n}))]
             if len(live) == 1:
-                yield _Spread(window, positions[0], taps[0], terms[taps[0]] < 0, step, live[0])
+                yield _Spread(window, positions[0], taps[0], terms[taps[0]] == -1, step, live[0])
                 break
 
 
 def _is_zero(value: Expr) -> bool:
-    if is_op(value, "select", "if"):
+    if value.op in CHOICES:
         return all(map(_is_zero, value.args[1:]))
-    return _is_zero(value.args[0]) if is_op(value, "cast") else isinstance(value, Const) and value.value == 0
+    return _is_zero(value.args[0]) if value.op is Op.CAST else isinstance(value, Const) and value.value == 0
 
 
 def _dense(
@@ -108,7 +115,7 @@ def _dense(
         back |= {position: (each.position + shift) // step, phase: (each.position + shift) % step}
         del windows[each.window]
         renamed[each.window] = position
-        if tap.extent > 1:
+        if tap.extent != 1:
             renamed[each.window] = Var("window", position.extent + tap.extent - 1)
             windows[renamed[each.window]] = position + tap
         source[each.window] = renamed[each.window] * step + each.offset

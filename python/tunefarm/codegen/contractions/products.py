@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
-from tunefarm.codegen.contractions.axes import uses
 from tunefarm.codegen.contractions.operands import Operand
-from tunefarm.codegen.contractions.ranges import type_range, value_range
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.ir.expressions import (
     BITS,
     Const,
     Expr,
+    Op,
     Var,
     call_llvm,
     cast,
     fma,
     is_float,
-    is_op,
     reinterpret,
+    uses,
 )
+from tunefarm.ir.ranges import exact_range, fits, type_range
 
 WORD = "int32"
 
@@ -62,7 +62,7 @@ def choose_product(
     bits = cpu.vector_bytes * 8
     is_vnni = cpu.has("avx512vnni") if bits == 512 else bits == 256 and cpu.has("avxvnni")
     (x, x_offset), (y, y_offset) = (_without_offset(o, reduced) if shift else (o.value, None) for o in (a, b))
-    x_types, y_types = ([t for t in ("int8", "uint8") if _fits(each, t)] for each in (x, y))
+    x_types, y_types = ([t for t in ("int8", "uint8") if fits(each, t)] for each in (x, y))
     if x_types and y_types and (is_vnni or cpu.has("dotprod")):
         other = {"int8": "uint8", "uint8": "int8"}
         pairs = [(t, other[t] if is_vnni else t) for t in x_types]
@@ -78,22 +78,17 @@ def choose_product(
     if cpu.family == "x86" and (bits != 256 or cpu.has("avx2")):
         by_width = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
         name = f"llvm.x86.avx512.vpdpwssd.{bits}" if is_vnni else f"llvm.x86.{by_width[bits]}"
-        if _fits(a.value, "int16") and _fits(b.value, "int16"):
+        if fits(a.value, "int16") and fits(b.value, "int16"):
             x, y, x_offset, y_offset = a.value, b.value, None, None
-        if _fits(x, "int16") and _fits(y, "int16"):
+        if fits(x, "int16") and fits(y, "int16"):
             narrowed = a.with_value(_narrow(x, "int16")), b.with_value(_narrow(y, "int16"))
             return Product(narrowed, (x_offset, y_offset), 2, name)
     return Product((a, b))
 
 
-def _fits(value: Expr, dtype: str) -> bool:
-    (low, high), (least, greatest) = value_range(value), type_range(dtype)
-    return least <= low and high <= greatest
-
-
 def _unwidened(value: Expr) -> Expr:
     """Without the casts that keep its value."""
-    while is_op(value, "cast") and not is_float(value.args[0].dtype) and _fits(value.args[0], value.dtype):
+    while value.op is Op.CAST and not is_float(value.args[0].dtype) and fits(value.args[0], value.dtype):
         value = value.args[0]
     return value
 
@@ -105,14 +100,9 @@ def _narrow(value: Expr, dtype: str) -> Expr:
 def _without_offset(operand: Operand, reduced: tuple[Var, ...]) -> tuple[Expr, Expr | None]:
     """A quantized value less its zero point, as the value and the negated zero point."""
     value = _unwidened(operand.value)
-    if is_op(value, "add", "sub") and not uses(value.args[1], *reduced, *map(_as_var, operand.windows)):
+    if value.op in (Op.ADD, Op.SUB) and not uses(value.args[1], *reduced, *operand.windows):
         core, offset = (cast(each, WORD) for each in value.args)
         # In a narrower type the difference must not wrap around.
-        if BITS[value.dtype] >= 32 or value_range(value) != type_range(value.dtype):
-            return core, offset if is_op(value, "add") else 0 - offset
+        if BITS[value.dtype] >= 32 or exact_range(value) not in (None, type_range(value.dtype)):
+            return core, offset if value.op is Op.ADD else 0 - offset
     return operand.value, None
-
-
-def _as_var(value: Expr) -> Var:
-    assert isinstance(value, Var)
-    return value

@@ -5,28 +5,30 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunefarm.codegen.contractions.axes import Point, at, divisions, merge_axes, split_divided, uses, volume
 from tunefarm.codegen.contractions.operands import Operand, inline, is_window, read_operand, window_indices
-from tunefarm.codegen.contractions.ranges import range_if_exact
-from tunefarm.codegen.indices import linear, simplify
-from tunefarm.codegen.vectorize import flatten, may_fault
-from tunefarm.ir.dataflow import Program, Stage
+from tunefarm.codegen.loops import divisions, merge_axes, split_divided, work
+from tunefarm.ir.dataflow import Program, Stage, element
 from tunefarm.ir.expressions import (
     BITS,
+    CHOICES,
     Buffer,
     Const,
     Expr,
     Load,
     Op,
+    Point,
     Var,
     cast,
+    flatten,
     is_float,
-    is_op,
     loads,
     select,
     substitute,
+    uses,
     variables,
 )
+from tunefarm.ir.ranges import at, exact_range, linear, may_fault, simplify
+from tunefarm.ir.sizes import Extent
 
 MOST_FACTORS = 6
 
@@ -49,7 +51,8 @@ class Contraction:
 
     @property
     def products(self) -> int:
-        return volume((*self.axes, *self.reduced))
+        """At the typical sizes."""
+        return work((*self.axes, *self.reduced))
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,16 +96,16 @@ def _inlinable(program: Program, taken: set[Stage], fused: set[Stage]) -> dict[B
 
 
 def _factors(value: Expr) -> list[Expr]:
-    if is_op(value, "mul"):
+    if value.op is Op.MUL:
         return [each for arg in value.args for each in _factors(arg)]
-    if is_op(value, "cast") and _commutes_with_product(value):
+    if value.op is Op.CAST and _commutes_with_product(value):
         return [cast(each, value.dtype) for each in _factors(value.args[0])]
     return [value]
 
 
 def _padded_factors(value: Expr, reduced: Sequence[Var]) -> list[Expr]:
     """A product that is skipped where a window leaves the image is a product with a padded image."""
-    if isinstance(value, Op) and value.name in ("select", "if"):
+    if value.op in CHOICES:
         condition, then, otherwise = value.args
         if then == Const(0, value.dtype):
             condition, then, otherwise = ~condition, otherwise, then
@@ -113,7 +116,7 @@ def _padded_factors(value: Expr, reduced: Sequence[Var]) -> list[Expr]:
             otherwise == Const(0, value.dtype)
             and len(images) == 1
             and set(variables(condition)) <= set(variables(*images))
-            and not any(may_fault(flatten(each)) for each in others)
+            and not any(may_fault(each) for each in others)
         ):
             return [select(condition, images[0], 0, lazy=True), *others]
     return _factors(value)
@@ -122,16 +125,16 @@ def _padded_factors(value: Expr, reduced: Sequence[Var]) -> list[Expr]:
 def _commutes_with_product(widened: Expr) -> bool:
     """Whether a cast of a product is the product of casts, but for rounding less."""
     inner = widened.args[0]
-    if not is_op(inner, "mul") or BITS[inner.dtype] > BITS[widened.dtype]:
+    if inner.op is not Op.MUL or BITS[inner.dtype] > BITS[widened.dtype]:
         return False
     if is_float(inner.dtype) or is_float(widened.dtype):
         return is_float(inner.dtype) and is_float(widened.dtype)
-    return range_if_exact(inner) is not None
+    return exact_range(inner) is not None
 
 
 def _two_factors(program: Program, stage: Stage) -> tuple[Expr, Expr] | None:
     """The summand as two factors, of which one at least is used by several sums."""
-    if len(stage.accumulators) != 1 or not stage.reduced or not is_op(update := stage.values[0], "add"):
+    if len(stage.accumulators) != 1 or not stage.reduced or (update := stage.values[0]).op is not Op.ADD:
         return None
     (total,) = stage.accumulators
     summand = update.args[update.args[0] is total]
@@ -150,7 +153,7 @@ def _two_factors(program: Program, stage: Stage) -> tuple[Expr, Expr] | None:
             pairs.append([math.prod(side[1:], start=side[0]) for side in sides])
     if not pairs:
         return None
-    a, b = min(pairs, key=lambda pair: sum(volume(variables(each)) for each in pair))
+    a, b = min(pairs, key=lambda pair: sum(work(variables(each)) for each in pair))
     spatial = [set(variables(each)) - set(stage.reduced) for each in (a, b)]
     is_shared = spatial[0] != spatial[1] and set(stage.reduced) <= set(variables(a, b))
     return (a, b) if is_shared else None
@@ -189,23 +192,21 @@ def _consumer_point(stage: Stage, consumer: Stage, value: Expr) -> Point | None:
     if len(offsets) != 1 or consumer.outputs[0].size != sums.size:
         return None
     offset = offsets.pop()
-    pieces: dict[Expr, Expr] = {axis: axis for axis in consumer.axes if axis.extent > 1}
-    while split := split_divided(variables(*pieces.values()), [offset]):
-        axis, outer, inner = split
+    pieces: dict[Expr, Expr] = {axis: axis for axis in consumer.axes if axis.extent != 1}
+    while found := split_divided(variables(*pieces.values()), [offset]):
+        axis, outer, inner = found
         offset = at(offset, {axis: outer * inner.extent + inner})
         pieces = {old: at(new, {axis: outer * inner.extent + inner}) for old, new in pieces.items()}
-    form, source, point, step = linear(offset), Load(sums, _live(stage.axes)).offset, {}, 1
-    for term, coefficient in sorted(form.terms.items(), key=lambda pair: pair[1]):
-        if not isinstance(term, Var) or coefficient != step:
-            return None
+    form, source = linear(offset), element(sums, stage.axes).offset
+    point: Point = {}
+    step: Extent = 1
+    while isinstance(
+        term := next((t for t, n in form.terms.items() if n == step and t not in point), None), Var
+    ):
         point[term], step = source // step % term.extent, step * term.extent
-    if form.constant or step != sums.size:
+    if form.constant != 0 or step != sums.size or len(point) < len(form.terms):
         return None
-    return {axis: at(piece, dict(point.items())) for axis, piece in pieces.items()}
-
-
-def _live(axes: Sequence[Var]) -> list[Expr]:
-    return [axis if axis.extent > 1 else Const(0) for axis in axes]
+    return {axis: at(piece, point) for axis, piece in pieces.items()}
 
 
 def _contraction(
@@ -216,7 +217,7 @@ def _contraction(
     is_zero = isinstance(initial, Const) and initial.value == 0
     result = cast(total if is_zero else total + cast(initial, total.dtype), sums.dtype)
     last = epilogue[-1] if epilogue else stage
-    place = Load(last.outputs[0], _live(last.axes)).offset
+    place = element(last.outputs[0], last.axes).offset
     if epilogue:
         value = inline(last.values[0], {each.outputs[0]: each for each in epilogue})
         point = _consumer_point(stage, last, value)
@@ -224,21 +225,21 @@ def _contraction(
         summed: Point = {each: result for each in loads(value) if each.buffer is sums}
         result, place = substitute(value, {**point, **summed}), substitute(place, point)
 
-    axes, reduced = [axis for axis in stage.axes if axis.extent > 1], list(stage.reduced)
+    axes, reduced = [axis for axis in stage.axes if axis.extent != 1], list(stage.reduced)
     values = [simplify(each) for each in (*factors, flatten(inline(result, inlined)), place)]
-    while split := split_divided(
+    while found := split_divided(
         [*axes, *reduced], [each for each in divisions(values[:2]) if not is_window(each.args[0], reduced)]
     ):
-        axis, outer, inner = split
+        axis, outer, inner = found
         among = axes if axis in axes else reduced
         among[among.index(axis) : among.index(axis) + 1] = [outer, inner]
         values = [at(each, {axis: outer * inner.extent + inner}) for each in values]
 
     operands = [read_operand(each, reduced, inlined) for each in values[:2]]
-    fixed = variables(*(window for each in operands for window in each.windows.values()))
+    kept = variables(*(window for each in operands for window in each.windows.values()))
     values[:2] = [each.value for each in operands]
-    axes, values, old_axes = merge_axes(axes, values, fixed)
-    reduced, values, old_reduced = merge_axes(reduced, values, fixed)
+    axes, values, old_axes = merge_axes(axes, values, kept)
+    reduced, values, old_reduced = merge_axes(reduced, values, kept)
     old = {**old_axes, **old_reduced}
     a, b = (
         Operand(value, tuple(variables(*(old.get(n, n) for n in each.coordinates))), each.windows)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
+from functools import partial
 
 from tunefarm.codegen.contractions.bands import in_bands
 from tunefarm.codegen.contractions.direct import direct_methods
@@ -10,13 +11,13 @@ from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed import packed_methods
 from tunefarm.codegen.contractions.phases import phase_methods
 from tunefarm.codegen.contractions.recognition import Contraction, Fused, find_contractions
+from tunefarm.codegen.contractions.regimes import over_range
 from tunefarm.codegen.contractions.streams import stream_methods
 from tunefarm.codegen.contractions.winograd import winograd_methods
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.parts import Config, Part
-from tunefarm.codegen.vectorize import reads
 from tunefarm.ir.dataflow import Program, Stage
-from tunefarm.ir.expressions import Buffer
+from tunefarm.ir.expressions import Buffer, reads
 from tunefarm.ir.statements import Body
 
 # Methods that are estimated to be this many times slower than the best are left out.
@@ -112,12 +113,12 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
         yield from winograd_methods(each, cpu, packable)
 
     found = [*methods(problem), *phase_methods(problem, cpu, methods)]
-    found.sort(key=lambda method: method.cost)
-    return [method for method in found if method.cost <= SLOWEST_RIVAL * found[0].cost]
+    return sorted(found, key=lambda method: method.cost)
 
 
 def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Part:
-    methods = {method.name: method for method in methods_for(problem, cpu, constants)}
+    found = over_range(problem, cpu, partial(methods_for, cpu=cpu, constants=constants))
+    methods = {each.name: each for each in found if not each.cost > SLOWEST_RIVAL * found[0].cost}
 
     def emit(body: Body, config: Config) -> None:
         methods[config["method"]].emit(body, Settings(**{name: config[name] for name in KNOBS}))

@@ -3,16 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tunefarm.codegen.contractions.axes import Point, at, flat_index, volume
+from tunefarm.codegen import costs
 from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.contractions.operands import Operand
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.indices import linear, simplify
-from tunefarm.ir.expressions import Buffer, Const, Expr, Read, Var, is_op, size_of, substitute
+from tunefarm.codegen.loops import flat_index, volume
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var, size_of, substitute
+from tunefarm.ir.ranges import at, linear
+from tunefarm.ir.sizes import Extent, fixed
 from tunefarm.ir.statements import Body
-
-LINE_BYTES = 64
-ALIASING_BYTES = 1024  # Rows that lie a multiple of this apart share few sets of the first cache.
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,12 @@ class Span:
 
 def plain_read(value: Expr, dtype: str) -> Read | None:
     """The read, if the value is just an element of that type at an affine offset."""
-    while is_op(value, "cast") and size_of(value.args[0].dtype) >= size_of(dtype):
+    while value.op is Op.CAST and size_of(value.args[0].dtype) >= size_of(dtype):
         if ("float" in value.dtype) != ("float" in value.args[0].dtype) or "float" in dtype:
             return None
         value = value.args[0]
     is_same = value.dtype == dtype or ("int" in dtype and value.dtype.lstrip("u") == dtype.lstrip("u"))
-    return value if isinstance(value, Read) and is_same and linear(value.args[0]).is_affine else None
+    return value if isinstance(value, Read) and is_same and linear(value.offset).is_affine else None
 
 
 def staged_offset(operand: Operand) -> Expr:
@@ -38,12 +37,16 @@ def staged_offset(operand: Operand) -> Expr:
     return at(flat_index(operand.coordinates), operand.windows)
 
 
-def staged_extents(operand: Operand, extents: Mapping[Var, int]) -> list[int]:
+def staged_extents(operand: Operand, extents: Mapping[Var, Extent]) -> list[Extent]:
     """The extent of each coordinate when axes have these extents."""
     forms = [linear(operand.index(each)) for each in operand.coordinates]
     return [
         1
-        + sum(abs(step) * (extents.get(a, a.extent) - 1) for a, step in f.terms.items() if isinstance(a, Var))
+        + sum(
+            abs(fixed(step)) * (extents.get(a, a.extent) - 1)
+            for a, step in f.terms.items()
+            if isinstance(a, Var)
+        )
         for f in forms
     ]
 
@@ -72,7 +75,7 @@ def stage(
         for axis, step in linear(index).terms.items():
             assert isinstance(axis, Var)
             span = spans.get(axis, Span(Const(0), axis))
-            lowest[axis] = span.start + (0 if step > 0 else span.inner.extent - 1)
+            lowest[axis] = span.start + (0 if fixed(step) > 0 else span.inner.extent - 1)
         source[coordinate] = substitute(index, lowest) + position
         inside[position] = substitute(index, moved) - substitute(index, lowest)
 
@@ -81,28 +84,28 @@ def stage(
     slack = 2 * cpu.lanes(dtype)
     copy = body.allocate(Buffer("staged", dtype, (size + slack,)))
     body.store(copy, size, Const(0, dtype, slack))
-    if size > volume(local):
+    if size != volume(local):
         gaps = [axis for n, axis in enumerate(local) if _gap(local[n + 1 :], dtype)]
-        with body.loops([axis.extent for axis in local[: local.index(gaps[-1]) + 1]]) as indices:
-            row: Point = {**dict.fromkeys(local, Const(0)), **dict(zip(local, indices, strict=False))}
+        with body.over(local[: local.index(gaps[-1]) + 1]) as outer:
+            row: Point = dict.fromkeys(local, Const(0)) | outer
             end = volume(local[local.index(gaps[-1]) + 1 :])
-            body.store(copy, at(place, row) + end, Const(0, dtype, LINE_BYTES // size_of(dtype)))
+            body.store(copy, at(place, row) + end, Const(0, dtype, costs.LINE_BYTES // size_of(dtype)))
     fill(body, cpu, local, substitute(operand.value, source), copy, place, parallel=parallel)
-    return Read(copy, simplify(substitute(place, inside)))
+    return Read(copy, at(place, inside))
 
 
 def _gap(inner: Sequence[Var], dtype: str) -> bool:
     """Whether these are the fewest inner axes whose size makes rows alias."""
-    sizes = [volume(inner[n:]) * size_of(dtype) % ALIASING_BYTES for n in (0, 1)]
+    sizes = [volume(inner[n:]) * size_of(dtype) % costs.ALIASING_BYTES for n in (0, 1)]
     return sizes[0] == 0 and sizes[1] != 0
 
 
-def padded_layout(axes: Sequence[Var], dtype: str) -> tuple[Expr, int]:
+def padded_layout(axes: Sequence[Var], dtype: str) -> tuple[Expr, Extent]:
     """The offset of an element and the size, for a row-major array with a gap after rows that would alias."""
     place: Expr = Const(0)
-    size = 1
+    size: Extent = 1
     for n, axis in reversed(list(enumerate(axes))):
         if _gap(axes[n + 1 :], dtype):
-            size += LINE_BYTES // size_of(dtype)
+            size += costs.LINE_BYTES // size_of(dtype)
         place, size = place + axis * size, size * axis.extent
     return place, size

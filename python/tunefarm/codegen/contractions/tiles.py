@@ -1,65 +1,79 @@
-"""The register tile: its shape, its inner loop, and the way from its sums to the output."""
+"""The micro-kernel: its MR x NR register tile, its inner loop, and the way from its sums to the output."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunefarm.codegen.contractions.axes import Point, at, ceiling
-from tunefarm.codegen.contractions.filling import fill, leading_lanes, store_lanes
+from tunefarm.codegen import costs
+from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.contractions.products import Product
 from tunefarm.codegen.contractions.recognition import Contraction
-from tunefarm.codegen.contractions.staging import LINE_BYTES, padded_layout
+from tunefarm.codegen.contractions.staging import padded_layout
 from tunefarm.codegen.cpu import Cpu
+from tunefarm.codegen.loops import even_size, first_step
 from tunefarm.codegen.vectorize import vectorize_all
+from tunefarm.codegen.vectors import leading_lanes, store_lanes
 from tunefarm.ir.expressions import (
     INDEX,
+    LEAVES,
     Buffer,
     Const,
     Expr,
     Op,
+    Point,
     Read,
     Var,
+    as_index,
     broadcast,
     nodes,
     reinterpret,
     size_of,
     substitute,
 )
+from tunefarm.ir.ranges import at
+from tunefarm.ir.sizes import Extent, ceiling, most, typical
 from tunefarm.ir.statements import Body
 
-SUMS_TO_HIDE_LATENCY = 8
 MOST_ROWS = 12
+MOST_RUN_TIME_ROWS = 8  # Run-time rows need a micro-kernel for each height.
 MOST_VECTORS = 8
 LONGEST_UNROLLED_EPILOGUE = 8
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`cost` is the time for one step of the reduction over the whole matrix, in multiply-adds."""
+    """NR is `vectors` vectors. `cost` is the time for one step of the reduction over the whole matrix."""
 
-    rows: int
+    mr: int
     vectors: int
     cost: float
 
 
-def tile_shapes(cpu: Cpu, rows: int, vectors: int, spare: int = 0, most_rows: int = MOST_ROWS) -> list[Tile]:
+def tile_shapes(
+    cpu: Cpu, rows: Extent, vectors: int, spare: int = 0, most_rows: int = MOST_ROWS
+) -> list[Tile]:
     """The tiles for a matrix of so many rows and vectors, the best first."""
     free = cpu.registers - 1 - spare - (cpu.family != "x86" or not cpu.fma)
-    found = []
+    found, usual = [], max(typical(rows), 1)
     for width in range(1, min(vectors, MOST_VECTORS) + 1):
-        if (most := min((free - width) // width, most_rows)) < 1:
+        if (mr := min((free - width) // width, most_rows)) < 1:
             break
-        count = ceiling(rows, most)
-        height = rows / count
-        whole, rest = divmod(vectors, width)
-        cost = count * (whole * _step_cost(height, width) + (_step_cost(height, rest) if rest else 0))
-        found.append(Tile(ceiling(rows, count), width, cost))
+        mr = even_size(rows, mr) if isinstance(rows, int) else min(mr, MOST_RUN_TIME_ROWS, most(rows))
+        count, (whole, rest) = ceiling(usual, mr), divmod(vectors, width)
+        cost = count * (
+            whole * _step_cost(usual / count, width) + (_step_cost(usual / count, rest) if rest else 0)
+        )
+        found.append(Tile(mr, width, cost))
     return sorted(found, key=lambda tile: tile.cost)
+
+
+def store_cost(problem: Contraction, column: Var, lanes: int) -> int:
+    return costs.STORE if first_step(problem.place, column) == 1 else costs.LANE_MOVE * lanes
 
 
 def _step_cost(rows: float, vectors: int) -> float:
     # Vectors stream from the second cache, and the scalars are in the first.
-    loads = rows + 2.5 * vectors
-    return max(rows * vectors, SUMS_TO_HIDE_LATENCY, loads) + 0.1 * loads + 0.5
+    loads = rows + costs.L2_LOAD * vectors
+    return max(rows * vectors, costs.FMA_CHAINS, loads) + costs.LOAD_ISSUE * loads + costs.LOOP_STEP
 
 
 @dataclass(frozen=True)
@@ -67,8 +81,8 @@ class Reduction:
     """One loop of the reduction, with the distances that it moves in the scalars and in the panel."""
 
     count: Expr
-    scalar_step: int
-    panel_step: int
+    scalar_step: Extent
+    panel_step: Extent
 
 
 @dataclass(frozen=True)
@@ -77,11 +91,18 @@ class Lookahead:
 
     buffer: Buffer
     start: Expr
-    step: int
-    count: int
+    step: Extent
+    count: Extent
+
+    @property
+    def lines(self) -> range:
+        """Where each cache line starts. A run-time count gets the lines that a typical one needs."""
+        return range(0, max(typical(self.count), 1), costs.LINE_BYTES // size_of(self.buffer.dtype))
 
     @classmethod
-    def share(cls, buffer: Buffer, start: Expr, steps: int, size: int, tile: Expr, tiles: int) -> "Lookahead":
+    def share(
+        cls, buffer: Buffer, start: Expr, steps: Extent, size: Extent, tile: Expr, tiles: Extent
+    ) -> "Lookahead":
         """One tile's part of `size` consecutive elements."""
         each = ceiling(size, steps * tiles)
         return cls(buffer, start + tile * (steps * each), each, each)
@@ -99,9 +120,9 @@ def multiply(
     """The sums for each row and vector, from the reads at the first step. A row of None is all ones."""
     lanes, group = panel[0].lanes, product.group
     totals = [[body.register(Const(0, dtype, each.lanes)) for each in panel] for _ in scalars]
-    starts = [None if each is None else body.let(each.args[0]) for each in scalars]
+    starts = [None if each is None else body.let(each.offset) for each in scalars]
 
-    wanted = [(each, body.let(each.start)) for each in lookaheads]
+    wanted = [(each, body.let(each.start), body.let(as_index(each.step))) for each in lookaheads]
 
     def steps(loops: Sequence[Reduction], scalar: Expr, vector: Expr, done: Expr) -> None:
         if loops:
@@ -110,10 +131,10 @@ def multiply(
                 moved = scalar + k * first.scalar_step, vector + k * first.panel_step
                 steps(loops[1:], *moved, done * first.count + k)
             return
-        for ahead, origin in wanted:
-            for line in range(0, ahead.count, LINE_BYTES // size_of(ahead.buffer.dtype)):
-                body.prefetch(ahead.buffer, origin + done * ahead.step + line, 2)
-        vectors = [body.let(Read(each.buffer, each.args[0] + vector, each.lanes)) for each in panel]
+        for ahead, origin, step in wanted:
+            for line in ahead.lines:
+                body.prefetch(ahead.buffer, origin + done * step + line, 2)
+        vectors = [body.let(Read(each.buffer, each.offset + vector, each.lanes)) for each in panel]
         for row, start, sums in zip(scalars, starts, totals, strict=True):
             if row is None or start is None:
                 value = product.ones(0, lanes)
@@ -130,12 +151,12 @@ def multiply(
 
 def is_short(result: Expr) -> bool:
     """Whether the epilogue is short enough to repeat for every register of a tile."""
-    work = [node for node in nodes(result) if isinstance(node, Op) and node.dtype != INDEX]
-    return len(work) <= LONGEST_UNROLLED_EPILOGUE and all(node.name not in ("math", "if") for node in work)
+    steps = [node for node in nodes(result) if node.op not in LEAVES and node.dtype != INDEX]
+    return len(steps) <= LONGEST_UNROLLED_EPILOGUE and all(node.op not in (Op.MATH, Op.IF) for node in steps)
 
 
 def write_sums(
-    body: Body, cpu: Cpu, problem: Contraction, axis: Var, sums: Sequence[tuple[Point, Expr]], count: int
+    body: Body, cpu: Cpu, problem: Contraction, axis: Var, sums: Sequence[tuple[Point, Expr]], count: Extent
 ) -> None:
     """Stores the results for vectors of sums, each with `count` lanes along `axis` from its point."""
     lane = Var("lane", count)
@@ -152,17 +173,24 @@ def write_sums(
 
 
 def write_block(
-    body: Body, cpu: Cpu, problem: Contraction, axes: Sequence[Var], point: Point, sums: Read, *, turn: bool
+    body: Body,
+    cpu: Cpu,
+    problem: Contraction,
+    axes: Sequence[Var],
+    point: Point,
+    sums: Read,
+    *,
+    transposed: bool,
 ) -> None:
     """Stores the results for a block of sums in memory, which is contiguous along the last of `axes`.
 
-    `point` and `sums` are in terms of `axes`. With `turn`, the output is contiguous along the others.
+    `point` and `sums` are in terms of `axes`. If `transposed`, the output is contiguous along the others.
     """
-    if turn:
+    if transposed:
         axes = [axes[-1], *axes[:-1]]
         place, size = padded_layout(axes, problem.dtype)
-        turned = body.scratch(problem.dtype, size)
-        fill(body, cpu, axes, sums, turned, place)
-        sums = Read(turned, place)
+        copy = body.scratch(problem.dtype, size)
+        fill(body, cpu, axes, sums, copy, place)
+        sums = Read(copy, place)
     value = substitute(problem.result, {**point, problem.total: sums})
     fill(body, cpu, axes, value, problem.output, at(problem.place, point))

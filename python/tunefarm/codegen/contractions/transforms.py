@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tunefarm.ir.expressions import Expr, Read, fma
+from tunefarm.ir.expressions import Expr, Read, dot, fma, row_major
+from tunefarm.ir.sizes import Extent
 from tunefarm.ir.statements import Body
 
 Matrix = list[list[float]]
@@ -69,8 +70,8 @@ def recover(taps: int, values: Sequence[Expr]) -> list[Expr]:
 def transform(
     body: Body,
     step: Callable[[int, Sequence[Expr]], list[Expr]],
-    source: tuple[Read, Sequence[int], Sequence[int]],
-    target: tuple[Read, Sequence[int], Sequence[int]],
+    source: tuple[Read, Sequence[int], Sequence[Extent]],
+    target: tuple[Read, Sequence[int], Sequence[Extent]],
 ) -> None:
     """Applies `step(dimension, line)` along each dimension of a box of vectors.
 
@@ -81,12 +82,11 @@ def transform(
         made = [*target[1][: dimension + 1], *extents[dimension + 1 :]]
         result, _, steps = target
         if dimension < len(extents) - 1:
-            steps = [corner.lanes * math.prod(made[n + 1 :]) for n in range(len(made))]
+            steps = row_major(made, corner.lanes)
             result = Read(body.scratch(corner.dtype, math.prod(made) * corner.lanes), 0, corner.lanes)
         with body.loops([1 if n == dimension else extent for n, extent in enumerate(made)]) as indices:
             first, place = (
-                body.let(sum((index * each for index, each in zip(indices, by, strict=True)), read.args[0]))
-                for read, by in ((corner, strides), (result, steps))
+                body.let(dot(indices, by, read.offset)) for read, by in ((corner, strides), (result, steps))
             )
             offsets = [first + n * strides[dimension] for n in range(extents[dimension])]
             line = [body.let(Read(corner.buffer, offset, corner.lanes)) for offset in offsets]

@@ -1,26 +1,26 @@
 """Recognises the reductions whose terms may be combined in any order."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tunefarm.ir.expressions import (
+    CHOICES,
     COMPARISONS,
     Const,
     Expr,
     Op,
     Var,
     binary,
-    is_op,
     select,
     substitute,
+    uses,
     variables,
 )
+from tunefarm.ir.interpreter import evaluate
 
-_REPEATABLE = ("min", "max", "and", "or")  # A term may be taken twice.
-_IDENTITIES = {"add": 0, "xor": 0, "mul": 1}
+_REPEATABLE = (Op.MIN, Op.MAX, Op.AND, Op.OR)  # A term may be taken twice.
+_IDENTITIES = {Op.ADD: 0, Op.XOR: 0, Op.MUL: 1}
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Combiner:
         return [substitute(each, given) for each in self.merged]
 
 
-def term_of(value: Expr, total: Var, totals: Sequence[Var]) -> tuple[str, Expr] | None:
+def term_of(value: Expr, total: Var, totals: Sequence[Var]) -> tuple[Op, Expr] | None:
     """(operation, term), where the value is the total and a term under a commutative operation."""
-    if isinstance(value, Op) and value.name in (*_REPEATABLE, *_IDENTITIES) and total in value.args:
+    if value.op in (*_REPEATABLE, *_IDENTITIES) and total in value.args:
         term = value.args[value.args[0] is total]
-        if not set(totals).intersection(variables(term)):
-            return value.name, term
+        if not uses(term, *totals):
+            return value.op, term
     return None
 
 
@@ -56,13 +56,13 @@ def find_combiner(values: Sequence[Expr], totals: Sequence[Var], initial: Sequen
     simple = [term_of(value, total, totals) for value, total in zip(values, totals, strict=True)]
     if None in simple:
         return _selection(values, tuple(totals), others, tuple(initial))
-    names, terms = zip(*filter(None, simple), strict=True)
+    ops, terms = zip(*filter(None, simple), strict=True)
     starts = tuple(
-        start if name in _REPEATABLE else Const(_IDENTITIES[name], start.dtype)
-        for name, start in zip(names, initial, strict=True)
+        start if op in _REPEATABLE else Const(_IDENTITIES[op], start.dtype)
+        for op, start in zip(ops, initial, strict=True)
     )
-    merged = tuple(map(binary, names, totals, others))
-    return Combiner(terms, starts, tuple(totals), others, merged, set(names) <= set(_REPEATABLE))
+    merged = tuple(map(binary, ops, totals, others))
+    return Combiner(terms, starts, tuple(totals), others, merged, set(ops) <= set(_REPEATABLE))
 
 
 def _selection(
@@ -73,7 +73,7 @@ def _selection(
         return None
     terms, merged = [], []
     for value, total in zip(values, totals, strict=True):
-        if not is_op(value, "select", "if") or total not in value.args[1:]:
+        if value.op not in CHOICES or total not in value.args[1:]:
             return None
         terms.append(value.args[2 if value.args[1] is total else 1])
     if set(totals).intersection(variables(*terms)) or len(set(terms)) < len(terms):
@@ -88,26 +88,17 @@ def _selection(
 
 
 def _only_compares(condition: Expr, pairs: list[set[Var]]) -> bool:
-    if is_op(condition, "and", "or", "not"):
+    if condition.op in (Op.AND, Op.OR, Op.NOT):
         return all(_only_compares(each, pairs) for each in condition.args)
-    return is_op(condition, *COMPARISONS) and set(condition.args) in pairs
+    return condition.op in COMPARISONS and set(condition.args) in pairs
 
 
 def _ignores_order(combiner: Combiner) -> bool:
     """Only comparisons are made, so three different values show every case."""
-
-    def evaluate(node: Expr, given: dict[Expr, int]) -> Any:
-        if not isinstance(node, Op):
-            return given[node]
-        args = [evaluate(each, given) for each in node.args]
-        if node.name == "select":
-            return args[1] if args[0] else args[2]
-        return getattr(operator, node.name if node.name in COMPARISONS else f"{node.name}_")(*args)
-
     states = list(itertools.product(range(3), repeat=len(combiner.left)))
     names = (*combiner.left, *combiner.right)
     joined = {
-        (a, b): tuple(evaluate(each, dict(zip(names, a + b, strict=True))) for each in combiner.merged)
+        (a, b): tuple(int(evaluate(each, dict(zip(names, a + b, strict=True)))) for each in combiner.merged)
         for a, b in itertools.product(states, repeat=2)
     }
     return all(

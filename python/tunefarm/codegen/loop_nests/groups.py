@@ -1,16 +1,16 @@
 """Groups the stages that can pass over a few rows together, so that those rows stay in the cache."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tunefarm.codegen.indices import linear, simplify, stride
 from tunefarm.codegen.loop_nests.nests import Nest, nest_of
 from tunefarm.codegen.loop_nests.rewriting import work_of
 from tunefarm.codegen.loop_nests.transposes import transposed_axis
-from tunefarm.codegen.vectorize import reads
-from tunefarm.ir.dataflow import Program, Stage
-from tunefarm.ir.expressions import Buffer, Expr, Load, Var, loads, rewrite, substitute
+from tunefarm.codegen.loops import work
+from tunefarm.ir.dataflow import Program, Stage, element
+from tunefarm.ir.expressions import Buffer, Expr, Load, Op, Var, reads, substitute
+from tunefarm.ir.ranges import at, linear, stride
+from tunefarm.ir.sizes import Extent
 
 Dimensions = dict[Var, int]  # For each row axis, the dimension of a stage that runs along it.
 
@@ -25,9 +25,11 @@ class Group:
 
     @property
     def row_work(self) -> int:
-        return max(map(work_of, self.stages)) // math.prod(axis.extent for axis in self.rows)
+        return max(max(map(work_of, self.stages)) // max(work(self.rows), 1), 1)
 
-    def block(self, starts: Mapping[Var, Expr], counts: Mapping[Var, int]) -> tuple[list[Buffer], list[Nest]]:
+    def block(
+        self, starts: Mapping[Var, Expr], counts: Mapping[Var, Extent]
+    ) -> tuple[list[Buffer], list[Nest]]:
         """The scratch buffers and the nests for some rows."""
         scratch: dict[Buffer, tuple[Buffer, dict[int, Var]]] = {}
         for stage, dimensions in self.stages.items():
@@ -37,20 +39,16 @@ class Group:
                     shape = tuple(counts[along[d]] if d in along else n for d, n in enumerate(output.shape))
                     scratch[output] = replace(output, shape=shape), along
 
-        def moved(node: Expr) -> Expr | None:
-            if not isinstance(node, Load) or node.buffer not in scratch:
+        def moved(node: Load) -> Load | None:
+            if node.buffer not in scratch:
                 return None
             buffer, along = scratch[node.buffer]
             return Load(buffer, [i - starts[along[d]] if d in along else i for d, i in enumerate(node.args)])
 
         nests = []
         for stage, dimensions in self.stages.items():
-            values, initial = (
-                tuple(rewrite(v, moved) for v in each) for each in (stage.values, stage.initial)
-            )
-            nest = nest_of(replace(stage, values=values, initial=initial))
-            place = Load(stage.outputs[0], [axis if axis.extent > 1 else 0 for axis in stage.axes])
-            if isinstance(inside := moved(place), Load):
+            nest = nest_of(stage.rewritten({Op.LOAD: moved}))
+            if (inside := moved(element(stage.outputs[0], stage.axes))) is not None:
                 nest = replace(nest, outputs=tuple(scratch[each][0] for each in stage.outputs))
                 nest = replace(nest, offset=inside.offset)
             parts = {stage.axes[dimensions[row]]: (row, Var(row.name, counts[row])) for row in self.rows}
@@ -72,32 +70,37 @@ def _with_terms_kept(nests: list[Nest]) -> list[Nest]:
 
 def _fused(writer: Nest, reader: Nest) -> Nest | None:
     found = [read for read in reads(*reader.values, *reader.initial) if read.buffer in writer.outputs]
-    if writer.accumulators or len(found) != 1 or reads(*reader.initial) or transposed_axis(writer):
+    if (
+        writer.accumulators
+        or len(found) != 1
+        or reads(*reader.initial)
+        or transposed_axis(writer) is not None
+    ):
         return None
-    offset, axes = found[0].args[0], (*reader.axes, *reader.reduced)
+    offset, axes = found[0].offset, (*reader.axes, *reader.reduced)
     by_stride = {(stride(offset, axis), axis.extent): axis for axis in axes}
     same = {axis: by_stride.get((stride(writer.offset, axis), axis.extent), 0) for axis in writer.axes}
     if not reader.reduced or set(same.values()) != set(axes) or len(same) != len(axes):
         return None
     if linear(substitute(writer.offset, same)) != linear(offset):
         return None
-    value = simplify(substitute(writer.values[0], same))
+    value = at(writer.values[0], same)
     values = tuple(substitute(each, {found[0]: value}) for each in reader.values)
     return replace(reader, values=values, kept=(value,), kept_at=(found[0],))
 
 
 def find_groups(program: Program) -> list[Group]:
     """In the order in which to run them."""
-    most = max(map(work_of, program.stages))
+    heaviest = max(map(work_of, program.stages))
     heavy: set[Buffer] = set()  # What is made by much work. The rest is made once, beforehand.
     for stage in program.stages:
-        if work_of(stage) * 4 >= most or heavy.intersection(stage.inputs):
+        if work_of(stage) * 4 >= heaviest or heavy.intersection(stage.inputs):
             heavy.update(stage.outputs)
 
     groups, waiting = [], list(program.stages)
     while waiting:
         last = waiting.pop()
-        rows = tuple(axis for axis in last.axes if axis.extent > 1 and last.running is None)
+        rows = tuple(axis for axis in last.axes if axis.extent != 1 and last.running is None)
         members = {last: {axis: last.axes.index(axis) for axis in rows}}
         for stage in reversed(waiting):
             readers = [reader for output in stage.outputs for reader in program.readers(output)]
@@ -123,7 +126,7 @@ def _shared_dimensions(stage: Stage, readers: dict[Stage, Dimensions], rows: tup
     for row in rows:
         possible = {d for d, axis in enumerate(stage.axes) if axis.extent == row.extent}
         for reader, dimensions in readers.items():
-            for load in loads(*reader.values, *reader.initial):
+            for load in reader.loads:
                 if load.buffer in stage.outputs:
                     possible &= {
                         d for d, index in enumerate(load.args) if index is reader.axes[dimensions[row]]

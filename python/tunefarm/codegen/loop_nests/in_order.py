@@ -1,40 +1,50 @@
 """Vectors along an axis of the output. Each lane does what the plain loops would, in the same order.
 
 This serves element-wise work, reductions of columns, and pooling.
+
+for each point of the other axes:
+    for each tile of the vector axis:            # several vectors, then single ones, then the tail
+        totals = initial
+        for each point of the reduced axes:      # small windows are unrolled
+            totals = values(totals)
+        store totals
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tunefarm.codegen import costs
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.indices import Linear, linear, simplify, stride
 from tunefarm.codegen.loop_nests.choices import Choices
-from tunefarm.codegen.loop_nests.nests import Nest, for_blocks, power_of_two_below
+from tunefarm.codegen.loop_nests.nests import Nest, store_result, vector_lanes, vector_step
 from tunefarm.codegen.loop_nests.rewriting import is_costly
-from tunefarm.codegen.loop_nests.vectors import store_lanes, vector_lanes, vector_step
+from tunefarm.codegen.loops import chunks, power_of_two_below, remainder, unrolled_chunks, volume
 from tunefarm.codegen.vectorize import vectorize_all
 from tunefarm.ir.expressions import (
+    CHOICES,
     COMPARISONS,
     INDEX,
     Const,
     Expr,
+    Op,
+    Point,
     Read,
     Var,
-    is_op,
     nodes,
     size_of,
     substitute,
     variables,
 )
+from tunefarm.ir.ranges import Linear, at, linear, stride
+from tunefarm.ir.sizes import Extent, Size, fixed, most, typical
 from tunefarm.ir.statements import Body
 
 _LARGEST_UNROLLED_WINDOW = 9
 _LONGEST_UNROLLED_AXIS = 16
 _WIDEST_EDGE = 32
 _MOST_LANES = 256
-_DEPTH = 8  # Rows that are read side by side. Hardware prefetchers follow that many.
 
 
 def emit_in_order(body: Body, nest: Nest, axis: Var | None, cpu: Cpu, choices: Choices) -> None:
@@ -48,13 +58,15 @@ def emit_in_order(body: Body, nest: Nest, axis: Var | None, cpu: Cpu, choices: C
     is_streamed = not (is_long or nest.accumulators) and read_bytes > cpu.l2_bytes // 2
     vectors = 1 if is_streamed else 2 if is_long and cpu.registers < 32 else 4
     width = lanes * choices.scaled("vector_scale", vectors)
-    is_tall = nest.steps > 4 * _DEPTH and axis.extent > width and read_bytes > cpu.l2_bytes // 2
+    is_tall = (
+        nest.steps > 4 * costs.STREAMS and typical(axis.extent) > width and read_bytes > cpu.l2_bytes // 2
+    )
     if is_tall and not _edges(nest, axis):
         _emit_in_layers(body, nest, axis, lanes, width, cpu, choices)
     elif (outer := _axis_to_join(nest, axis, lanes)) is not None:
         _emit_short_rows(body, nest, outer, axis, lanes, cpu)
     else:
-        _emit_rows(body, nest, axis, _tiles(axis.extent, lanes, width, overlap=True), cpu)
+        _emit_rows(body, nest, axis, lanes, width, cpu)
 
 
 def _tiles(extent: int, lanes: int, width: int, overlap: bool) -> Iterator[tuple[int, int, int]]:
@@ -81,9 +93,9 @@ def _edges(nest: Nest, axis: Var) -> list[tuple[float, float]]:
     """The short ranges of the axis in which a condition changes, as at the border of a padded image."""
     found = []
     for node in nodes(*nest.values):
-        if is_op(node, *COMPARISONS, "min", "max") and node.args[0].dtype == INDEX:
+        if node.op in (*COMPARISONS, Op.MIN, Op.MAX) and node.args[0].dtype == INDEX:
             difference = node.args[0] - node.args[1]
-            if slope := stride(difference, axis):
+            if isinstance(slope := stride(difference, axis), int) and slope:
                 ends = linear(difference).plus(Linear({axis: slope}), -1).bounds()
                 low, high = sorted(-end / slope for end in ends)
                 if high - low <= _WIDEST_EDGE:
@@ -91,51 +103,71 @@ def _edges(nest: Nest, axis: Var) -> list[tuple[float, float]]:
     return found
 
 
-def _emit_rows(body: Body, nest: Nest, axis: Var, runs: Iterator[tuple[int, int, int]], cpu: Cpu) -> None:
+def _emit_rows(
+    body: Body, nest: Nest, axis: Var, lanes: int, width: int, cpu: Cpu, *, overlap: bool = True
+) -> None:
+    with body.over([each for each in nest.axes if each is not axis]) as point:
+        if isinstance(axis.extent, int):
+            tiles = _fixed_tiles(body, _tiles(axis.extent, lanes, width, overlap), _edges(nest, axis))
+        else:
+            tiles = _run_time_tiles(body, axis.extent, min(lanes, power_of_two_below(width)), width)
+        for start, count in tiles:
+            lane = Var("lane", count)
+            _emit_tile(body, nest, {**point, axis: start + lane}, lane, cpu)
+
+
+def _fixed_tiles(
+    body: Body, runs: Iterator[tuple[int, int, int]], edges: list[tuple[float, float]]
+) -> Iterator[tuple[Expr, Extent]]:
     """Tiles on an edge are written out one by one, so that their conditions are settled here."""
-    edges = _edges(nest, axis)
-    others = [each for each in nest.axes if each is not axis]
-    with body.loops([each.extent for each in others]) as point:
-        for start, width, count in runs:
-            on_edge = {
-                tile
-                for low, high in edges
-                for tile in range(math.floor((low - start) / width), math.floor((high - start) / width) + 1)
-            }
-            cuts = {0, count} | {each for tile in on_edge for each in (tile, tile + 1) if 0 < each < count}
-            for first, end in itertools.pairwise(sorted(cuts)):
-                with body.loop(end - first) as tile:
-                    lane = Var("lane", width)
-                    place = {
-                        **dict(zip(others, point, strict=True)),
-                        axis: (tile + first) * width + start + lane,
-                    }
-                    _emit_tile(body, nest, place, lane, cpu)
+    for start, width, count in runs:
+        on_edge = {
+            tile
+            for low, high in edges
+            for tile in range(math.floor((low - start) / width), math.floor((high - start) / width) + 1)
+        }
+        cuts = {0, count} | {each for tile in on_edge for each in (tile, tile + 1) if 0 < each < count}
+        for first, end in itertools.pairwise(sorted(cuts)):
+            with body.loop(end - first) as tile:
+                yield (tile + first) * width + start, width
+
+
+def _run_time_tiles(body: Body, extent: Extent, lanes: int, width: int) -> Iterator[tuple[Expr, Extent]]:
+    if most(extent) >= width:
+        with body.loop(extent // width) as tile:
+            yield tile * width, width
+    done = extent // width * width
+    if most(extent % width) >= lanes:
+        with body.loop(extent % width // lanes) as tile:
+            yield tile * lanes + done, lanes
+    yield from remainder(body, extent, lanes)
 
 
 def _axis_to_join(nest: Nest, axis: Var, lanes: int) -> Var | None:
     """The next axis of the output, if rows are so short that a vector should hold several."""
-    if nest.accumulators or axis.extent >= min(lanes, 16) or stride(nest.offset, axis) != 1:
+    if (
+        nest.accumulators
+        or isinstance(axis.extent, Size)
+        or axis.extent >= min(lanes, 16)
+        or stride(nest.offset, axis) != 1
+    ):
         return None
     compared = variables(
-        *(node for node in nodes(*nest.values) if is_op(node, *COMPARISONS) and node.args[0].dtype == INDEX)
+        *(node for node in nodes(*nest.values) if node.op in COMPARISONS and node.args[0].dtype == INDEX)
     )
     following = (each for each in nest.axes if stride(nest.offset, each) == axis.extent)
     return next((each for each in following if each not in compared), None)
 
 
 def _emit_short_rows(body: Body, nest: Nest, outer: Var, inner: Var, lanes: int, cpu: Cpu) -> None:
-    rows = min(lanes // math.gcd(lanes, inner.extent), power_of_two_below(_MOST_LANES / inner.extent))
-    others = [each for each in nest.axes if each not in (outer, inner)]
-    with body.loops([each.extent for each in others]) as point:
-
-        def emit(start: Expr, count: int) -> None:
-            for first, width in _pieces(0, count * inner.extent, 4 * lanes):
+    length = fixed(inner.extent)
+    rows = min(lanes // math.gcd(lanes, length), power_of_two_below(_MOST_LANES / length))
+    with body.over([each for each in nest.axes if each not in (outer, inner)]) as point:
+        for start, count in unrolled_chunks(body, outer.extent, rows):
+            for first, width in _pieces(0, count * length, 4 * lanes):
                 lane = Var("lane", width)
-                place = {outer: start + (lane + first) // inner.extent, inner: (lane + first) % inner.extent}
-                _emit_tile(body, nest, {**dict(zip(others, point, strict=True)), **place}, lane, cpu)
-
-        for_blocks(body, outer.extent, rows, emit)
+                place: Point = {outer: start + (lane + first) // length, inner: (lane + first) % length}
+                _emit_tile(body, nest, {**point, **place}, lane, cpu)
 
 
 def _emit_in_layers(
@@ -143,45 +175,43 @@ def _emit_in_layers(
 ) -> None:
     """Reads a few whole rows at a time, and keeps the totals in the output between them."""
     filling = Nest(nest.outputs, nest.offset, nest.axes, nest.initial)
-    _emit_rows(body, filling, axis, _tiles(axis.extent, lanes, width, overlap=True), cpu)
+    _emit_rows(body, filling, axis, lanes, width, cpu)
     going_on = replace(nest, initial=tuple(Read(output, nest.offset) for output in nest.outputs))
     *slower, fastest = nest.reduced
-    with body.loops([each.extent for each in slower]) as step:
-        inner = going_on.with_indices(dict(zip(slower, step, strict=True)), dict.fromkeys(slower, ()))
-
-        def emit(start: Expr, count: int) -> None:
-            layer = inner.sliced(fastest, start, count)
-            _emit_rows(body, layer, axis, _tiles(axis.extent, lanes, width, overlap=False), cpu)
-
-        for_blocks(body, fastest.extent, choices.scaled("depth_scale", _DEPTH), emit)
+    with body.over(slower) as step:
+        inner = going_on.with_indices(step, dict.fromkeys(slower, ()))
+        for start, count in chunks(body, fastest.extent, choices.scaled("depth_scale", costs.STREAMS)):
+            _emit_rows(body, inner.sliced(fastest, start, count), axis, lanes, width, cpu, overlap=False)
 
 
 def _unrolled_axes(nest: Nest) -> Sequence[Var]:
     """A small window, or else the last axis of one with conditions, which unrolling settles."""
-    if len(nest.reduced) > 1 and nest.steps <= _LARGEST_UNROLLED_WINDOW:
+    if (
+        len(nest.reduced) > 1
+        and isinstance(steps := volume(nest.reduced), int)
+        and steps <= _LARGEST_UNROLLED_WINDOW
+    ):
         return nest.reduced
-    has_conditions = any(
-        is_op(node, "if", "select") and len(nest.outputs) == 1 for node in nodes(*nest.values)
-    )
+    has_conditions = any(node.op in CHOICES and len(nest.outputs) == 1 for node in nodes(*nest.values))
     longest = _LONGEST_UNROLLED_AXIS if has_conditions else 4
-    return [axis for axis in nest.reduced[-1:] if axis.extent <= longest]
+    return [axis for axis in nest.reduced[-1:] if isinstance(axis.extent, int) and axis.extent <= longest]
 
 
-def _emit_tile(body: Body, nest: Nest, place: Mapping[Var, Expr], lane: Var, cpu: Cpu) -> None:
+def _emit_tile(body: Body, nest: Nest, place: Point, lane: Var, cpu: Cpu) -> None:
     if nest.accumulators:
         starts = vectorize_all(body, [substitute(each, place) for each in nest.initial], lane, cpu)
         registers = [body.register(each) for each in starts]
         unrolled = _unrolled_axes(nest)
         with body.loops([each.extent for each in nest.reduced if each not in unrolled]) as step:
             totals: Sequence[Expr] = registers
-            for rest in itertools.product(*(range(each.extent) for each in unrolled)):
-                at = dict(zip(nest.reduced, (*step, *map(Const, rest)), strict=True))
+            for rest in itertools.product(*(range(fixed(each.extent)) for each in unrolled)):
+                tap: Point = dict(zip(nest.reduced, (*step, *map(Const, rest)), strict=True))
                 known: dict[Expr, Expr] = dict(zip(nest.accumulators, totals, strict=True))
-                totals = vector_step(body, nest, nest.values, {**place, **at}, lane, cpu, known)
+                totals = vector_step(body, nest, nest.values, place | tap, lane, cpu, known)
             for register, total in zip(registers, totals, strict=True):
                 body.assign(register, total)
         results: Sequence[Expr] = registers
     else:
         results = vector_step(body, nest, nest.values, place, lane, cpu)
     for output, result in zip(nest.outputs, results, strict=True):
-        store_lanes(body, output, simplify(substitute(nest.offset, place)), lane, result)
+        store_result(body, output, at(nest.offset, place), lane, result)

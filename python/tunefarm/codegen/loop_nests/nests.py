@@ -1,26 +1,35 @@
 """A stage as a nest of loops over flat buffers, whose axes can be merged, split and sliced."""
 
 import itertools
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from tunefarm.codegen.indices import simplify
-from tunefarm.codegen.vectorize import DIVISIONS, HALF_FLOATS, flatten
-from tunefarm.ir.dataflow import Stage
+from tunefarm.codegen import costs
+from tunefarm.codegen.cpu import Cpu
+from tunefarm.codegen.loop_nests.choices import Choices
+from tunefarm.codegen.loops import flat_index, split_axis, unflatten, work
+from tunefarm.codegen.vectorize import vectorize_all
+from tunefarm.codegen.vectors import store_lanes
+from tunefarm.ir.dataflow import Stage, element
 from tunefarm.ir.expressions import (
+    DIVISIONS,
+    HALF_FLOATS,
     INDEX,
     Buffer,
-    Const,
     Expr,
-    Load,
+    Point,
     Read,
     Var,
-    is_op,
+    as_extent,
+    flatten,
     nodes,
+    reads,
     size_of,
     substitute,
 )
+from tunefarm.ir.ranges import at
+from tunefarm.ir.sizes import Extent, most
 from tunefarm.ir.statements import Body
 
 
@@ -45,11 +54,12 @@ class Nest:
 
     @property
     def points(self) -> int:
-        return math.prod(axis.extent for axis in self.axes)
+        """At the typical sizes, as `steps` is."""
+        return max(work(self.axes), 1)
 
     @property
     def steps(self) -> int:
-        return math.prod(axis.extent for axis in self.reduced)
+        return max(work(self.reduced), 1)
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
@@ -62,15 +72,15 @@ class Nest:
         types = ["float32" if each in HALF_FLOATS else each for each in (self.outputs[0].dtype, *data)]
         return max(types, key=size_of)
 
-    def with_indices(self, indices: Mapping[Var, Expr], axes: Mapping[Var, tuple[Var, ...]]) -> "Nest":
+    def with_indices(self, indices: Mapping[Any, Expr], axes: Mapping[Var, tuple[Var, ...]]) -> "Nest":
         """With `indices` substituted, and each key of `axes` replaced by its loops."""
         units = {new: 0 for each in axes.values() for new in each if new.extent == 1}
 
         def changed(*values: Expr) -> tuple[Expr, ...]:
-            return tuple(simplify(substitute(substitute(each, indices), units)) for each in values)
+            return tuple(at(substitute(each, indices), units) for each in values)
 
         def loops(old: tuple[Var, ...]) -> tuple[Var, ...]:
-            return tuple(new for axis in old for new in axes.get(axis, (axis,)) if new.extent > 1)
+            return tuple(new for axis in old for new in axes.get(axis, (axis,)) if new.extent != 1)
 
         return replace(
             self,
@@ -84,13 +94,13 @@ class Nest:
             kept_at=changed(*self.kept_at),
         )
 
-    def sliced(self, axis: Var, start: Expr, count: int) -> "Nest":
+    def sliced(self, axis: Var, start: Expr, count: Extent) -> "Nest":
         part = Var(axis.name, count)
         return self.with_indices({axis: start + part}, {axis: (part,)})
 
 
 def nest_of(stage: Stage) -> Nest:
-    place = Load(stage.outputs[0], [axis if axis.extent > 1 else 0 for axis in stage.axes])
+    place = element(stage.outputs[0], stage.axes)
     values, initial = (tuple(map(flatten, each)) for each in (stage.values, stage.initial))
     nest = Nest(stage.outputs, place.offset, stage.axes, values, stage.reduced, stage.accumulators, initial)
     return nest.with_indices({}, {})
@@ -105,14 +115,13 @@ def with_simplest_axes(nest: Nest) -> Nest:
 
 
 def _divisions(nest: Nest) -> list[Expr]:
-    return [node for node in nodes(*nest.expressions) if is_op(node, *DIVISIONS) and node.dtype == INDEX]
+    return [node for node in nodes(*nest.expressions) if node.op in DIVISIONS and node.dtype == INDEX]
 
 
 def _merged(nest: Nest) -> Nest:
     for outer, inner in (*itertools.pairwise(nest.axes), *itertools.pairwise(nest.reduced)):
         both = Var(inner.name, outer.extent * inner.extent)
-        indices = {outer: both // inner.extent, inner: both % inner.extent}
-        merged = nest.with_indices(indices, {outer: (), inner: (both,)})
+        merged = nest.with_indices(unflatten(both, [outer, inner]), {outer: (), inner: (both,)})
         if len(_divisions(merged)) <= len(_divisions(nest)):
             return _merged(merged)
     return nest
@@ -120,36 +129,38 @@ def _merged(nest: Nest) -> Nest:
 
 def _split_once(nest: Nest) -> Nest | None:
     for division in _divisions(nest):
-        axis, divisor = division.args
-        if isinstance(axis, Var) and axis in (*nest.axes, *nest.reduced) and isinstance(divisor, Const):
-            size = divisor.value
-            if 1 < size < axis.extent and axis.extent % size == 0:
-                outer, inner = Var(axis.name, axis.extent // size), Var(axis.name, size)
-                return nest.with_indices({axis: outer * size + inner}, {axis: (outer, inner)})
+        axis, size = division.args[0], as_extent(division.args[1])
+        is_own = axis in (*nest.axes, *nest.reduced)
+        if isinstance(axis, Var) and is_own and size is not None and (pair := split_axis(axis, size)):
+            return nest.with_indices({axis: flat_index(pair)}, {axis: pair})
     return None
 
 
-def power_of_two_below(number: float) -> int:
-    """The greatest that is at most `number`, and at least 1."""
-    return 1 << max(int(number), 1).bit_length() - 1
+def vector_lanes(nest: Nest, cpu: Cpu, choices: Choices) -> int:
+    lanes = cpu.lanes(nest.widest_type)
+    return choices.scaled("width_scale", lanes) if cpu.vector_bytes > 32 else lanes
 
 
-def for_blocks(body: Body, extent: int, size: int, emit: Callable[[Expr, int], None]) -> None:
-    """Calls `emit(start, count)` in a loop for the whole blocks, and again for what is left."""
-    if extent >= size:
-        with body.loop(extent // size) as block:
-            emit(block * size, size)
-    if rest := extent % size:
-        emit(Const(extent - rest), rest)
+def store_result(body: Body, buffer: Buffer, offset: Expr, lane: Var, vector: Expr) -> None:
+    # TVM would let a direct copy share its source's memory, which overlapping tiles cannot bear.
+    store_lanes(body, buffer, offset, lane, body.let(vector), unroll=True)
 
 
-def in_block(body: Body, block: Expr, extent: int, size: int, emit: Callable[[Expr, int], None]) -> None:
-    """As `for_blocks`, for one block of a loop that is already open."""
-    whole, rest = divmod(extent, size)
-    if not (whole and rest):
-        emit(block * size, rest or size)
-        return
-    with body.when(block < whole):
-        emit(block * size if whole > 1 else Const(0), size)
-    with body.otherwise():
-        emit(Const(whole * size), rest)
+def vector_step(
+    body: Body,
+    nest: Nest,
+    values: Sequence[Expr],
+    place: Point,
+    lane: Var,
+    cpu: Cpu,
+    known: Point | None = None,
+) -> list[Expr]:
+    """The values at one vector of the nest's points. It also prefetches and keeps what the nest asks."""
+    for read in reads(*nest.upcoming):
+        for each in range(0, most(lane.extent), costs.LINE_BYTES // size_of(read.dtype)):
+            body.prefetch(read.buffer, at(substitute(read.offset, place), {lane: each}))
+    made = vectorize_all(body, [substitute(each, place) for each in (*values, *nest.kept)], lane, cpu, known)
+    made = [body.let(each) for each in made]
+    for read, vector in zip(reads(*nest.kept_at), made[len(values) :], strict=True):
+        store_result(body, read.buffer, at(read.offset, place), lane, vector)
+    return made[: len(values)]

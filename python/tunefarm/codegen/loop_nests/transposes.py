@@ -1,13 +1,31 @@
-"""Element-wise work that reads across the rows it writes. Square tiles are transposed in registers."""
+"""Element-wise work that reads across the rows it writes. Square tiles are transposed in registers.
 
+for each strip of the output's columns:          # its lines of the input stay in the cache
+    for each tile down the strip, and across it:
+        load a square, transpose it, and compute and store each row
+"""
+
+from tunefarm.codegen import costs
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.indices import simplify, stride
 from tunefarm.codegen.loop_nests.choices import Choices
-from tunefarm.codegen.loop_nests.nests import Nest, for_blocks, power_of_two_below
+from tunefarm.codegen.loop_nests.nests import Nest, store_result, vector_lanes
 from tunefarm.codegen.loop_nests.rewriting import is_costly
-from tunefarm.codegen.loop_nests.vectors import store_lanes, vector_lanes
-from tunefarm.codegen.vectorize import LARGEST_SHUFFLED_STRIDE, may_fault, reads, vectorize
-from tunefarm.ir.expressions import Expr, Read, Var, is_op, minimum, nodes, shuffle, substitute
+from tunefarm.codegen.loops import chunks, first_step, planned, power_of_two_below
+from tunefarm.codegen.vectorize import vectorize
+from tunefarm.ir.expressions import (
+    CHOICES,
+    Expr,
+    Point,
+    Read,
+    Var,
+    minimum,
+    nodes,
+    reads,
+    shuffle,
+    substitute,
+)
+from tunefarm.ir.ranges import at, may_fault, simplify, stride
+from tunefarm.ir.sizes import ceiling, most
 from tunefarm.ir.statements import Body
 
 _SMALLEST_SIDE, _LARGEST_SIDE = 4, 16
@@ -16,54 +34,60 @@ _SPAN = 256  # So many lines of the input stay in the cache until the next tile 
 
 def transposed_axis(nest: Nest) -> Var | None:
     """An axis along which an input is contiguous, while it is far from that along the output's last."""
-    if nest.accumulators or len(nest.axes) < 2 or (last := nest.axes[-1]).extent <= _SMALLEST_SIDE:
+    if nest.accumulators or len(nest.axes) < 2 or most((last := nest.axes[-1]).extent) <= _SMALLEST_SIDE:
         return None
-    long_enough = (axis for axis in nest.axes[:-1] if axis.extent >= _SMALLEST_SIDE)
+    long_enough = (axis for axis in nest.axes[:-1] if most(axis.extent) >= _SMALLEST_SIDE)
     found = next((axis for axis in long_enough if _crossing_reads(nest, axis, last)), None)
     return found if stride(nest.offset, last) == 1 else None
 
 
 def _crossing_reads(nest: Nest, across: Var, along: Var) -> list[Read]:
-    guarded = reads(
-        *(node for node in nodes(*nest.values) if is_op(node, "if", "select") and may_fault(node))
-    )
+    guarded = reads(*(node for node in nodes(*nest.values) if node.op in CHOICES and may_fault(node)))
     return [
         read
         for read in reads(*nest.values)
-        if stride(read.args[0], across) == 1
-        and abs(stride(read.args[0], along) or 0) > LARGEST_SHUFFLED_STRIDE
+        if stride(read.offset, across) == 1
+        and stride(read.offset, along) is not None
+        and abs(first_step(read.offset, along) or 0) > costs.LARGEST_SHUFFLED_STRIDE
         and len(reads(read)) == 1
         and read not in guarded
     ]
 
 
+def _side(nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> int:
+    extents = (planned(axis.extent) for axis in (across, nest.axes[-1]))
+    return power_of_two_below(min(vector_lanes(nest, cpu, choices), _LARGEST_SIDE, *extents))
+
+
+def transpose_fits(nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> Expr:
+    """Whether the extents hold a whole tile."""
+    return simplify(minimum(across.extent, nest.axes[-1].extent) >= _side(nest, across, cpu, choices))
+
+
 def emit_transposed(body: Body, nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> None:
     """A tile that would pass the end moves back, and so redoes some elements."""
-    along = nest.axes[-1]
-    side = power_of_two_below(
-        min(vector_lanes(nest, cpu, choices), _LARGEST_SIDE, across.extent, along.extent)
-    )
-    others = [axis for axis in nest.axes if axis not in (across, along)]
+    along, side = nest.axes[-1], _side(nest, across, cpu, choices)
 
     def start_of(tile: Expr, axis: Var) -> Expr:
         last = axis.extent - side
-        return body.let(minimum(tile * side, last), extent=last + 1) if axis.extent % side else tile * side
+        return (
+            tile * side if axis.extent % side == 0 else body.let(minimum(tile * side, last), extent=last + 1)
+        )
 
-    with body.loops([axis.extent for axis in others]) as point:
+    with body.over([axis for axis in nest.axes if axis not in (across, along)]) as point:
+        for first, count in chunks(
+            body, ceiling(along.extent, side), choices.scaled("span_scale", _SPAN // side)
+        ):
+            with body.loops([ceiling(across.extent, side), count]) as (down, right):
+                corner: Point = {across: start_of(down, across), along: start_of(first + right, along)}
+                _emit_tile(body, nest, across, {**point, **corner}, side, cpu)
 
-        def emit_strip(first: Expr, count: int) -> None:
-            with body.loops([-(-across.extent // side), count]) as (down, right):
-                corner = {across: start_of(down, across), along: start_of(first + right, along)}
-                _emit_tile(body, nest, across, {**dict(zip(others, point, strict=True)), **corner}, side, cpu)
 
-        for_blocks(body, -(-along.extent // side), choices.scaled("span_scale", _SPAN // side), emit_strip)
-
-
-def _emit_tile(body: Body, nest: Nest, across: Var, corner: dict[Var, Expr], side: int, cpu: Cpu) -> None:
+def _emit_tile(body: Body, nest: Nest, across: Var, corner: Point, side: int, cpu: Cpu) -> None:
     along, lane = nest.axes[-1], Var("lane", side)
     columns: dict[Expr, list[Expr]] = {}
     for read in _crossing_reads(nest, across, along):
-        starts = [substitute(read.args[0], {**corner, along: corner[along] + n}) for n in range(side)]
+        starts = [substitute(read.offset, {**corner, along: corner[along] + n}) for n in range(side)]
         columns[read] = _transposed(body, [Read(read.buffer, simplify(each), side) for each in starts])
     names = {read: Var("column", dtype=read.dtype) for read in columns}
     value = substitute(nest.values[0], names)
@@ -72,7 +96,7 @@ def _emit_tile(body: Body, nest: Nest, across: Var, corner: dict[Var, Expr], sid
         place = {**corner, across: corner[across] + row, along: corner[along] + lane}
         known: dict[Expr, Expr] = dict(zip(names.values(), vectors, strict=True))
         result = vectorize(body, substitute(value, place), lane, cpu, known)
-        store_lanes(body, nest.outputs[0], simplify(substitute(nest.offset, place)), lane, result)
+        store_result(body, nest.outputs[0], at(nest.offset, place), lane, result)
 
     if not is_costly(value):
         for number in range(side):

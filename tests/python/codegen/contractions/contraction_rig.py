@@ -1,16 +1,17 @@
 """Builds a random program of a case's space, with every access checked, and compares it with NumPy."""
 
+import contextlib
 import math
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 
-from tunefarm.codegen import spaces
-from tunefarm.codegen.contractions import bands, blocks, filling, packed_plan, space
+from tunefarm.codegen import costs, spaces
+from tunefarm.codegen.contractions import bands, space
 from tunefarm.codegen.cpu import describe_cpu
-from tunefarm.ir.expressions import Const, Expr, Read, nodes
-from tunefarm.ir.statements import Allocate, Branch, Loop, Prefetch, Store
+from tunefarm.ir.expressions import Const, Read, reads
+from tunefarm.ir.statements import Allocate, Branch, Loop, Prefetch, Store, expressions_of
 from tunefarm.tvm_api.modules import tvm
 
 
@@ -23,28 +24,26 @@ def _checked(statements, faults):
         elif isinstance(each, Branch):
             each = replace(each, then=_checked(each.then, faults), otherwise=_checked(each.otherwise, faults))
         if not isinstance(each, Allocate | Prefetch):
-            values = [value for value in vars(each).values() if isinstance(value, Expr)]
-            touched = [node for node in nodes(*values) if isinstance(node, Read) and len(node.args) == 1]
+            touched = [node for node in reads(*expressions_of(each)) if node.mask is None]
             if isinstance(each, Store) and each.mask is None:
                 touched.append(Read(each.buffer, each.offset, each.value.lanes))
             for read in touched:
-                outside = (read.args[0] < 0) | (read.args[0] + read.lanes > read.buffer.size)
+                outside = (read.offset < 0) | (read.offset + read.lanes > read.buffer.size)
                 if outside != Const(0, "bool"):
                     made.append(Branch(outside, [Store(faults, Const(0), Const(1, "int32"))]))
         made.append(each)
     return made
 
 
-def random_program(rng, case, target, method=None, check_bounds=True):
-    """(function, arguments, description). The first argument counts faults, and the last is the output.
+@contextlib.contextmanager
+def stressed(rng, target, check_bounds):
+    """Caches are often tiny and no work is too small for threads, so that small shapes are cut into blocks.
 
-    Caches are often tiny and no work is too small for threads, so that small shapes are cut into blocks.
+    With `check_bounds`, a program sets its first argument if it touches anything outside a buffer.
     """
     cpu = describe_cpu(target)
     if rng.random() < 0.6:
         cpu = replace(cpu, l1_bytes=1024, l2_bytes=int(rng.choice([4096, 32768])))
-    function = tvm.te.create_prim_func([tvm.te.placeholder((1,), "int32"), *case.tensors])
-    constants = [1 + n for n in range(len(case.inputs)) if rng.random() < 0.4]
     emit = spaces.emit_function
 
     def emit_checked(body, parameters, original):
@@ -53,12 +52,18 @@ def random_program(rng, case, target, method=None, check_bounds=True):
 
     with (
         mock.patch.multiple(spaces, describe_cpu=lambda _: cpu, emit_function=emit_checked),
+        mock.patch.multiple(costs, PARALLEL_PRODUCTS=0, PARALLEL_COPIES=0, PARALLEL_ELEMENTS=0),
         mock.patch.object(space, "SLOWEST_RIVAL", math.inf),
-        mock.patch.object(blocks, "SMALLEST_PARALLEL_WORK", 0),
-        mock.patch.object(packed_plan, "SMALLEST_PARALLEL_WORK", 0),
         mock.patch.object(bands, "FEWEST_POSITIONS", 4),
-        mock.patch.object(filling, "SMALLEST_PARALLEL_FILL", 0),
     ):
+        yield cpu
+
+
+def random_program(rng, case, target, method=None, check_bounds=True):
+    """(function, arguments, description). The first argument counts faults, and the last is the output."""
+    function = tvm.te.create_prim_func([tvm.te.placeholder((1,), "int32"), *case.tensors])
+    with stressed(rng, target, check_bounds) as cpu:
+        constants = [1 + n for n in range(len(case.inputs)) if rng.random() < 0.4]
         found = spaces.match(function, target, constants)
         config = {name: values[rng.integers(len(values))] for name, values in found.knobs.items()}
         if method in found.knobs.get("method", ()):
