@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -41,6 +41,7 @@ class BuildPool:
         self._lease = contextlib.ExitStack()
         self._pauses: deque[tuple[float, float]] = deque(maxlen=256)
         self._paused_at: float | None = None
+        self._open_cores = self.cores  # Those that timing has not taken.
 
     def pool(self, preload: tuple[str, ...]) -> PopenPoolExecutor:
         """The pool for tasks that need `preload`. Asking for it begins its start-up."""
@@ -66,8 +67,8 @@ class BuildPool:
         memory_limit_bytes: int | None = None,
     ) -> "TaskFuture[T]":
         with self._lock:
-            if not (self._busy or self._paused_at):
-                self._lease.enter_context(CoreLease(self.cores, shared=True))
+            if self._open_cores and not self._busy:
+                self._lease.enter_context(CoreLease(self._open_cores, shared=True))
             self._busy += 1
         try:
             future = self.pool(preload).start_task(function, arguments, {}, timeout, memory_limit_bytes)
@@ -77,19 +78,23 @@ class BuildPool:
         future.add_done_callback(self._finished)
         return future
 
-    def pause(self, paused: bool) -> None:
-        """Frees the cores for timing, however long the builds under way may take, or takes them back."""
+    def clear(self, taken: Collection[int]) -> None:
+        """Keeps off the cores that timing has `taken`.
+
+        With none left, builds are frozen, however long they may take.
+        """
         with self._lock:
-            if paused == (self._paused_at is not None):
+            if (cores := [each for each in self.cores if each not in taken]) == self._open_cores:
                 return
             if self._paused_at is not None:
                 self._pauses.append((self._paused_at, time.monotonic()))
-            self._paused_at = time.monotonic() if paused else None
+            self._open_cores, self._paused_at = cores, None if cores else time.monotonic()
             self._lease.close()
-            if self._busy and not paused:
-                self._lease.enter_context(CoreLease(self.cores, shared=True))
+            if self._busy and cores:
+                self._lease.enter_context(CoreLease(cores, shared=True))
             for pool in self._pools.values():
-                pool.pause(paused)
+                pool.confine(cores or self.cores)
+                pool.pause(not cores)
 
     def paused_within(self, seconds: float) -> float:
         """How many of the last `seconds` went on pauses."""

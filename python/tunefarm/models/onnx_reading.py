@@ -42,8 +42,7 @@ def read(source: Source) -> Imported:
 def _translated(
     model: Any, declared: Declared, sizes: dict[str, Extent], source: Source
 ) -> tuple[Translator, list[Node], list[Any]]:
-    """A dimension with no size is a symbol at first, until an operator needs it to equal some other extent.
-    """
+    """A dimension with no size is a symbol at first, until an operator needs it to equal some other extent."""
     dynamic = {each for _, shape in declared.values() for each in shape if isinstance(each, str)}
     require_sizes(dynamic, sizes, derived=dynamic if sizes else ())
     sizes = {name: each if isinstance(each, Size) else int(each) for name, each in sizes.items()}

@@ -1,5 +1,4 @@
-"""The right answers of an ONNX model: onnxruntime's with no rewrite of its own, or else ONNX's evaluator's.
-"""
+"""The right answers of an ONNX model: onnxruntime's with no rewrite of its own, or else ONNX's evaluator's."""
 
 import os
 from collections.abc import Sequence
@@ -29,8 +28,7 @@ _PRODUCTS = {
 
 
 def opened(path: str) -> Any:
-    """Without its external data, and with each quantized value that the check needs as a tensor of its own.
-    """
+    """Without its external data, and with each quantized value that the check needs as a tensor of its own."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception as error:

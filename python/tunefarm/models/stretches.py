@@ -1,5 +1,4 @@
-"""Cuts a quantized model into stretches, so that one value that rounds the other way spoils nothing after it.
-"""
+"""Cuts a quantized model into stretches, so that one value that rounds the other way spoils nothing after it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -7,14 +7,14 @@ import queue
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple, TypeVar
 
 from tunefarm.pool import checks
 from tunefarm.pool.failures import TaskTimeout
 from tunefarm.pool.output import Stream
-from tunefarm.pool.processes import DEATH_WAIT_SECONDS
+from tunefarm.pool.processes import DEATH_WAIT_SECONDS, confine
 from tunefarm.pool.served import STARTUP_SECONDS
 from tunefarm.pool.worker import Outcome, Worker
 from tunefarm.records.status import StatusKind
@@ -114,6 +114,10 @@ class _Workers:
     def pause(self, paused: bool) -> None:
         for worker, _ in self._running:
             worker.pause(paused)
+
+    def confine(self, cores: Collection[int]) -> None:
+        for pid in filter(None, (worker.pid for worker, _ in self._running)):
+            confine(pid, cores)
 
     def abort(self) -> None:
         for worker, _ in self._running:
@@ -226,6 +230,10 @@ class PopenPoolExecutor(Executor):
     def pause(self, paused: bool) -> None:
         """Freezes its processes, or lets them go on. Time limits leave a pause out."""
         self._workers.pause(paused)
+
+    def confine(self, cores: Collection[int]) -> None:
+        """Moves its present processes to `cores`."""
+        self._workers.confine(cores)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None and not issubclass(kind, Exception):  # Ctrl-C or sys.exit must not wait.

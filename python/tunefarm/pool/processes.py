@@ -136,6 +136,15 @@ def thaw(pid: int) -> None:
     send_signal(reversed(list(tree(pid))), signals.SIGCONT)
 
 
+def confine(pid: int, cores: Collection[int]) -> None:
+    """Moves a tree to `cores`. Parents go first, so that a child born meanwhile is there already."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            os.sched_setaffinity(int(thread), cores)
+    for child in children(pid):
+        confine(child, cores)
+
+
 def end_child(pid: int, spare: Collection[int] = ()) -> int:
     """Ends and reaps a child from `fork`, and all that it left to us. Gives its code as subprocess does.
 

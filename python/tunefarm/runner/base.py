@@ -2,7 +2,7 @@
 
 import numbers
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, Any
 
 from tunefarm.checking.arguments import Blobs
@@ -100,9 +100,9 @@ class Runner(Closable):
         """How many requests can be under way just now."""
         return self.n_parallel
 
-    def overlaps_builds(self, threads: int) -> bool:
-        """Whether this machine can build while the runner times a kernel of so many threads."""
-        return True
+    def timing_cores(self, threads: int) -> Collection[int]:
+        """The cores of this machine that builds must leave while it times a kernel of so many threads."""
+        return ()
 
     def measure(
         self, job: Job, timing: Timing | None = None, rival: Rival | None = None, devices_lost: int = 0

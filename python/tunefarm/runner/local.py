@@ -6,11 +6,11 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tunefarm.checking.arguments import Blobs
-from tunefarm.device.cores import split_cores
+from tunefarm.device.cores import for_timing, physical_cores, siblings, split_cores, usable_cores
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.client import DeviceClient
 from tunefarm.protocol.description import describe
@@ -54,9 +54,12 @@ class LocalTransport(Runner):
             self._free.put(lane)
         self._turn = threading.Lock()
 
-    def overlaps_builds(self, threads: int) -> bool:
-        building, timing = split_cores(threads)
-        return set(building).isdisjoint(self._cores or timing)
+    def timing_cores(self, threads: int) -> Collection[int]:
+        """Only paired rounds on warm caches make up for a compiler on the next core of a small machine."""
+        if not self.timing.adaptive or self.timing.cold:
+            return self._cores or split_cores(threads)[1]
+        best = self._cores or for_timing(physical_cores(usable_cores()))[: threads * self.n_parallel]
+        return {sibling for core in best for sibling in siblings(core)}
 
     def device(self, device_type: str) -> Description | None:
         if device_type == "cpu":

@@ -179,7 +179,7 @@ class Measuring:
         if job is None or not job.problem.has_answers or self._trials[trial.id].result.seal == job.seal:
             return self._trials[trial.id]
         sets = self.pipeline.examiner.sets_of(job.problem, job.blobs).result()
-        with self.pipeline.timing():
+        with self.pipeline.timing(alone=False):
             verdict = self.pipeline.examiner.check(job, None, sets)
         if verdict.failure and not verdict.failure.farm_fault:
             for twin in self.ledger.twins(trial.id):

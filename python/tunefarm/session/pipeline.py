@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ import msgspec
 
 from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
 from tunefarm.builder.local import BuildPool, LocalBuilder
-from tunefarm.device.cores import CoreLease, split_cores
+from tunefarm.device.cores import CoreLease, split_cores, usable_cores
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, Source, WorkloadLike
 from tunefarm.kernels.task import Task, load_task
 from tunefarm.pool import ForkServer
@@ -77,6 +77,8 @@ class Pipeline(Closable):
         self.threads = 1  # The most that any of its kernels uses.
         self._builder, self._build_timeout = builder, build_timeout or DEFAULT_TIMEOUT_SECONDS
         self._own_pool: BuildPool | None = None
+        self._usable = usable_cores()
+        self._splits: dict[int, tuple[Collection[int], list[int]]] = {}  # By the number of threads.
         self._turn = threading.RLock()  # Held by whoever has the cores, where they are shared.
         self._changed = threading.Condition()  # Guards what follows.
         self._building: set[Attempt] = set()
@@ -129,7 +131,14 @@ class Pipeline(Closable):
     @property
     def overlaps(self) -> bool:
         """Whether building and thinking can go on during timing without disturbing it."""
-        return self.runner.overlaps_builds(self.threads)
+        return bool(self._cores()[1])
+
+    def _cores(self) -> tuple[Collection[int], list[int]]:
+        """Those that timing takes, and the rest."""
+        if self.threads not in self._splits:
+            taken = self.runner.timing_cores(self.threads)
+            self._splits[self.threads] = taken, [core for core in self._usable if core not in taken]
+        return self._splits[self.threads]
 
     @property
     def builds_under_way(self) -> int:
@@ -149,23 +158,20 @@ class Pipeline(Closable):
         attempt.sets.add_done_callback(lambda _: self._queue(attempt))
 
     @contextlib.contextmanager
-    def timing(self) -> Iterator[Runner]:
-        """The runner, with the cores cleared for it."""
-        with self._turn:
-            pools = [
-                self.examiner.pool,
-                self._builder.build_pool if isinstance(self._builder, LocalBuilder) else self._own_pool,
-            ]
-            with contextlib.ExitStack() as stack:
-                for pool in () if self.overlaps else filter(None, pools):
-                    stack.callback(pool.pause, False)
-                    pool.pause(True)
-                yield self.runner
+    def timing(self, alone: bool = True) -> Iterator[Runner]:
+        """The runner, with its cores cleared for it. `alone`, it has all of this machine if it times here."""
+        with self._turn, contextlib.ExitStack() as stack:
+            builds = self._builder.build_pool if isinstance(self._builder, LocalBuilder) else self._own_pool
+            for pool in filter(None, [self.examiner.pool, builds]):
+                stack.callback(pool.clear, ())
+                taken = self._cores()[0]
+                pool.clear(pool.cores if alone and taken else taken)
+            yield self.runner
 
     @contextlib.contextmanager
     def thinking(self) -> Iterator[None]:
         """Keeps a planner's own work away from timing."""
-        home, cores = os.sched_getaffinity(0), split_cores(self.threads)[0]
+        home, cores = os.sched_getaffinity(0), self._cores()[1] or self._usable
         with contextlib.nullcontext() if self.overlaps else self._turn, CoreLease(cores, shared=True):
             os.sched_setaffinity(0, cores)
             try:
@@ -214,8 +220,10 @@ class Pipeline(Closable):
                 if self._closed or not (self._built or self._building):
                     self._thread = None
                     return
+                if not self._built:
+                    continue
             try:
-                with self.timing():
+                with self.timing(alone=False):
                     self._spread()
             except BaseException as error:  # A broken set-up, which no waiting candidate would escape.
                 with self._changed:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tunefarm.records.leaderboard import FINALIST_RATIO, PROMOTION_RATIO
 from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio, relative_spread
 
-SAMPLE_SECONDS = 1e-3  # Far above the clock's resolution, and short enough to fit between interruptions.
+SAMPLE_SECONDS = 5e-4  # Far above the clock's resolution, and short enough to fit between interruptions.
 MAX_CALLS_PER_SAMPLE = 1_000_000
 WARMING_CALL_SECONDS = 0.002  # A second call this short may still take twice the kernel's settled time.
 RESOLUTION = 0.01  # Two processes that run the same code can differ by nearly this much.
@@ -14,7 +14,7 @@ NOISY_SPREAD = 0.10
 
 # A kernel may run slowly at first for many calls, while a core speeds up or a library tunes itself.
 WARM_UP_SECONDS = 0.06
-COMPILED_WARM_UP_SECONDS = 0.004  # Enough to see whether its time is falling.
+COMPILED_WARM_UP_SECONDS = 0.002  # Enough to see whether its time is falling.
 CONFIRM_WARM_UP_SECONDS = 0.3  # Shared among the finalists.
 LONGEST_WARM_UP_SECONDS = 0.6
 STILL_WARMING_RATIO = 0.97
@@ -27,6 +27,7 @@ SCREEN_FACTOR = 1.7
 LARGEST_SUDDEN_DRIFT = 2.5  # A neighbour that wakes on the same physical core can halve our speed at once.
 
 RACE_MIN_ROUNDS = 3
+SHORTLIST_ROUNDS = 7
 RACE_MAX_ROUNDS = 12
 RACE_SECONDS = 0.06
 RACE_CONFIDENCE = 0.9  # A race only shortlists; the confirmation decides.
@@ -119,6 +120,11 @@ def race_is_over(times: Sequence[float], incumbent_times: Sequence[float], spent
     ):
         return False
     if ratio.low > RACE_LOSING_RATIO or rounds >= RACE_MAX_ROUNDS:
+        return True
+    # One that cannot become the incumbent only competes for a place among the finalists.
+    if ratio.value >= PROMOTION_RATIO and rounds >= (
+        RACE_MIN_ROUNDS + 1 if ratio.value >= 1 else SHORTLIST_ROUNDS
+    ):
         return True
     # A winner may become a finalist or the incumbent, so it gets more rounds.
     if ratio.value < 1 and rounds < RACE_MIN_ROUNDS + 2:

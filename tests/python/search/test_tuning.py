@@ -128,7 +128,7 @@ def test_a_strategy_of_ones_own(tmp_path, warm_servers):
 def test_time_ends_a_round_while_builds_overlap(tmp_path, warm_servers, monkeypatch):
     now = [0]
     monkeypatch.setattr(LiveMeasurer, "now", lambda self: now[0])
-    monkeypatch.setattr(LocalRunner, "overlaps_builds", lambda self, threads: True)
+    monkeypatch.setattr(LocalRunner, "timing_cores", lambda self, threads: ())
 
     def use_up_the_time(progress):
         now[0] = 1000 * progress.trials

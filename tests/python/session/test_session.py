@@ -53,9 +53,9 @@ def test_a_pause_does_not_count_against_a_build():
         pool = builder.build_pool
         pool.submit((), time.sleep, (0,), 60).result()
         future = pool.submit((), time.sleep, (0.3,), 1.0)
-        pool.pause(True)
+        pool.clear(pool.cores)
         time.sleep(1.2)
-        pool.pause(False)
+        pool.clear(())
         assert future.exception() is None
 
 
