@@ -8,8 +8,9 @@ import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -152,6 +153,23 @@ def failed_build(
     )
 
 
+@lru_cache(maxsize=1)
+def _workshop(pid: int) -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+@contextlib.contextmanager
+def _empty_folder() -> Iterator[Path]:
+    """Its subfolders stay for the next build, since removing one can take a disk milliseconds."""
+    (folder := Path(_workshop(os.getpid()).name)).mkdir(parents=True, exist_ok=True)
+    try:
+        yield folder
+    finally:
+        for parent, _, names in os.walk(folder):
+            for name in names:
+                os.unlink(os.path.join(parent, name))
+
+
 def build(order: Order, toolchain: Toolchain, cache: ArtifactCache) -> BuildResult:
     """Raises only for a broken set-up or workload, which no other candidate would escape."""
     began = time.monotonic()
@@ -161,9 +179,9 @@ def build(order: Order, toolchain: Toolchain, cache: ArtifactCache) -> BuildResu
         recipe = plan.recipe
         entry = found = cache.find(plan.key)
         if entry is None:
-            with tempfile.TemporaryDirectory() as folder:
-                artifact = plan.make(Path(folder))
-                entry = cache.add(plan.key, artifact.read_bytes(), artifact.suffix, plan.read(Path(folder)))
+            with _empty_folder() as folder:
+                artifact = plan.make(folder)
+                entry = cache.add(plan.key, artifact.read_bytes(), artifact.suffix, plan.read(folder))
         if own := {name: held for name, held in entry.read.items() if not name.startswith(_SYSTEM_FOLDERS)}:
             recipe = {**recipe, "includes": own}
         return BuildResult(

@@ -208,9 +208,12 @@ class _Build:
         if linker and not (
             self._is_cxx or self._libraries or any(each.startswith(_LINKED_FLAGS) for each in self._options)
         ):
-            with contextlib.suppress(CompileError):  # The driver may know what is missing.
-                run_tool(linker, "-o", library, *_LINKER_OPTIONS, *objects, *libraries)
-                return library
+            # Reading the C library takes most of a link's time, and many kernels call nothing.
+            for needed in ((), libraries)[self._source.path in _calling_libraries :]:
+                with contextlib.suppress(CompileError):  # The driver may know what is missing.
+                    run_tool(linker, "-o", library, *_LINKER_OPTIONS, "--as-needed", *objects, *needed)
+                    return library
+                _calling_libraries.add(self._source.path)
         linking = [
             "-shared",
             *(f"-Wl,{option}" for option in (*_LINKER_OPTIONS, "--trace")),
@@ -271,6 +274,7 @@ class _Build:
 
 _OURS = "tunefarm-headers"
 _wanted: set[object] = set()
+_calling_libraries: set[Path] = set()  # Sources that have needed one.
 
 
 def _precompiled_header(

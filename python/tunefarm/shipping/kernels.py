@@ -39,7 +39,7 @@ class LibraryOrder:
         def make(folder: Path) -> Path:
             launch, choices = self.launch, []
             for number, (condition, order) in enumerate(self.choices):
-                (own := folder / str(number)).mkdir()
+                (own := folder / str(number)).mkdir(exist_ok=True)
                 plan = order.plan(toolchain)
                 if self.target["kind"] == "opencl":
                     launch = launch_of(OpenCLProgram.read(plan.make(own).read_bytes()), self.arguments)
