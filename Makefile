@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Benchmarks get an environment without PyTorch, which stock TVM would otherwise import in every worker.
 BENCH_VENV ?= .venv-bench
-BENCHES ?= $(filter-out replay,$(patsubst tools/bench_%.py,%,$(sort $(wildcard tools/bench_*.py))))
+BENCHES ?= $(filter-out replay transfer,$(patsubst tools/bench_%.py,%,$(sort $(wildcard tools/bench_*.py))))
 WITH_TORCH := studies
 LOGS ?=
 
@@ -43,6 +43,7 @@ bench bench-full: $(BENCH_VENV)/installed-bench $(VENV)/installed-torch bytecode
 	for name in $(filter-out $(WITH_TORCH),$(BENCHES)); do $(BENCH_VENV)/bin/python tools/bench_$$name.py $(FORM) || exit; done
 	for name in $(filter $(WITH_TORCH),$(BENCHES)); do $(BIN)/python tools/bench_$$name.py $(FORM) || exit; done
 	$(BENCH_VENV)/bin/python tools/bench_replay.py $(FORM) $(LOGS)
+	$(BENCH_VENV)/bin/python tools/bench_transfer.py $(FORM) $(DEVICE_LOGS)
 
 # An editable install has none, and under PYTHONDONTWRITEBYTECODE every worker would compile the source again.
 bytecode: | $(BIN)/pip

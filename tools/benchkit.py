@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
 RESULTS = Path(__file__).resolve().parents[1] / "bench-results"
 TUNEFARM = [sys.executable, "-m", "tunefarm"]
+# No run learns from another. A benchmark of the store names one of its own.
+os.environ["TUNEFARM_STORE"] = "off"
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:

@@ -36,6 +36,7 @@ def private_folders(tmp_path_factory):
             patch.setenv(variable, str(tmp_path_factory.mktemp(variable.lower())))
         for variable in ("TVM_TRACKER_HOST", "TVM_TRACKER_PORT", "TVM_TRACKER_KEY"):
             patch.delenv(variable, raising=False)
+        patch.setenv("TUNEFARM_STORE", "off")  # No test learns from another.
         patch.setattr(tempfile, "tempdir", None)
         yield
 

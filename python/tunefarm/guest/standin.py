@@ -50,7 +50,16 @@ class Space:
         self.knobs = {name: list(values) for name, values in knobs.items()}
         self.where = where
 
+    def for_sizes(self, sizes: Any) -> Space:
+        return self
+
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        if self.where and not callable(self.where):
+            raise ImportError(
+                "tunefarm is not installed under this interpreter, "
+                "so the constraints in where= cannot be solved. "
+                "Give a value for every knob, write where= as a function, or install tunefarm there."
+            )
         for values in itertools.product(*self.knobs.values()):
             config = {name: values[position] for position, name in enumerate(self.knobs)}
             if self.where is None or self.where(dict(config)):

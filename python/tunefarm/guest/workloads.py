@@ -55,7 +55,13 @@ class WorkloadCode(Code):
         self._sizes = _overridden("size", self.size_defaults, order["sizes"])
         space = workload.space
         space = _call_with_known(space, self._sizes) if callable(space) else space
-        self.knobs = _overridden("knob", {} if space is None else next(iter(space), {}), order["knobs"])
+        is_given = space is None or set(space.knobs) <= set(order["knobs"])
+        first = (
+            dict.fromkeys(space.knobs if space else ())
+            if is_given
+            else next(iter(space.for_sizes(self._sizes)), {})
+        )
+        self.knobs = _overridden("knob", first, order["knobs"])
 
     def describe(self) -> dict[str, Any]:
         flops = self._workload.flops

@@ -90,7 +90,9 @@ class Space:
     def for_sizes(self, sizes: Mapping[str, Any]) -> "Space":
         """The same space, with values for the sizes that its expressions name."""
         bound = object.__new__(type(self))
-        bound.__dict__.update(knobs=self.knobs, where=self.where, _steps={}, _sizes=dict(sizes))
+        bound.__dict__.update(
+            knobs=self.knobs, where=self.where, _steps={}, _sizes={**(self._sizes or {}), **sizes}
+        )
         return bound
 
     @property

@@ -89,8 +89,12 @@ class Source(msgspec.Struct, frozen=True, kw_only=True):
             name=str(path.absolute()),
             text=text,
             needs_compiler="TirKernel" in text,
-            is_cuda="CudaKernel" in text,
+            is_cuda="CudaKernel" in text or bool(re.search(r'"Language"\s*:\s*"CUDA"', text)),
         )
+
+    @property
+    def is_t1(self) -> bool:
+        return self.text is not None and str(self.name).lower().endswith(".json")
 
     @property
     def preload(self) -> tuple[str, ...]:
@@ -200,6 +204,10 @@ def _load(source: Source) -> Workload:
         from tunefarm.kernels.built_ins import WORKLOADS
 
         return WORKLOADS[source.name]
+    if source.is_t1:
+        from tunefarm.kernels.t1 import workload_of
+
+        return workload_of(source.name, source.text)
     module = types.ModuleType("tunefarm_workload")
     module.__file__ = source.name
     sys.modules[module.__name__] = module

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from tunefarm.records.lines import fingerprint
-from tunefarm.search.experience import Sample, labels_of, thin
+from tunefarm.search.experience import Sample, labels_of, thinned
 from tunefarm.search.model import MIN_SAMPLES
 from tunefarm.search.surrogate import Surrogate, Vector
 from tunefarm.support.errors import InputError
@@ -48,7 +48,7 @@ class _Fit:
         self._surrogate = Surrogate(features[:, self._columns], labels_of(samples), weights, ceilings)
 
     def scores(self, features: list[Any]) -> Vector:
-        scores = self._surrogate.believe(np.array(features)[:, self._columns]).mean
+        scores = self._surrogate.predict(np.array(features, np.float32)[:, self._columns])
         if not np.isfinite(scores).all():
             raise ValueError("a score is not a number")
         return np.maximum(scores, _LEAST_SCORE, dtype=np.float64)
@@ -74,7 +74,7 @@ class CostModel(plug_ins.CostModelBase):  # type: ignore[misc]
             ]
         except Exception as error:
             _logger.warning("The cost model could not learn from this round: %s", error)
-        thin(self._samples[key], self._random)
+        self._samples[key] = thinned(self._samples[key], self._random)
         self._fits.pop(key, None)
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> Vector:
@@ -106,9 +106,8 @@ class CostModel(plug_ins.CostModelBase):  # type: ignore[misc]
             saved = msgspec.json.decode(text, type=_Saved)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{path} is not a saved CostModel ({error}). Give a file from save().") from None
-        self._samples, self._fits = defaultdict(list, saved.tasks), {}
-        for samples in self._samples.values():
-            thin(samples, self._random)
+        kept = {key: thinned(samples, self._random) for key, samples in saved.tasks.items()}
+        self._samples, self._fits = defaultdict(list, kept), {}
 
 
 # Called through TVM, these would refuse a Path, and an InputError would come back as a RuntimeError.

@@ -10,6 +10,7 @@ from tunefarm.search.tuner import Tuner
 
 ROUND_TRIALS = 8
 TRIVIAL_SHARE = 0.01  # Of the costliest task's time.
+_RECALLING_TRIALS = 2  # For a kernel that was tuned before: the analytic choice, and that run's winner.
 _RECENT_SHARE = 0.5  # How much of a round's gain the next is expected to repeat.
 
 
@@ -38,9 +39,10 @@ class Account:
 
     def promise(self, largest_cost: float) -> float:
         """The seconds that another round may save. That falls with its trials, and rises after a gain."""
-        hope = ROUND_TRIALS / (ROUND_TRIALS + self.tuner.tally.trials)
+        trials = self.tuner.tally.trials
+        hope = ROUND_TRIALS / (ROUND_TRIALS + trials + (self.tuner.earlier_trials if trials else 0))
         # One that has no time goes first, and then counts as the costliest, so that it cannot take all.
-        cost = self.cost or (largest_cost if self.tuner.tally.trials else math.inf)
+        cost = self.cost or (largest_cost if trials else math.inf)
         return cost * (hope + _RECENT_SHARE * self.recent_gain)
 
 
@@ -71,9 +73,12 @@ def spend(
         account = max(claimants, key=lambda each: each.promise(largest_cost))
         before, done = account.seconds, account.tuner.tally.trials
         count = int(min(max(ROUND_TRIALS, width, done // 4), room))
+        is_recalled = not done and account.tuner.earlier_trials >= ROUND_TRIALS
+        count = min(count, _RECALLING_TRIALS) if is_recalled else count
         stop = account.tuner.search(Budget(done + count, seconds if budget.time else None, budget.plateau))
         account.recent_gain = max(1 - account.seconds / before, 0) if before and account.seconds else 0.0
         if account.profiled_seconds:
             account.profiled_seconds *= 1 - account.recent_gain
+        account.recent_gain *= not is_recalled  # An earlier run made that gain, and it will not come twice.
         if stop not in (Stop.TRIALS, Stop.TIME):
             account.retired = stop

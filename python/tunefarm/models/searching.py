@@ -56,13 +56,17 @@ class ModelSearch:
         log = pipeline.journal.log
         has_lines = log and log.path.exists() and log.path.stat().st_size  # An interrupt may leave it empty.
         logged = {each.name for each in log.workloads()} if log and has_lines else set()
+        store = self._planner.store if self._trials != 0 else None
+        known = {part.name for part in self._parts if store and store.knows(part.name)}
         room = math.inf if self._trials is None or (warm and self._trials) else self._trials / ROUND_TRIALS
         until = monotonic() + _LOADING_SHARE * (self.deadline - monotonic())
         tasks: dict[Part, Task] = {}
         for part in self._parts:
             if part.name not in logged and not warm and costs[part] < TRIVIAL_SHARE * max(costs.values()):
                 self._reasons[part] = "too small to matter"
-            elif part.name not in logged and (len(tasks) >= room or monotonic() > until):
+            elif part.name not in logged and (
+                (len(tasks) >= room and part.name not in known) or monotonic() > until
+            ):
                 self._reasons[part] = self._why_unsearched()
             else:
                 self.report("loading tasks")

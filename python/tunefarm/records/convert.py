@@ -1,4 +1,4 @@
-"""Logs written again: merged, cut down to their winners, as CSV, or as a MetaSchedule database."""
+"""Logs written again: merged, cut down to their winners, as CSV or T4, or as a MetaSchedule database."""
 
 import base64
 import codecs
@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 import msgspec
 
 from tunefarm.records import codec, migrations, naming
+from tunefarm.records.foreign import t4
 from tunefarm.records.foreign.metaschedule import RECORD_FILE, WORKLOAD_FILE
 from tunefarm.records.lines import (
     Line,
@@ -27,7 +28,7 @@ from tunefarm.records.queries import Best, select, standing_confirmations
 from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.files import whole_file
 
-FORMATS = ("tunefarm", "csv", "metaschedule")
+FORMATS = ("tunefarm", "csv", "metaschedule", "t4")
 _FAILED_RUN_TIMES = [10_000_000_000]
 _CSV_COLUMNS = (
     *("id", "workload_key", "workload", "target", "error_no", "stage", "cause", "seconds", "interval_low"),
@@ -71,9 +72,12 @@ def convert(
     target: Target | None = None,
     force: bool = False,
 ) -> Written:
-    """Writes `log` in one of FORMATS. Without `to`, a name that ends in .csv means CSV, any other ours."""
+    """Writes `log` in one of FORMATS. Without `to`, the name decides: .csv, t4.json, or else ours."""
     output = Path(output)
-    to = to or ("csv" if output.name.lower().removesuffix(".gz").endswith(".csv") else "tunefarm")
+    name = output.name.lower().removesuffix(".gz")
+    to = (
+        to or ("csv" if name.endswith(".csv") else "t4" if name.endswith("t4.json") else "tunefarm")
+    ).lower()
     if to not in FORMATS:
         raise unknown_name("format", to, FORMATS)
     if to == "metaschedule" and (str(output) == "-" or output.is_file()):
@@ -87,6 +91,8 @@ def convert(
 
     if to == "metaschedule":
         return _write_database(log, chosen, output)
+    if to == "t4":
+        return _write_t4(log, chosen, output)
     return _write_csv(chosen, output) if to == "csv" else _write_lines(chosen(), output)
 
 
@@ -167,6 +173,20 @@ def _write_csv(read: Callable[[], Iterator[Line]], output: Path) -> Written:
             writer.writerow(map(csv_cell, fields))
             records += 1
     return Written(output=str(output), format="csv", records=records)
+
+
+def _write_t4(log: Log, read: Callable[[], Iterator[Line]], output: Path) -> Written:
+    infos = {info.key: info for info, _ in _described_trials(read())}
+    if len(infos) != 1:
+        choices = f" Choose one with --workload:{naming.listing(infos.values())}" if infos else ""
+        raise InputError(
+            f"A T4 file holds the trials of one workload, and {log.path} has {len(infos)}.{choices}"
+        )
+    ((key, info),) = infos.items()
+    trials = (line for line in read() if isinstance(line, Trial))
+    with _packed_if_asked(output) as file:
+        records = t4.write(file, info, trials, standing_confirmations(read()).get(key))
+    return Written(output=str(output), format="t4", records=records)
 
 
 def _check_loadable(info: WorkloadInfo, module: str) -> None:

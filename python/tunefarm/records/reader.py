@@ -258,15 +258,16 @@ class Reader:
         return lines
 
     def _as_lines(self, record: Record) -> list[Line]:
-        workload, config, result, recipe = record
+        workload, config, result, recipe, own_id, confirmation = record
         # The count keeps a candidate that was measured twice apart, and is blind to blank lines and comments.
         trial_id = fingerprint(workload.key, config, result.costs, result.timestamp, self._foreign_count)
         self._foreign_count += 1
-        trial = Trial(id=trial_id, workload=workload.key, config=config, result=result, recipe=recipe)
-        if workload.key in self._announced:
-            return [trial]
+        trial = Trial(
+            id=own_id or trial_id, workload=workload.key, config=config, result=result, recipe=recipe
+        )
+        lines: list[Line] = [trial] if workload.key in self._announced else [workload, trial]
         self._announced.add(workload.key)
-        return [workload, trial]
+        return [*lines, *filter(None, [confirmation])]
 
     def _finish(self) -> None:
         if not (self.formats or self._may_be_empty):

@@ -13,6 +13,8 @@ _ENDINGS = {
     "time": "The time ran out.",
     "plateau": "It stopped on a plateau.",
     "exhausted": "Every configuration has been tried.",
+    "none_found": "No other valid configuration was found, but some may be missing: "
+    "the space is too large to search whole.",
 }
 
 
@@ -72,7 +74,7 @@ def replay_text(result: ReplayResult, strategy: str) -> str:
     rows = [
         [str(ours.trials)]
         + [
-            f"{point.best_seconds / result.best_seconds:.3f}" if point.best_seconds else "none"
+            "none" if point.best_value is None else f"{point.best_value / (result.best_value or 1):.3f}"
             for point in (ours, theirs)
         ]
         + [time_text(point.recorded_seconds) for point in (ours, theirs)]
@@ -80,11 +82,16 @@ def replay_text(result: ReplayResult, strategy: str) -> str:
         for theirs in result.random.curve
         if ours.trials == theirs.trials
     ]
+    best = (
+        time_text(result.best_value)
+        if result.objective == "seconds"
+        else f"{result.best_value:.6g} for {result.objective}"
+    )
     header = ["trials", f"best: {strategy}", "best: random", f"time: {strategy}", "time: random"]
     lines = [
         f"{result.workload}{chosen}",
         f"{counted(result.candidates, 'candidate')}, {result.good_candidates} within 5% of the best "
-        f"({time_text(result.best_seconds)}). Over {counted(result.repeats, 'repeat')}:",
+        f"({best}). Over {counted(result.repeats, 'repeat')}:",
         "",
         table(header, rows, numeric=5),
         "",

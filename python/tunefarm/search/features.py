@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,36 +15,49 @@ Matrix = NDArray[np.float32]
 MAX_COLUMNS = 512
 
 
-def knob_features(
-    configs: Sequence[Config], columns: Sequence[str] | None = None
-) -> tuple[Matrix, list[str]]:
-    """A row for each configuration, under `columns` or else under those that vary among these."""
+class Encoded:
+    """Configurations with their features, which are worked out once however often they are forecast."""
+
+    def __init__(self, configs: Sequence[Config]) -> None:
+        self.configs = configs
+        self.scores: dict[object, NDArray[np.float64]] = {}  # By the prior that gave them.
+        self._found = _columns_of(configs)
+
+    @cached_property
+    def varied(self) -> list[str]:
+        spread = {name: float(values.std()) for name, values in self._found.items()}
+        varied = sorted(
+            (name for name in spread if spread[name] > 1e-6), key=lambda name: (-spread[name], name)
+        )
+        return sorted(varied[:MAX_COLUMNS])
+
+    def under(self, columns: Sequence[str]) -> Matrix:
+        """A row for each configuration."""
+        matrix = np.zeros((len(self.configs), len(columns)), np.float32, order="F")
+        for position, column in enumerate(columns):
+            matrix[:, position] = self._found.get(column, 0)
+        return matrix
+
+
+def _columns_of(configs: Sequence[Config]) -> dict[str, Matrix]:
     found: dict[str, Matrix] = defaultdict(lambda: np.zeros(len(configs), np.float32))
     for name in dict.fromkeys(name for config in configs for name in config):
         rows_of: dict[Any, list[int]] = defaultdict(list)
         for row, config in enumerate(configs):
             if name in config:
-                rows_of[_hashable(config[name])].append(row)
+                rows_of[hashable(config[name])].append(row)
         for value, rows in rows_of.items():
             chosen = np.array(rows)
             for column, number in _encoded(name, value):
                 found[column][chosen] += number
-    if columns is None:
-        spread = {name: float(values.std()) for name, values in found.items()}
-        varied = sorted(
-            (name for name in found if spread[name] > 1e-6), key=lambda name: (-spread[name], name)
-        )
-        columns = sorted(varied[:MAX_COLUMNS])
-    matrix = np.zeros((len(configs), len(columns)), np.float32)
-    for position, column in enumerate(columns):
-        if column in found:
-            matrix[:, position] = found[column]
-    return matrix, list(columns)
+    return found
 
 
-def _hashable(value: Any) -> Any:
+def hashable(value: Any) -> Any:
+    if type(value) is int:
+        return value
     if isinstance(value, list | tuple):
-        return tuple(value) if all(type(part) is int for part in value) else tuple(map(_hashable, value))
+        return tuple(value) if all(type(part) is int for part in value) else tuple(map(hashable, value))
     return repr(value) if isinstance(value, dict) else value
 
 

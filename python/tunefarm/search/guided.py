@@ -1,64 +1,65 @@
 """The model-guided search: propose many, forecast all, and pick a few that are promising and unalike."""
 
 import logging
-import math
 import random
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from numpy.typing import NDArray
 
 from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.records.results import Config, MeasureResult
+from tunefarm.search.experience import best_first
+from tunefarm.search.features import Encoded
+from tunefarm.search.forecast import Forecast
 from tunefarm.search.model import CostModel
 from tunefarm.search.strategies import drawn_quickly
-from tunefarm.search.surrogate import Belief, Vector
+from tunefarm.search.surrogate import one_thread
 from tunefarm.support.digests import DigestSet
 from tunefarm.support.errors import TunefarmError
 
 FIRST_SAMPLES = 8
-SMALL_SPACE = 1500  # One this small is forecast whole.
+FIRST_FROM_SOURCES = 4  # The other first samples are what a cold start would try.
+SMALL_SPACE = 12_000  # One this small is forecast whole.
 RANDOM_PROPOSALS = 200
 PARENTS = 12
 GENERATIONS = 2
 OFFSPRING = 200
 INSPECTED_PER_PICK = 3
-PRIOR_HALF_LIFE = 24  # In samples.
-# Picks aim this many deviations above the best so far. The aim rises while nothing improves, which
-# turns the search from a region that it has worked out towards those that it knows least.
-FIRST_AIM = -0.5
-AIM_RISE_PER_TRIAL = 0.03
-HIGHEST_AIM = 0.7
-DESCENT_EVERY = 4  # One pick in this many is the model's favourite.
+MAX_PENDING = 32
+# With few features the best candidates are picked. With this many the forecast is too rough for that, and
+# they are drawn in proportion to their worth.
+FEATURES_FOR_DRAWING = 24
 
 _logger = logging.getLogger("tunefarm")
 
 
 class GuidedSearch:
-    def __init__(self, space: SearchSpace, model: CostModel, seed: int) -> None:
-        self._space, self._model = space, model
+    """`openings` are tried before there is anything to learn from, in place of random configurations."""
+
+    def __init__(
+        self, space: SearchSpace, model: CostModel, seed: int, openings: Sequence[Config] = ()
+    ) -> None:
+        self._space, self._model, self._openings = space, model, openings
         self._random = random.Random(seed)
+        self._noise = np.random.default_rng(self._random.getrandbits(64))
         self._shuffled = space.shuffled(self._random)
-        self._whole = (
-            {config_key(each): each for each in self._shuffled} if space.size <= SMALL_SPACE else None
-        )
+        self._is_small = space.at_most <= SMALL_SPACE
         self._taken = DigestSet()
+        self._pending: dict[bytes, Config] = {}  # Given, and not yet told of.
+        self._from_sources: list[Config] = []
         self._programs: set[int] = set()
-        self._best_seconds, self._stale_trials = math.inf, 0
-        self._libraries: ThreadpoolController | None = None
 
     def tell(self, config: Config, result: MeasureResult) -> None:
-        self._taken.add(config_key(config))
+        self._take([config])
+        self._pending.pop(config_key(config), None)
         self._model.update([config], [result])
-        self._stale_trials += 1
-        if result.seconds and not result.lower_bound and result.seconds < self._best_seconds * 0.98:
-            self._best_seconds, self._stale_trials = result.seconds, 0
 
     def ask(self, count: int) -> list[Config]:
         try:
-            self._libraries = self._libraries or ThreadpoolController()
-            # BLAS threads spin on after their work, which would be beside the timing that follows.
-            with self._libraries.limit(limits=1):
+            with one_thread():
+                self._model.consult_sources()
                 chosen = (
                     self._first(count) if len(self._model.samples) < FIRST_SAMPLES else self._guided(count)
                 )
@@ -69,71 +70,120 @@ class GuidedSearch:
                 "The cost model failed (%s: %s); this round is random.", type(error).__name__, error
             )
             chosen = []
-        self._taken.update(map(config_key, chosen))
-        filler = self._random_configs(count - len(chosen))
-        self._taken.update(map(config_key, filler))
-        return chosen + filler
+        self._take(chosen)
+        chosen += self._take(self._untaken(self._shuffled, count - len(chosen)))
+        self._pending = dict(
+            [*self._pending.items(), *((config_key(each), each) for each in chosen)][-MAX_PENDING:]
+        )
+        return chosen
+
+    def _take(self, configs: list[Config]) -> list[Config]:
+        keys = list(map(config_key, configs))
+        self._taken.update(keys)
+        if "_whole" in vars(self):
+            self._is_open[[self._rows[key] for key in keys if key in self._rows]] = False
+        return configs
+
+    @cached_property
+    def _whole(self) -> Encoded:
+        """A small space. It is not listed before a forecast needs it, so the first builds do not wait."""
+        configs = list(self._space.shuffled(self._random))
+        self._rows = {config_key(config): row for row, config in enumerate(configs)}
+        self._is_open = np.array([key not in self._taken for key in self._rows], bool)
+        return Encoded(configs)
 
     def _first(self, count: int) -> list[Config]:
-        """Before there is anything to learn from: earlier logs' favourites, then what the prior likes."""
-        favourites = self._fresh(self._model.favourites)[:count]
-        pool = self._random_configs(RANDOM_PROPOSALS * 4, keep=True)
-        prior = self._model.prior(pool)
-        order = np.argsort(-prior * np.array([self._random.uniform(0.7, 1) for _ in pool]), kind="stable")
-        ranked = self._fresh([*favourites, *(pool[index] for index in order[: count * INSPECTED_PER_PICK])])
-        return self._claim(self._buildable(ranked)[:count])
+        """Before there is anything to learn from: what has won before, then what the priors like."""
+        model = self._model
+        ranked = self._fresh([*model.favourites, *model.earlier_winners()])
+        if (
+            model.sources
+            and (wanted := min(count - len(ranked), FIRST_FROM_SOURCES - len(self._from_sources))) > 0
+        ):
+            ranked += self._liked_by_sources(wanted, ranked)
+        ranked = self._fresh([*ranked, *self._openings])
+        if len(ranked) < count and model.inspector:
+            pool = self._untaken(self._space.shuffled(self._random), RANDOM_PROPOSALS * 4)
+            liked = model.priors(Encoded(pool))[len(model.sources) :].sum(axis=0) * self._noise.uniform(
+                0.7, 1, len(pool)
+            )
+            ranked = self._fresh([*ranked, *(pool[index] for index in np.argsort(-liked, kind="stable"))])
+        return self._claim(self._buildable(ranked[: count * INSPECTED_PER_PICK])[:count])
+
+    def _liked_by_sources(self, count: int, others: list[Config]) -> list[Config]:
+        """Good on the whole, and each the best for some source that the earlier ones serve badly."""
+        model, earlier = self._model, len(self._from_sources)
+        pool = [each for each in self._fresh(model.suggestions()) if each not in others]
+        scores = model.priors(Encoded([*self._from_sources, *pool]))[: len(model.sources)]
+        served, scores = scores[:, :earlier].max(axis=1, initial=0), scores[:, earlier:]
+        weights = model.weights(Encoded([sample.config for sample in model.samples]))[0][: len(model.sources)]
+        jitter = self._noise.uniform(1, 1.03, len(pool))
+        for _ in range(min(count, len(pool)) if weights.any() else 0):
+            pick = int(np.argmax(weights @ (scores + 2 * np.maximum(scores, served[:, None])) * jitter))
+            served, jitter[pick] = np.maximum(served, scores[:, pick]), -1
+            self._from_sources.append(pool[pick])
+        return self._from_sources[earlier:]
 
     def _guided(self, count: int) -> list[Config]:
-        pool = self._proposals()
-        if self._model.inspector and pool:
+        model = self._model
+        if self._is_small:
+            pool, is_open = self._whole, self._is_open.copy()
+            pending = [self._rows[key] for key in self._pending if key in self._rows]
+            model.columns = pool.varied
+        else:
+            pool, is_open, pending = self._with_pending(self._proposals())
+        if model.inspector and is_open.any():
             # Scheduling a candidate costs far more than reading its knobs, so only a shortlist gets it.
-            shortlist = self._picks(pool, self._model.belief(pool), count * INSPECTED_PER_PICK, 1.0)
-            pool = self._buildable(
-                self._fresh([*self._model.favourites, *(pool[index] for index in shortlist)])
+            shortlist = self._picks(model.forecast(pool), is_open, pending, count * INSPECTED_PER_PICK)
+            pool, is_open, pending = self._with_pending(
+                self._buildable([pool.configs[index] for index in shortlist])
             )
-        if not pool:
+        if not is_open.any():
             return []
-        forecast = self._model.forecast(pool, inspect=True)
-        picks = self._picks(pool, forecast.belief, count, (1 - forecast.failure) / forecast.build_seconds)
+        forecast = model.forecast(pool, inspect=True)
+        picks = self._picks(forecast, is_open, pending, count)
         for index in picks:
-            self._model.note_choice(pool[index], float(forecast.belief.mean[index]))
+            model.note_choice(pool.configs[index], float(forecast.score[index]))
         picks.sort(key=lambda index: -forecast.build_seconds[index])  # Long builds first pack best.
-        return self._claim([pool[index] for index in picks])
+        # A run that resumes, or whose sources came late, may not have tried these yet.
+        overdue = self._buildable(self._fresh(model.earlier_winners()))
+        return self._claim(self._fresh([*overdue, *(pool.configs[index] for index in picks)])[:count])
 
-    def _picks(self, pool: list[Config], belief: Belief, count: int, per_second: float | Vector) -> list[int]:
-        """Mostly drawn by their chance of contending, so that no one mistake of the model takes a batch."""
-        bonus = self._prior_bonus(pool)
-        aim = min(FIRST_AIM + AIM_RISE_PER_TRIAL * self._stale_trials, HIGHEST_AIM)
-        is_open = np.ones(len(pool), bool)
+    def _with_pending(self, configs: list[Config]) -> tuple[Encoded, NDArray[np.bool_], list[int]]:
+        pool = Encoded([*configs, *self._pending.values()])
+        return pool, np.arange(len(pool.configs)) < len(configs), list(range(len(configs), len(pool.configs)))
+
+    def _picks(
+        self, forecast: Forecast, is_open: NDArray[np.bool_], pending: list[int], count: int
+    ) -> list[int]:
+        temperature = min(max((forecast.width / FEATURES_FOR_DRAWING) ** 3, 0.03), 1)
+        for index in pending:
+            forecast.posterior.assume_measured(index)
+        # The largest after Gumbel noise is a draw in proportion to worth, or at a low temperature the best.
+        bias = np.where(is_open, temperature * self._noise.gumbel(size=len(is_open)), -np.inf)
         picks: list[int] = []
-        for turn in range(min(count, len(pool))):
-            if turn % DESCENT_EVERY == DESCENT_EVERY - 1:
-                pick = int(np.argmax(np.where(is_open, belief.mean + belief.spread + bonus, -np.inf)))
-            else:
-                chances = belief.chance_above(aim - bonus / belief.scale) * per_second + 1e-300
-                pick = self._random.choices(range(len(pool)), (chances * is_open).tolist())[0]
-            picks.append(pick)
-            is_open[pick] = False
-            belief.assume_measured(pick)
+        for _ in range(min(count, int(is_open.sum()))):
+            picks.append(int(np.argmax(forecast.log_worth() + bias)))
+            bias[picks[-1]] = -np.inf
+            forecast.posterior.assume_measured(picks[-1])
         return picks
 
     def _proposals(self) -> list[Config]:
         """The winner's neighbours, and the fittest of an evolution that starts from the best so far."""
-        if self._whole is not None:
-            return [config for key, config in self._whole.items() if key not in self._taken]
-        timed = [sample for sample in self._model.samples if sample.seconds and not sample.lower_bound]
-        parents = [
-            sample.config for sample in sorted(timed, key=lambda sample: sample.seconds or 0)[:PARENTS]
-        ]
+        model = self._model
+        ranked = best_first(model.samples, model.objective)
+        parents = [each.config for each in ranked if each.reading.values and not each.lower_bound][:PARENTS]
         descent = self._fresh(step for parent in parents[:2] for step in self._space.neighbours(parent))
-        pool = self._fresh([*descent, *self._random_configs(RANDOM_PROPOSALS, keep=True)])
-        breeders = parents
+        drawn = self._untaken(self._space.shuffled(self._random), RANDOM_PROPOSALS)
+        model.columns = model.columns or Encoded(drawn).varied
+        pool, breeders = self._fresh([*descent, *drawn, *model.suggestions()]), parents
         for _ in range(GENERATIONS if parents else 0):
             pool = self._fresh([*pool, *filter(None, (self._child(breeders) for _ in range(OFFSPRING)))])
             if pool:
-                belief = self._model.belief(pool)
-                fitness = belief.mean + belief.spread + self._prior_bonus(pool)
-                pool = [pool[index] for index in np.argsort(-fitness)[:OFFSPRING]]
+                pool = [
+                    pool[index]
+                    for index in np.argsort(-model.forecast(Encoded(pool)).log_worth())[:OFFSPRING]
+                ]
                 breeders = parents + pool[: 2 * PARENTS]
         return self._fresh([*pool, *descent])
 
@@ -148,18 +198,8 @@ class GuidedSearch:
             child = child and self._space.mutate(child, self._random)
         return child
 
-    def _prior_bonus(self, configs: Sequence[Config]) -> Vector:
-        weight: float = 0.5 ** (1 + len(self._model.samples) / PRIOR_HALF_LIFE)
-        prior = self._model.prior(configs)
-        return np.asarray(weight * (prior - prior.max()))
-
-    def _random_configs(self, count: int, keep: bool = False) -> list[Config]:
-        """Untaken ones at random. With `keep` they stay available, for they are only being looked at."""
-        if self._whole is not None:
-            source: Iterable[Config] = self._whole.values()
-        else:
-            source = self._space.shuffled(self._random) if keep else self._shuffled
-        return drawn_quickly((each for each in source if config_key(each) not in self._taken), count)
+    def _untaken(self, configs: Iterable[Config], count: int) -> list[Config]:
+        return drawn_quickly((each for each in configs if config_key(each) not in self._taken), count)
 
     def _fresh(self, configs: Iterable[Config]) -> list[Config]:
         return list({key: each for each in configs if (key := config_key(each)) not in self._taken}.values())
@@ -175,8 +215,8 @@ class GuidedSearch:
         for config, inspection in zip(configs, inspector.inspect(configs), strict=True):
             if inspection and inspection.program not in self._programs:
                 by_program.setdefault(inspection.program, config)
-            elif inspection or self._whole is None:  # In a small space, invalid ones get their records.
-                self._taken.add(config_key(config))
+            elif inspection or not self._is_small:  # In a small space, invalid ones get their records.
+                self._take([config])
         return list(by_program.values())
 
     def _claim(self, configs: list[Config]) -> list[Config]:

@@ -64,6 +64,7 @@ class Stop(StrEnum):
     TIME = "time"
     PLATEAU = "plateau"
     EXHAUSTED = "exhausted"
+    NONE_FOUND = "none_found"  # In a space that is too large to be sure of.
     FAILING = "failing"
 
 

@@ -1,25 +1,27 @@
-"""The cost model: it learns speed, failure and build time from results, and knows how unsure it is."""
+"""The cost model: it learns the objective, failure and build time, and knows how unsure it is."""
 
 import os
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import numpy as np
 
 from tunefarm.builder.local import BuildPool
-from tunefarm.kernels.space import config_key
+from tunefarm.kernels.space import SearchSpace, config_key
 from tunefarm.kernels.task import MeasureInput, Task
+from tunefarm.records.lines import WorkloadInfo
+from tunefarm.records.objective import FASTEST
 from tunefarm.records.results import Config, MeasureResult
-from tunefarm.search.experience import Sample, labels_of, thin
-from tunefarm.search.features import Matrix, knob_features
+from tunefarm.search.experience import MAX_SAMPLES, Sample, labels_of, thinned
+from tunefarm.search.features import Encoded, Matrix
+from tunefarm.search.forecast import Fit, Forecast
 from tunefarm.search.inspection import Inspector
-from tunefarm.search.prior import cpu_prior
-from tunefarm.search.surrogate import Belief, Surrogate, Vector, fit_trees
+from tunefarm.search.prior import CpuPrior
+from tunefarm.search.surrogate import Vector
+from tunefarm.search.transfer import Column, History, Source, Sources, weigh
 from tunefarm.support.closing import Closable
 from tunefarm.support.errors import InputError
 from tunefarm.support.files import whole_file
@@ -28,16 +30,11 @@ from tunefarm.support.text import read_text
 MODEL_VERSION = 1
 MAX_MODEL_BYTES = 64 << 20
 MIN_SAMPLES = 4
-_RECALLED_FAVOURITES = 4  # Half of the first samples. The rest are what a cold start would try.
+_PROPOSALS_PER_SOURCE = 64
+_DETOUR_TRIALS, _DETOUR_PERIOD = range(6, 38), 56  # Counted from the last gain.
+_SAMPLES_BEFORE_DETOUR = 12
 
 Candidates = Sequence[MeasureInput | Config]
-
-
-@dataclass
-class Forecast:
-    belief: Belief  # Of speed, from 0 to about 1 for the best so far.
-    failure: Vector  # A probability.
-    build_seconds: Vector
 
 
 class _Saved(msgspec.Struct):
@@ -45,65 +42,48 @@ class _Saved(msgspec.Struct):
     samples: list[Sample]
 
 
-class _Fit:
-    """Everything learnt from one set of samples on one kind of features."""
-
-    def __init__(self, samples: Sequence[Sample], features: Matrix) -> None:
-        self._samples, self._features = samples, features
-        weights = np.array([sample.weight for sample in samples])
-        ceilings = np.array([sample.lower_bound for sample in samples])
-        self.speed = Surrogate(features, labels_of(samples), weights, ceilings)
-
-    @cached_property
-    def _failure(self) -> Any:
-        failed = np.array([float(sample.seconds is None) for sample in self._samples])
-        return fit_trees(self._features, failed, np.ones(len(failed))) if failed.any() else None
-
-    @cached_property
-    def _build(self) -> Any:
-        seconds = np.array([sample.build_seconds for sample in self._samples])
-        known = seconds > 0
-        if known.sum() < MIN_SAMPLES:
-            return None
-        return fit_trees(self._features[known], np.log(seconds[known]), np.ones(known.sum()))
-
-    def forecast(self, features: Matrix) -> Forecast:
-        nothing = np.zeros(len(features))
-        failure = np.clip(self._failure.inplace_predict(features), 0, 1) if self._failure else nothing
-        build = np.exp(self._build.inplace_predict(features)) if self._build else nothing + 1
-        return Forecast(self.speed.believe(features), failure, build)
-
-
 class CostModel(Closable):
     """Ranks one workload's candidates. Given a TIR task it also reads TVM's per-store features."""
 
     def __init__(self, task: Task | None = None, *, build_pool: BuildPool | None = None) -> None:
-        self._task = task
+        self.objective = task.info.objective if task else FASTEST
         self.inspector = Inspector(task, build_pool) if task and task.info.kind == "tir" else None
-        self.favourites: list[Config] = []  # To be tried first, such as what earlier logs suggest.
+        self.favourites: list[Config] = []  # To be tried first.
         self.samples: list[Sample] = []
-        self._fits: dict[bool, tuple[_Fit, list[str]]] = {}
-        self._earlier: CostModel | None = None
+        self.columns: Sequence[
+            str
+        ] = ()  # Features that vary in the space, though perhaps not yet in the samples.
+        self.sources: list[Source] = []
+        self._rule = CpuPrior.of(task) if task else None
+        self._find_sources: Callable[[], list[Source]] = list
+        self._belongs: Callable[[Config], bool] = lambda config: True
+        self._column: Column | None = None
+        self._fits: dict[bool, Callable[[Encoded], Forecast]] = {}
         self._scores: dict[bytes, float] = {}
         self._random = random.Random(0)
 
     def update(self, candidates: Candidates, results: Sequence[MeasureResult]) -> None:
         """Learns from results, failures included. Training waits for the next prediction."""
-        for config, result in zip(_configs(candidates), results, strict=True):
-            if not result.farm_fault:
-                self.samples.append(Sample.of(config, result))
-        thin(self.samples, self._random)
+        pairs = zip(_configs(candidates), results, strict=True)
+        new = [Sample.of(config, result) for config, result in pairs if not result.farm_fault]
+        self.samples = thinned(self.samples + new, self._random, self.objective)
         self._fits.clear()
+        if self._column:
+            self._column.samples, self._column.trials = self.samples, self._column.trials + len(new)
 
     def predict(self, candidates: Candidates) -> Vector:
-        """A score for each: higher means faster, and the best so far is near 1."""
-        configs = _configs(candidates)
-        if not (self.trained and configs):
-            return self.prior(configs)
-        return self.forecast(configs, inspect=True).belief.mean
+        """A score for each: near 1 for the best so far, and near 0 if it is likely to break a limit."""
+        encoded = Encoded(_configs(candidates))
+        self.consult_sources()
+        if not (self.trained and encoded.configs):
+            return np.asarray(
+                self.weights(Encoded([sample.config for sample in self.samples]))[0] @ self.priors(encoded)
+            )
+        forecast = self.forecast(encoded, inspect=True)
+        return np.asarray(forecast.score * np.exp(forecast.log_within_limits))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes what it learns from, as JSON. Trees are quick to grow again."""
+        """Writes what it learns from, as JSON. The model is quick to fit again."""
         with whole_file(Path(path)) as file:
             file.write(msgspec.json.encode(_Saved(MODEL_VERSION, self.samples)))
 
@@ -129,49 +109,63 @@ class CostModel(Closable):
     def trained(self) -> bool:
         return len(self.samples) >= MIN_SAMPLES
 
-    def warm_start(self, workloads: Sequence[Sequence[tuple[Config, MeasureResult]]]) -> None:
-        """Takes other workloads' results, the nearest first, as the prior for this one's."""
-        assert self._task is not None
-        self._earlier = earlier = CostModel(self._task)
-        earlier.inspector = None  # It scores thousands of configurations, so by their knobs alone.
-        for distance, results in enumerate(workloads):
-            samples = [Sample.of(config, result) for config, result in results]
-            thin(samples, self._random)
-            best = min(sample.seconds for sample in samples if sample.seconds)
-            for sample in sorted(samples, key=lambda sample: sample.seconds or float("inf")):
-                if (config := self._task.space.nearest(sample.config)) is not None:
-                    sample.config, sample.weight = config, sample.weight / (1 + distance)
-                    sample.seconds = sample.seconds and sample.seconds / best
-                    earlier.samples.append(sample)
-                    is_wanted = len(self.favourites) < _RECALLED_FAVOURITES and config not in self.favourites
-                    if sample.seconds and is_wanted:
-                        self.favourites.append(config)
-        thin(earlier.samples, self._random)
+    def learn_from(self, history: History, info: WorkloadInfo, space: SearchSpace) -> Column:
+        """Takes the related columns as priors. It gives its own column, for others to learn from."""
+        self._column = Column(info, self.samples, len(self.samples))
+        self._find_sources = Sources(history, self._column, space, self.objective)
+        return self._column
 
-    def prior(self, configs: Sequence[Config]) -> Vector:
-        """What is believed before any result, from 0 to 1: from how CPUs work, and from earlier logs."""
-        prior: Vector = np.array(cpu_prior(self._task, configs) if self._task else [0.0] * len(configs))
-        if self._earlier and self._earlier.trained and configs:
-            prior = (prior + self._earlier.predict(configs)) / 2
-        return prior
+    def consult_sources(self) -> None:
+        """Catches up with columns that are being measured at the same time."""
+        if (sources := self._find_sources()) != self.sources:
+            self.sources = sources
+            self._fits.clear()
+
+    def suggestions(self) -> list[Config]:
+        """The sources' best configurations."""
+        return [
+            config
+            for each in self.sources
+            for config in [*filter(self._belongs, each.best)][:_PROPOSALS_PER_SOURCE]
+        ]
+
+    def earlier_winners(self) -> list[Config]:
+        """Of this very workload on this kind of device."""
+        return [
+            each.winner
+            for each in self.sources
+            if each.trust == 1 and each.winner and self._belongs(each.winner)
+        ]
+
+    def priors(self, candidates: Encoded) -> Vector:
+        """Scores from 0 to 1 that need no result: a row for each source, and then one from how CPUs work."""
+        known = candidates.scores
+        candidates.scores = {
+            each: known[each] if each in known else each.scores(candidates) for each in self._priors
+        }
+        return np.array(list(candidates.scores.values())).reshape(len(self._priors), len(candidates.configs))
+
+    def weights(self, known: Encoded) -> tuple[Vector, float]:
+        """Each prior's share, and the trust in them all. `known` is the samples."""
+        labels = labels_of(self.samples, self.objective) if self.samples and self._priors else np.zeros(0)
+        labels *= [self.objective.admits(each.reading) for each in self.samples[: len(labels)]]
+        return weigh(list(self.priors(known)), [each.trust for each in self._priors], labels)
 
     def for_part(self, belongs: Callable[[Config], bool], inspects: bool) -> "CostModel":
-        """An untrained model of some of the configurations. It shares this one's inspector and warm start."""
+        """An untrained model of some of the configurations. It shares this one's inspector and priors."""
         part = CostModel()
-        part._task, part._earlier, part._scores = self._task, self._earlier, self._scores
+        part.objective, part._rule, part._find_sources = self.objective, self._rule, self._find_sources
+        part._belongs, part._scores = belongs, self._scores
         part.inspector = self.inspector if inspects else None
         part.favourites = list(filter(belongs, self.favourites))
         return part
 
-    def forecast(self, configs: Sequence[Config], inspect: bool = False) -> Forecast:
+    def forecast(self, candidates: Encoded, inspect: bool = False) -> Forecast:
         """With `inspect`, from the scheduled programs too, which costs milliseconds for each."""
-        fit, features = self._fitted(configs, inspect and self.inspector is not None)
-        return fit.forecast(features)
-
-    def belief(self, configs: Sequence[Config]) -> Belief:
-        """Speed alone, from the knobs alone: cheap enough for thousands."""
-        fit, features = self._fitted(configs, False)
-        return fit.speed.believe(features)
+        inspect = inspect and self.inspector is not None
+        if inspect not in self._fits:
+            self._fits[inspect] = self._fitted(self.inspector if inspect else None)
+        return self._fits[inspect](candidates)
 
     def note_choice(self, config: Config, score: float) -> None:
         self._scores[config_key(config)] = score
@@ -179,27 +173,43 @@ class CostModel(Closable):
     def score_when_chosen(self, config: Config) -> float | None:
         return self._scores.pop(config_key(config), None)
 
-    def _fitted(self, configs: Sequence[Config], inspect: bool) -> tuple[_Fit, Matrix]:
-        if inspect not in self._fits:
-            known = [sample.config for sample in self.samples]
-            knobs, columns = knob_features(known)
-            parts: list[Any] = [
-                knobs,
-                self.prior(known)[:, None],
-                *([self._known_programs()] if inspect else []),
-            ]
-            self._fits[inspect] = _Fit(list(self.samples), np.hstack(parts, dtype=np.float32)), columns
-        fit, columns = self._fits[inspect]
-        parts = [knob_features(configs, columns)[0], self.prior(configs)[:, None]]
-        if inspect and self.inspector:
-            parts.append(self.inspector.features(configs)[:, self._varied])
-        return fit, np.hstack(parts, dtype=np.float32)
+    @property
+    def _is_on_detour(self) -> bool:
+        """Sources lead straight to their own best.
 
-    def _known_programs(self) -> Matrix:
-        assert self.inspector is not None
-        features = self.inspector.features([sample.config for sample in self.samples])
-        self._varied = features.std(axis=0) > 1e-6
-        return features[:, self._varied]
+        Once that stops giving gains, this device's may lie elsewhere.
+        """
+        if self._rule or not self.sources or not _SAMPLES_BEFORE_DETOUR <= len(self.samples) < MAX_SAMPLES:
+            return False
+        labels = labels_of(self.samples, self.objective)
+        since_gain = len(labels) - 1 - int(np.argmax(labels > 0.98 * labels.max()))
+        return since_gain % _DETOUR_PERIOD in _DETOUR_TRIALS
+
+    @property
+    def _priors(self) -> list[Source | CpuPrior]:
+        return [*self.sources, *filter(None, [self._rule])]
+
+    def _fitted(self, inspector: Inspector | None) -> Callable[[Encoded], Forecast]:
+        known = Encoded([sample.config for sample in self.samples])
+        columns = sorted({*known.varied, *self.columns})
+        varied = inspector.features(known.configs).std(axis=0) > 1e-6 if inspector else None
+        weights, trust = self.weights(known)
+
+        def features(candidates: Encoded) -> Matrix:
+            knobs = candidates.under(columns)
+            return (
+                np.hstack([knobs, inspector.features(candidates.configs)[:, varied]]) if inspector else knobs
+            )
+
+        fit = Fit(
+            self.samples,
+            features(known),
+            self.objective,
+            weights @ self.priors(known),
+            trust,
+            self._is_on_detour,
+        )
+        return lambda candidates: Forecast(fit, features(candidates), weights @ self.priors(candidates))
 
 
 def _configs(candidates: Candidates) -> list[Config]:

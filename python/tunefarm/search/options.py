@@ -19,11 +19,19 @@ from tunefarm.support.options import (
     Portable,
     RunTimeout,
     Sizes,
+    StoreFolder,
     Target,
     Threads,
     Trust,
     path_flag,
 )
+
+WarmStart = Annotated[
+    Sequence[LogLike] | LogLike,
+    Flag(
+        "Learn from this log, of any device, size or tool; may be repeated.", "LOG", typed=list[Path] | None
+    ),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,10 +48,8 @@ class SearchOptions:
     target: Target = None
     threads: Threads = None
     log: Annotated[LogLike | None, path_flag("Resumed if it exists. Default: WORKLOAD.jsonl here.")] = None
-    warm_start: Annotated[
-        Sequence[LogLike] | LogLike,
-        Flag("Learn from this log first; may be repeated.", "LOG", typed=list[Path] | None),
-    ] = ()
+    warm_start: WarmStart = ()
+    store: StoreFolder = None
     strategy: Annotated[
         str | StrategyFactory,
         Flag("model (the default), random, grid, or metaschedule for only its schedules.", typed=str | None),

@@ -1,19 +1,19 @@
 """What a run's searches have in common: the pipeline, the strategy and the earlier logs."""
 
-import importlib
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from tunefarm.kernels.task import Task
-from tunefarm.records.log import Log
+from tunefarm.records.lines import Trial
+from tunefarm.records.results import Config
 from tunefarm.search.catalogue import strategy_factory
 from tunefarm.search.live import LiveMeasurer
 from tunefarm.search.model import CostModel
 from tunefarm.search.options import SearchOptions
 from tunefarm.search.results import Progress
+from tunefarm.search.store import Store
+from tunefarm.search.transfer import Column, History, columns_in, samples_of
 from tunefarm.search.tuner import Tuner
-from tunefarm.search.warm_start import EarlierLogs
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.session.session import Session
 
@@ -27,11 +27,11 @@ class SearchPlanner:
     """Use `pipeline` in a `with` block."""
 
     def __init__(self, options: SearchOptions) -> None:
-        self.options, strategy, warm_start = options, options.strategy, options.warm_start
+        self.options, strategy = options, options.strategy
         self._factory = strategy_factory(strategy)
         self._impatient = strategy in ("model", "metaschedule") and options.build_timeout is None
-        logs = [warm_start] if isinstance(warm_start, Log | str | os.PathLike) else warm_start
-        self._earlier = EarlierLogs(logs) if logs else None
+        self._history, self.store = History(options.warm_start), Store.chosen(options.store)
+        self._has_read_log = False
         self.progress = options.progress or (lambda _: None)
         name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", "custom")
         self.pipeline = Pipeline(
@@ -42,14 +42,10 @@ class SearchPlanner:
             trust=options.trust,
             settings={"strategy": name, "seed": options.seed, "build_timeout": options.build_timeout},
         )
-        self._importing = ThreadPoolExecutor(1)
-        if strategy in ("model", "metaschedule"):  # A slow import, best done while the workers do theirs.
-            self._importing.submit(importlib.import_module, "xgboost")
 
     def tuners(self, tasks: Sequence[Task], progress: Callable[[Progress], None]) -> list[Tuner]:
-        self._importing.shutdown()
-        if self._earlier:
-            self._earlier.require_any([task.info for task in tasks])
+        """Each learns from the related results of all the others that this planner makes, as they come."""
+        self._history.require_any([(task.info, task.space) for task in tasks])
         return [self._tuner(task, progress) for task in tasks]
 
     def _tuner(self, task: Task, progress: Callable[[Progress], None]) -> Tuner:
@@ -59,12 +55,21 @@ class SearchPlanner:
             progress(Progress(task.info.name, "retrying failures"))
             session.measuring.retry_failed()
         model = CostModel(task, build_pool=self.pipeline.build_pool)
-        if self._earlier and (earlier := self._earlier.results_for(task.info)):
-            model.warm_start(earlier)
-        elif (log := self.pipeline.journal.log) and self.pipeline.journal.has_other_devices(task.info):
-            model.warm_start(EarlierLogs([log]).results_for(task.info))
+        journal, stored = self.pipeline.journal, self.store.columns_like(task.info) if self.store else []
+        if journal.log and not self._has_read_log and journal.has_other_devices(task.info):
+            self._has_read_log = True
+            self._history.add(*(each for each in columns_in(journal.log) if each.info.key != task.info.key))
+        self._history.add(*stored)
+        earlier_trials = self._history.trials_of(task.info)
+        self._history.add(model.learn_from(self._history, task.info, task.space))
         if task.info.kind != "tir" and task.baseline is not None:
             # It meets the finalists anyway, and a win without a record would add a trial beyond the budget.
             model.favourites.append(task.baseline)
-        measurer = LiveMeasurer(session, task, model, self._impatient and task.space.size > _AMPLE_SPACE)
-        return Tuner(task, session, self._factory(task.space, model, self.options.seed), measurer, progress)
+        measurer = LiveMeasurer(session, task, model, self._impatient and task.space.at_most > _AMPLE_SPACE)
+        strategy = self._factory(task.space, model, self.options.seed)
+        return Tuner(task, session, strategy, measurer, progress, partial(self._keep, task), earlier_trials)
+
+    def _keep(self, task: Task, trials: Iterable[Trial], winner: Config | None) -> None:
+        if self.store and (samples := samples_of(trials)):
+            winner = winner if any(each.config == winner for each in samples) else None
+            self.store.write(Column(task.info, samples, len(samples), winner))

@@ -1,15 +1,19 @@
 """A first guess at which CPU programs are fast: those near the analytic choice, or with good tiles.
 
-It only steers where a search begins. Results soon outweigh it.
+It counts like any other source: by how well it has ranked the results so far.
 """
 
 import math
-from collections.abc import Sequence
+
+import numpy as np
 
 from tunefarm.kernels.task import Task
 from tunefarm.kernels.tir.generated import is_generated
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.records.results import Config
+from tunefarm.search.features import Encoded
+from tunefarm.search.surrogate import Vector
+from tunefarm.search.transfer import USUAL_TRUST
 
 _SPATIAL_LEVELS, _REDUCTION_LEVELS = 4, 2  # MetaSchedule tiles a CPU loop nest as SSRSRS.
 _ACCUMULATORS_TO_HIDE_LATENCY = 8
@@ -17,21 +21,32 @@ _STEPS_TO_PAY_FOR_LOADING = 16
 _KEPT_BY_A_CHANGE = 0.85  # Of the speed, for each knob that leaves its analytic value.
 
 
-def cpu_prior(task: Task, configs: Sequence[Config]) -> list[float]:
-    """A share of peak speed for each; all 0 where the guess does not apply."""
-    if not isinstance(task.space, ScheduleSpace) or task.problem.device_type != "cpu":
-        return [0.0] * len(configs)
-    features = task.problem.cpu_features
-    vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
-    registers = 32 if "avx512f" in features or task.problem.machine == "aarch64" else 16
-    bits = int("".join(filter(str.isdigit, task.problem.arguments[-1].dtype.split("_")[0])) or 8)
-    lanes, first = max(vector_bytes * 8 // bits, 1), task.space.first or {}
-    return [
-        _KEPT_BY_A_CHANGE ** sum(value != first.get(name) for name, value in config.items())
-        if is_generated(config)
-        else _share_of_peak(config, lanes, registers)
-        for config in configs
-    ]
+class CpuPrior:
+    trust = USUAL_TRUST
+
+    def __init__(self, task: Task, first: Config) -> None:
+        features = task.problem.cpu_features
+        vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
+        bits = int("".join(filter(str.isdigit, task.problem.arguments[-1].dtype.split("_")[0])) or 8)
+        self._registers = 32 if "avx512f" in features or task.problem.machine == "aarch64" else 16
+        self._lanes, self._first = max(vector_bytes * 8 // bits, 1), first
+
+    @classmethod
+    def of(cls, task: Task) -> "CpuPrior | None":
+        """None where the guess does not apply."""
+        is_cpu = task.problem.device_type == "cpu" and task.info.objective.is_time
+        return cls(task, task.space.first or {}) if is_cpu and isinstance(task.space, ScheduleSpace) else None
+
+    def scores(self, candidates: Encoded) -> Vector:
+        """A share of peak speed for each."""
+        return np.array(list(map(self._score, candidates.configs)), np.float64)
+
+    def _score(self, config: Config) -> float:
+        if is_generated(config):
+            return float(
+                _KEPT_BY_A_CHANGE ** sum(value != self._first.get(name) for name, value in config.items())
+            )
+        return _share_of_peak(config, self._lanes, self._registers)
 
 
 def _share_of_peak(config: Config, lanes: int, registers: int) -> float:

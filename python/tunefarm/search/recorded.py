@@ -10,7 +10,7 @@ import numpy as np
 
 from tunefarm.kernels.space import config_key
 from tunefarm.records.results import Config, MeasureResult
-from tunefarm.search.features import Matrix, knob_features
+from tunefarm.search.features import Encoded, Matrix
 from tunefarm.search.loop import Outcome
 from tunefarm.support.errors import InputError
 
@@ -23,6 +23,7 @@ class ListedSpace:
     def __init__(self, configs: Sequence[Config]) -> None:
         self._configs = list(configs)
         self.size = self.at_most = len(self._configs)
+        self._neighbours: dict[bytes, list[Config]] = {}
 
     def __iter__(self) -> Iterator[Config]:
         return iter(self._configs)
@@ -31,22 +32,34 @@ class ListedSpace:
         return iter(rng.sample(self._configs, self.size))
 
     def neighbours(self, config: Config) -> list[Config]:
-        return [each for each in self._closest(config, _NEIGHBOURS + 1) if each != config]
+        if (key := config_key(config)) not in self._neighbours:
+            self._neighbours[key] = [
+                each for each in self._closest(config, _NEIGHBOURS + 1) if each != config
+            ]
+        return list(self._neighbours[key])
 
     def mutate(self, config: Config, rng: random.Random) -> Config | None:
         return rng.choice(self.neighbours(config) or [config])
 
     def nearest(self, config: Config) -> Config | None:
-        return self._closest(config, 1)[0]
+        return self._by_key.get(config_key(config)) or self._closest(config, 1)[0]
+
+    @cached_property
+    def _by_key(self) -> dict[bytes, Config]:
+        return {config_key(each): each for each in self._configs}
 
     @cached_property
     def _features(self) -> tuple[Matrix, list[str]]:
-        return knob_features(self._configs)
+        encoded = Encoded(self._configs)
+        return encoded.under(encoded.varied), encoded.varied
 
     def _closest(self, config: Config, count: int) -> list[Config]:
         matrix, columns = self._features
-        distances = np.abs(matrix - knob_features([config], columns)[0]).sum(axis=1)
-        return [self._configs[index] for index in np.argsort(distances, kind="stable")[:count]]
+        distances = np.zeros(self.size, np.float32)
+        for column, value in zip(matrix.T, Encoded([config]).under(columns)[0], strict=True):
+            distances += np.abs(column - value)
+        near = np.flatnonzero(distances <= np.partition(distances, min(count, self.size) - 1)[:count].max())
+        return [self._configs[index] for index in near[np.argsort(distances[near], kind="stable")[:count]]]
 
 
 class RecordedMeasurer:

@@ -28,7 +28,7 @@ class TuneResult:
     baseline_seconds: float | None  # The untuned kernel, or a space's first configuration.
     failures: list[FailureKind]
     farm_faults: int
-    stopped: str  # trials, time, plateau, exhausted or failing
+    stopped: str  # trials, time, plateau, exhausted, none_found or failing
     diagnosis: str  # What went wrong, when everything was failing or nothing was measured.
     log: str | None
 

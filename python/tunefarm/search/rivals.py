@@ -56,9 +56,9 @@ class RivalSearch:
         assert space.generated is not None and space.first is not None
         self._model, self._only_rivals = model, only_rivals
         own = model.for_part(is_generated, inspects=False)
+        own.favourites = [space.first, *own.favourites]
         steps = _first_steps(space.generated, space.first, random.Random(seed))
-        own.favourites = [space.first, *own.favourites, *steps]
-        self._own = _Side(GuidedSearch(space.generated, own, seed))
+        self._own = _Side(GuidedSearch(space.generated, own, seed, steps))
         rivals = model.for_part(lambda config: not is_generated(config), inspects=True)
         self._rivals = _Side(GuidedSearch(ScheduleSpace(space.sketches), rivals, seed))
 

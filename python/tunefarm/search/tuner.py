@@ -1,10 +1,13 @@
 """One task's tuning, from resuming its log to confirming its winner."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+from tunefarm.kernels.space import Space
 from tunefarm.kernels.task import Task
 from tunefarm.records.failures import stress_failure
+from tunefarm.records.lines import Trial
+from tunefarm.records.results import Config
 from tunefarm.records.status import Cause
 from tunefarm.search.loop import Budget, Measurer, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
@@ -23,12 +26,17 @@ class Tuner:
         strategy: Strategy,
         measurer: Measurer,
         progress: Callable[[Progress], None],
+        keep: Callable[[Iterable[Trial], Config | None], None] = lambda trials, winner: None,
+        earlier_trials: int = 0,
     ) -> None:
+        """`keep` stores the trials and the winner. `earlier_trials` are what other runs gave this task."""
+        self._keep, self.earlier_trials = keep, earlier_trials
         self.task, self.session = task, session
         self.stopped = Stop.TRIALS
         self._progress = progress
         self._search = Search(strategy, measurer, self._report)
         self._search.recall()
+        self._trials_recalled = self.tally.trials
         self._budget, self._began, self._trials_at_start = Budget(), time.monotonic(), 0
 
     @property
@@ -39,6 +47,12 @@ class Tuner:
         self._budget, self._began, self._trials_at_start = budget, time.monotonic(), self.tally.trials
         self._report()
         self.stopped = self._search.run(budget)
+        if (
+            self.stopped is Stop.EXHAUSTED
+            and isinstance(self.task.space, Space)
+            and self.task.space.count is None
+        ):
+            self.stopped = Stop.NONE_FOUND
         return self.stopped
 
     def finish(self, *, confirm: bool = True) -> TuneResult:
@@ -49,6 +63,8 @@ class Tuner:
             self.stopped is Stop.FAILING and self.tally.farm_faults
         )  # The farm would lose these rounds too.
         best = session.winner if lost or not confirm else session.confirm()
+        if self.tally.trials > self._trials_recalled or not self.earlier_trials:
+            self._keep(session.trials.values(), best.config if best else None)
         final = Tally()  # Confirmation may have revised trials, or added the untuned kernel's.
         for trial in session.trials.values():
             if trial.result.cause != Cause.WITHDRAWN:
@@ -88,7 +104,7 @@ class Tuner:
     def _report(self, stage: str = "searching") -> None:
         tally, budget = self.tally, self._budget
         elapsed, done = time.monotonic() - self._began, tally.trials - self._trials_at_start
-        total = min(budget.trials, self.task.space.size) if budget.trials else None
+        total = min(budget.trials, self.task.space.at_most) if budget.trials else None
         estimates = [budget.time - elapsed] if budget.time else []
         if total and done:
             estimates.append((total - tally.trials) * elapsed / done)

@@ -15,7 +15,7 @@ DEFAULT_TRIALS = 128
 
 @taking(SearchOptions)
 def tune(workload: WorkloadLike, options: SearchOptions) -> TuneResult:
-    """Tunes a Workload, a workload file or a built-in, resuming from `log` if that holds trials of it.
+    """Tunes a Workload, a workload file, a T1 problem or a built-in. It resumes from the trials in `log`.
 
     It stops at `trials` (those in the log count), after `time` seconds of searching, or after `plateau`
     trials with no gain; with none of these, at 128 trials. Then the finalists meet in fresh paired rounds.
@@ -29,6 +29,11 @@ def tune(workload: WorkloadLike, options: SearchOptions) -> TuneResult:
         name = workload.name if isinstance(workload, Workload) else Path(str(workload)).stem
         planner.progress(Progress(name, "loading"))
         task = pipeline.load(workload, options.sizes, options.target, options.threads)
+        if (source := task.spec.source).is_t1 and not any(limits):
+            from tunefarm.kernels.t1 import budget_of
+
+            stated = budget_of(str(source.name), str(source.text), task.space.at_most)
+            budget = Budget(*stated) if any(stated) else budget
         (tuner,) = planner.tuners([task], planner.progress)
         tuner.search(budget)
         return tuner.finish()

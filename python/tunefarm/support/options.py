@@ -119,5 +119,13 @@ Trust = Annotated[bool, Flag("Run code from the log that you did not measure, or
 Force = Annotated[bool, Flag("Replace an existing file.")]
 Portable = Annotated[bool, Flag("The library also serves older CPUs of its architecture.")]
 CrossCompiler = Annotated[str | None, Flag("The C compiler for another architecture.", "CC")]
+StoreFolder = Annotated[
+    str | Path | None,
+    Flag(
+        "The store of earlier results, or off. Default: TUNEFARM_STORE, else in the cache.",
+        "FOLDER",
+        typed=str | None,
+    ),
+]
 WORKLOAD_FILE = path_flag("Where the workload's file is, if it has moved.", "FILE.py")
 PYTHON = Flag("An interpreter, or a venv or conda folder.", "EXE", typed=str | None)

@@ -7,7 +7,8 @@ from tunefarm.search.loop import Budget, Stop
 
 
 class ScriptedTuner:
-    def __init__(self, seconds_after, trials=0, size=10**6):
+    def __init__(self, seconds_after, trials=0, size=10**6, earlier_trials=0):
+        self.earlier_trials = earlier_trials
         self.tally = SimpleNamespace(trials=trials, best_seconds=seconds_after(trials) if trials else None)
         self._seconds_after, self._size = seconds_after, size
 
@@ -52,3 +53,9 @@ def test_it_stops_when_spaces_or_time_run_out():
     accounts = [steady(1)]
     assert spend(accounts, Budget(time=20), clock=lambda: trials_of(accounts)) is Stop.TIME
     assert trials_of(accounts) == 24
+
+
+def test_a_kernel_that_was_tuned_before_only_has_its_winner_measured():
+    known, new = steady(1.0, earlier_trials=64), steady(1.0)
+    spend([known, new], Budget(trials=34))
+    assert (known.tuner.tally.trials, new.tuner.tally.trials) == (2, 32)

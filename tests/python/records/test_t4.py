@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tunefarm import InputError, Log
+from tunefarm import InputError, Log, MeasureErrorNo, MeasureResult
+from tunefarm.records.convert import convert
+from tunefarm.records.lines import Trial, WorkloadInfo
 
 
 def result(block, time, invalidity="correct", **changes):
@@ -96,3 +98,33 @@ def test_a_cache_of_scores_is_read_and_no_score_becomes_a_time(log_of, caplog):
     scored, failed = (trial.result for trial in log.trials())
     assert (scored.ok, scored.seconds, scored.meters, failed.error_no) == (True, None, {"score": (0.5,)}, 4)
     assert log.best() is None and "score and no time" in caplog.text
+
+
+def test_a_written_file_reads_back_unchanged(tmp_path):
+    results = [
+        MeasureResult(error_no=number, error_msg="why", stage="run", cause="crash", timestamp=1e9)
+        for number in MeasureErrorNo
+    ][1:]
+    results += [
+        MeasureResult(
+            costs=(0.1, 0.3), seconds=1 / 7, interval=(0.1, 0.2), metrics={"size": 9}, timestamp=2.5
+        ),
+        MeasureResult(
+            costs=(2.0,), seconds=2.0, lower_bound=True, build_seconds=0.5, all_cost=3.0, timestamp=0
+        ),
+    ]
+    with Log(tmp_path / "ours.jsonl") as log:
+        for key in "ab":
+            log.write(WorkloadInfo(key=key, name=key, kind="c", target={"kind": "c"}, sizes={"n": 4}))
+            for number, result in enumerate(results):
+                log.write(
+                    Trial(id=f"{key}{number}", workload=key, config={"x": number, "t": [2, 4]}, result=result)
+                )
+    with pytest.raises(InputError, match="Choose one with --workload"):
+        convert(log, tmp_path / "both.json", "t4")
+    convert(log, tmp_path / "b.t4.json.gz", workload="b")
+    written = Log(tmp_path / "b.t4.json.gz", strict=True)
+    assert [(each.config, each.result) for each in written.trials()] == [
+        (each.config, each.result) for each in log.trials("b")
+    ]
+    assert [(each.name, each.sizes) for each in written.workloads()] == [("b", {"n": 4})]

@@ -1,3 +1,5 @@
+import json
+
 import msgspec
 import pytest
 
@@ -5,7 +7,7 @@ from support import ROOT, cli_json, run_cli
 from tunefarm import CostModel, InputError, Log, MeasureResult, Space, replay
 from tunefarm.records.lines import Trial, WorkloadInfo, trial_id
 from tunefarm.search.guided import GuidedSearch
-from tunefarm.search.replay import replay_once
+from tunefarm.search.replay import Recording
 
 PUBLIC = ROOT.parent / "shared" / "logs"
 
@@ -54,7 +56,7 @@ def test_the_logs_order_gives_nothing_away(log):
     assert replay(log, strategy="grid", repeats=20).strategy.trials_to_within_5pct > 60
 
 
-def test_results_not_yet_asked_for_cannot_change_what_is_asked():
+def test_results_not_yet_asked_for_cannot_change_what_is_asked(tmp_path):
     def asked(trials, count):
         configs = []
 
@@ -63,7 +65,10 @@ def test_results_not_yet_asked_for_cannot_change_what_is_asked():
                 configs.extend(batch := super().ask(count))
                 return batch
 
-        replay_once(trials, Watched, CostModel, seed=3, goal_seconds=0, trials=count)
+        with Log(tmp_path / f"{trials[0].id}.jsonl") as log:
+            for trial in trials:
+                log.write(trial)
+        Recording(log).replay(Watched, CostModel(), seed=3, trials=count)
         return configs
 
     trials = trials_of("large", 225)
@@ -75,6 +80,35 @@ def test_results_not_yet_asked_for_cannot_change_what_is_asked():
         for each in reversed(trials)
     ]
     assert asked(turned_over, 28) == original
+
+
+def cache(path, time):
+    """As Kernel Tuner writes it."""
+    entries = {
+        str(each): {**each, "time": time(**each), "energy": 1.0 + abs(each["x"] - 2) + abs(each["y"] - 12)}
+        for each in Space({"x": range(1, 16), "y": range(1, 16)})
+    }
+    path.write_text(json.dumps({"kernel_name": "theirs", "tune_params_keys": ["x", "y"], "cache": entries}))
+    return path
+
+
+def test_another_tools_log_replays_by_its_own_metric_within_a_limit(tmp_path):
+    path = cache(tmp_path / "cache.json", lambda x, y: float(y))
+    found = cli_json("replay", path, "--objective", "energy", "--limit", "time<=0.0105", "--repeats", 2)
+    assert (found["best_value"], found["best_seconds"], found["good_candidates"]) == (3, 0.01, 1)
+    assert found["trials_to_within_5pct"] < 40 and found["curve"][-1]["best_value"] == 3
+    assert replay(path, objective="max:energy", repeats=1, trials=8).best_value == 25
+    with pytest.raises(InputError, match="Did you mean 'energy'"):
+        replay(path, objective="enrgy")
+
+
+def test_warm_starts_may_be_repeated_and_come_from_another_tool(log, tmp_path):
+    alike = cache(tmp_path / "alike.json", lambda x, y: 3.0 + abs(x - 9) + abs(y - 4))
+    unlike = cache(tmp_path / "unlike.json", lambda x, y: 30.0 - abs(x - 9) - abs(y - 4))
+    found = cli_json(
+        "replay", log, "--warm-start", unlike, "--warm-start", alike, "--repeats", 3, "--trials", 16
+    )
+    assert found["trials_to_within_5pct"] <= 8
 
 
 def test_an_unknown_workload_lists_the_known(log):

@@ -93,7 +93,9 @@ def convert(
     output: OutputOption,
     to: Annotated[
         str | None,
-        typer.Option("--to", help="tunefarm, csv or metaschedule. Default: csv for *.csv, else tunefarm."),
+        typer.Option(
+            "--to", help="tunefarm, csv, t4 or metaschedule. Default: by *.csv or *t4.json, else tunefarm."
+        ),
     ] = None,
     workload: WorkloadOption = None,
     target: TargetOption = None,
@@ -101,7 +103,7 @@ def convert(
     strict: StrictOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a log in our format, as CSV, or as a MetaSchedule database."""
+    """Write a log in our format, as CSV or T4, or as a MetaSchedule database."""
     piped = is_piped(output, as_json)
     log = Log(path, strict=strict)
     written = converting.convert(log, output, to, workload=workload, target=target, force=force)

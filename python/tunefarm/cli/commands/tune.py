@@ -19,7 +19,8 @@ from tunefarm.support.options import CrossCompiler, Flag, parse_size_lists, pars
 
 def tune(
     workload: Annotated[
-        str, typer.Argument(help="A workload file, a model (.onnx or .pt2), or a built-in such as matmul.")
+        str,
+        typer.Argument(help="A workload file, a T1 problem, a model (.onnx, .pt2) or a built-in (matmul)."),
     ],
     *,
     size: Annotated[

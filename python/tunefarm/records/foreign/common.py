@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from tunefarm.records.lines import WorkloadInfo
+from tunefarm.records.lines import Confirmation, WorkloadInfo
 from tunefarm.records.naming import value_text
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
@@ -36,6 +36,8 @@ class Record(NamedTuple):
     config: Config
     result: MeasureResult
     recipe: dict[str, Any]
+    id: str = ""  # Only where a confirmation names it.
+    confirmation: Confirmation | None = None  # It follows this trial.
 
 
 def is_time(seconds: float) -> bool:

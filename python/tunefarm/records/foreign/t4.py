@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from datetime import UTC, datetime
+from typing import IO, Any
 
 import msgspec
 
@@ -17,8 +18,10 @@ from tunefarm.records.foreign.common import (
     untimed,
 )
 from tunefarm.records.foreign.scanner import Scanner, without_comments
-from tunefarm.records.lines import WorkloadInfo, fingerprint
-from tunefarm.records.results import Config
+from tunefarm.records.lines import Confirmation, Trial, WorkloadInfo, fingerprint
+from tunefarm.records.naming import target_text
+from tunefarm.records.objective import FASTEST, SECONDS, Objective
+from tunefarm.records.results import Config, MeasureResult
 from tunefarm.records.source import Damage
 from tunefarm.support.errors import InputError
 
@@ -30,6 +33,16 @@ _UNITS = {
     **dict.fromkeys(["us", "microseconds"], 1e-6),
     **dict.fromkeys(["ns", "nanoseconds"], 1e-9),
 }
+_INVALIDITIES = {number: name for name, number in _ERROR_NUMBERS.items()} | {
+    3: "compile",
+    6: "timeout",
+    8: "runtime",
+}
+# Of a result, T4 has no place for these. Our files keep them under the key "tunefarm".
+_OWN_FIELDS = (
+    *("error_no", "error_msg", "stage", "cause", "all_cost", "interval", "metric_intervals"),
+    *("lower_bound", "checked", "caveats", "lenient"),
+)
 _TIMES = ("TotalDuration", "Duration", "runtime")
 _START = re.compile(rb'\s*+\{\s*+"(?:schema_version|metadata|results|\$schema)"\s*+:')
 _RESULTS = re.compile(rb'"results"\s*+:\s*+\[')
@@ -59,6 +72,15 @@ class _Result(msgspec.Struct):
     measurements: list[_Measurement] = []
     objectives: list[Any] = []
     timestamp: Any = None
+    tunefarm: dict[str, Any] = {}
+
+
+class _OwnMetadata(msgspec.Struct):
+    """What our files hold beyond the format."""
+
+    sizes: dict[str, Any] = {}
+    objective: Objective = FASTEST
+    confirmation: Confirmation | None = None
 
 
 def starts_results(head: bytes) -> bool:
@@ -71,19 +93,20 @@ def read(chunks: Iterable[bytes], name: str, damage: Damage) -> Iterator[tuple[i
     while scanner.take("{"):  # Several, if files were joined.
         metadata, results = _document(scanner)
         workload = usual = None
+        try:
+            own = msgspec.convert(metadata.get("tunefarm", {}), _OwnMetadata)
+        except msgspec.ValidationError as error:
+            raise scanner.bad_header(BadRecord(str(error))) from None
         for line, stored in results:
             try:
                 result = msgspec.convert(stored, _Result)
-                workload = workload or _workload(metadata, result)
+                workload = workload or _workload(metadata, own, result)
                 # A failure has no measurement to tell its unit, which is that of the others.
-                yield (
-                    line,
-                    _record(
-                        workload,
-                        result,
-                        _scale(metadata, result if result.measurements else usual or result, name),
-                    ),
-                )
+                scale = _scale(metadata, result if result.measurements else usual or result, name)
+                record = _record(workload, result, scale)
+                if own.confirmation and stored is results[-1][1]:
+                    record = record._replace(confirmation=_renamed(own.confirmation, workload))
+                yield line, record
                 usual = result if result.measurements else usual
             except (BadRecord, msgspec.ValidationError) as error:
                 damage.skip(name, line, str(error))
@@ -110,13 +133,15 @@ def _document(scanner: Scanner) -> tuple[dict[str, Any], list[tuple[int, Any]]]:
     return metadata if isinstance(metadata, dict) else {}, results
 
 
-def _workload(metadata: dict[str, Any], first: _Result) -> WorkloadInfo:
+def _workload(metadata: dict[str, Any], own: _OwnMetadata, first: _Result) -> WorkloadInfo:
     """The format need not name its kernel or device, so only the first result tells two files apart."""
     return WorkloadInfo(
         key=fingerprint(FORMAT, first),
         name=str(metadata.get("kernel_name", "kernel")),
         kind=FORMAT,
         target={"kind": FORMAT, "device": str(metadata.get("device", "unknown"))},
+        sizes=own.sizes,
+        objective=own.objective,
     )
 
 
@@ -172,4 +197,54 @@ def _record(workload: WorkloadInfo, entry: _Result, scale: float) -> Record:
         error_msg="" if result.ok else entry.invalidity,
     )
     metrics = {each.name: each.value for each in entry.measurements if each.name != "time"}
-    return Record(workload, config, result, {"metrics": metrics})
+    if own := {name: entry.tunefarm[name] for name in _OWN_FIELDS if name in entry.tunefarm}:
+        restored = msgspec.convert(msgspec.to_builtins(result) | {"meters": {}} | own, MeasureResult)
+        result = (
+            restored if restored.ok == result.ok else result
+        )  # If it was edited, the format's own word stands.
+    own_id = fingerprint(workload.key, entry.tunefarm["id"]) if "id" in entry.tunefarm else ""
+    return Record(workload, config, result, {"metrics": metrics}, own_id)
+
+
+def _renamed(confirmation: Confirmation, workload: WorkloadInfo) -> Confirmation:
+    """With the key and the ids that the file's records get here."""
+    replace = msgspec.structs.replace
+    finalists = [
+        replace(each, trial=fingerprint(workload.key, each.trial)) for each in confirmation.finalists
+    ]
+    return replace(confirmation, workload=workload.key, finalists=finalists)
+
+
+def write(
+    file: IO[bytes], info: WorkloadInfo, trials: Iterable[Trial], confirmation: Confirmation | None
+) -> int:
+    """One workload, with a line for each result. It gives their number."""
+    metadata = {
+        "kernel_name": info.name,
+        "device": str(info.device or info.target.get("device") or target_text(info.target)),
+        "timeunit": "seconds",
+        "tunefarm": _OwnMetadata(info.sizes, info.objective, confirmation),
+    }
+    encode, count = msgspec.json.encode, 0
+    file.write(b'{"schema_version": "1.0.0",\n"results": [')
+    for count, trial in enumerate(trials, 1):
+        file.write((b"\n" if count == 1 else b",\n") + encode(_entry(trial, info.objective)))
+    file.write(b'\n],\n"metadata": ' + encode(metadata) + b"}\n")
+    return count
+
+
+def _entry(trial: Trial, objective: Objective) -> dict[str, Any]:
+    result = trial.result
+    measurements = [{"name": "time", "value": result.seconds, "unit": "s"}] if result.seconds else []
+    measurements += [{"name": name, "value": value, "unit": ""} for name, value in result.metrics.items()]
+    own = msgspec.to_builtins(result) | {"all_cost": result.all_cost}
+    return {
+        "timestamp": datetime.fromtimestamp(result.timestamp, UTC).isoformat(),
+        "configuration": trial.config,
+        "objectives": ["time" if objective.name == SECONDS else objective.name],
+        "times": {"compilation_time": result.build_seconds, "runtimes": result.costs},
+        "invalidity": _INVALIDITIES[result.error_no],
+        "correctness": int(result.ok),
+        "measurements": measurements,
+        "tunefarm": {"id": trial.id, **{name: own[name] for name in _OWN_FIELDS if name in own}},
+    }
