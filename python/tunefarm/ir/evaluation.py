@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.ir.sizes import Extent, larger, least, most, smaller
@@ -51,12 +52,36 @@ def _softmax(x: Array, axis: int) -> Any:
     return powers / powers.sum(axis, keepdims=True)
 
 
+def _windows(x: Array, slides: Sequence[Sequence[int]]) -> Any:
+    """[*places, *taps], given the taps, the stride and the dilation along each axis."""
+    every = sliding_window_view(x, [(taps - 1) * apart + 1 for taps, _, apart in slides])
+    return every[tuple(slice(None, None, each[n]) for n in (1, 2) for each in slides)]
+
+
+def _pool(x: Array, reduction: str, slides: Sequence[Sequence[int]], shape: Sequence[int]) -> Any:
+    return getattr(_windows(x, slides)[tuple(map(slice, shape))], reduction)(tuple(range(x.ndim, 2 * x.ndim)))
+
+
+def _convolution(x: Array, weights: Array, groups: int, channels_last: bool, **window: Any) -> Any:
+    if channels_last:
+        x, weights = np.moveaxis(x, -1, 1), np.moveaxis(weights, (-1, -2), (0, 1))
+    slides = [(1, 1, 1)] * 2 + list(
+        zip(weights.shape[2:], window["strides"], window["dilation"], strict=True)
+    )
+    patches = _windows(np.pad(x, [(0, 0), (0, 0), *window["padding"]]), slides)
+    rows = np.moveaxis(patches, 1, x.ndim - 1).reshape(-1, groups, 1, weights[0].size)
+    sums = rows @ weights.reshape(groups, -1, weights[0].size).transpose(0, 2, 1)
+    result = sums.reshape(len(x), *patches.shape[2 : x.ndim], -1)
+    return result if channels_last else np.moveaxis(result, -1, 1)
+
+
 _AS_NAMED = "add subtract multiply maximum minimum power floor_divide fmod abs negative sqrt exp log log1p"
-_AS_NAMED += " tanh sin cos tan sinh cosh floor ceil round trunc isnan equal less less_equal where matmul"
+_AS_NAMED += " tanh sin cos tan sinh cosh floor ceil round trunc isnan equal less where matmul"
 _AS_NAMED += " bitwise_and bitwise_or bitwise_xor bitwise_not left_shift right_shift cumsum cumprod"
 _ON_NUMBERS: dict[str, Function] = {
     **{name: getattr(np, name) for name in _AS_NAMED.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    "less_equal": lambda a, b, table=None: a <= b,  # `Faults.index` notes the extent that it tests.
     "divide": _divide,
     "erf": np.vectorize(math.erf, otypes=[float]),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -67,6 +92,8 @@ _ON_NUMBERS: dict[str, Function] = {
     "nn.softmax": _softmax,
     "nn.pad": lambda x, value, widths: np.pad(x, widths, constant_values=value),
     "scatter": _scatter,
+    "pool": _pool,
+    **{f"nn.conv{n}d": _convolution for n in (1, 2, 3)},
     "sort": lambda keys, count: np.argsort(~keys, -1, kind="stable")[:, :count],
     "extremes": lambda x: np.array([x.min(), x.max()]),
     "mean": lambda x, axes: x.mean(axes, keepdims=True),
@@ -86,7 +113,7 @@ _ON_ANYTHING: dict[str, Function] = {
     "sum": lambda x, axes: x.sum(axes, keepdims=True),
     "prod": lambda x, axes: x.prod(axes, keepdims=True),
 }
-_TAKES_SHAPE = ("broadcast_to", "slice")
+_TAKES_SHAPE = ("broadcast_to", "slice", "pool")
 
 
 def evaluated(

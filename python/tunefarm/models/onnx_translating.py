@@ -75,7 +75,7 @@ class Translator:
     def __init__(self, model: Any, tensors: Tensors) -> None:
         self.faults, self.refusals = Faults(), Refusals()
         self.named: dict[str, tuple[str, Node]] = {}
-        self._tensors, self._graph = tensors, model.graph
+        self._tensors, self._graph, self._ir_version = tensors, model.graph, max(model.ir_version, 4)
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._opsets = {_domain(each.domain): each.version for each in model.opset_import}
         self._scope: MutableMapping[str, Any] = {}
@@ -225,7 +225,7 @@ class Translator:
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
-            raise Unsupported(f"it has the attribute {str(error).split()[5].rstrip('.')}") from None
+            raise Unsupported(f"it has the attribute {str(error).partition('argument ')[2]}") from None
         results = [made] if isinstance(made, Node) else list(made)
         if converter.computes and floats and floats[0] in HALF_FLOATS:
             return [self._rounded(each, floats[0]) for each in results]
@@ -259,7 +259,12 @@ class Translator:
         weights = [numpy_helper.from_array(array, name) for name, array in given.items()]
         graph = helper.make_graph([_with_attributes(node, attributes)], "one", [], results, weights)
         opsets = [helper.make_opsetid(*each) for each in self._opsets.items()]
-        return list(map(constant, answers_of(helper.make_model_gen_version(graph, opset_imports=opsets))))
+        return list(
+            map(
+                constant,
+                answers_of(helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version)),
+            )
+        )
 
 
 def _with_attributes(node: Any, attributes: Mapping[str, Any]) -> Any:

@@ -20,7 +20,7 @@ def _index(value: int) -> Any:
 def _extern(shapes: list[Any], dtypes: list[str], inputs: list[Any], write: Any, name: str) -> Any:
     def body(given: list[Any], results: list[Any]) -> Any:
         with IRBuilder() as builder:
-            with script.seq_scope():
+            with script.serial(0, 1):  # The builder takes only one statement at its top.
                 write(*given, *results)
             return builder.get()
 

@@ -56,8 +56,8 @@ def _order_key(x: Any, dtype: str) -> Any:
 
 
 def _from_order_key(key: Any, dtype: str) -> Any:
-    sign = tirx.bitwise_and(key, tirx.min_value(_dtype(key)))
-    return tirx.reinterpret(dtype, tirx.bitwise_or(tirx.max(key, -key), sign))
+    magnitude = tirx.reinterpret(dtype, tirx.max(key, -key))
+    return tirx.Select(key < _like(0, key), magnitude * _like(-1, magnitude), magnitude)
 
 
 def _quantize(x: Any, scale: Any, zero: Any, limits: tuple[int, int]) -> Any:
@@ -75,10 +75,15 @@ def _shift(op: Callable[[Any, Any], Any], x: Any, count: Any) -> Any:
 
 
 def _power(x: Any, y: Any) -> Any:
-    """Integers are exact while a double holds them."""
+    """Integers are exact while a double holds them. TVM's own function warns of large exponents."""
     if "float" in _dtype(x):
-        return tirx.power(x, y)
-    return tirx.nearbyint(tirx.trunc(tirx.power(x.astype("float64"), y.astype("float64")))).astype(_dtype(x))
+        return tvm.ir.Call(tvm.ir.Op.get("tirx.pow"), [x, y], ret_ty=x.ty)
+    return _power(x.astype("float64"), y.astype("float64")).astype(_dtype(x))
+
+
+def _fmod(x: Any, y: Any) -> Any:
+    """TVM's own has no code for a CPU."""
+    return tirx.call_pure_extern(_dtype(x), "fmod" if _dtype(x) == "float64" else "fmodf", x, y)
 
 
 def _by_kind(on_floats: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
@@ -104,7 +109,7 @@ _SCALARS: dict[str, Callable[..., Any]] = {
     "multiply": _logical(tirx.And, operator.mul),
     "divide": _by_kind(operator.truediv, tirx.truncdiv),
     "floor_divide": _by_kind(lambda a, b: tirx.floor(a / b), tirx.floordiv),
-    "fmod": _by_kind(tirx.fmod, tirx.truncmod),
+    "fmod": _by_kind(_fmod, tirx.truncmod),
     "power": _power,
     "maximum": lambda a, b: extreme("maximum", a, b),
     "minimum": lambda a, b: extreme("minimum", a, b),

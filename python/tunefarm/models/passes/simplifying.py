@@ -1,5 +1,7 @@
 """Drops operators that do nothing, and folds what the earlier passes have made constant."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tunefarm.ir.graph import (
@@ -12,9 +14,16 @@ from tunefarm.ir.graph import (
     number,
     reshape,
     transpose,
+    where,
 )
+from tunefarm.ir.operators.arithmetic import absolute, isnan
 
 _NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
+# TVM would take x == x for true and x - x for 0, which is how models test for NaN and infinities.
+_WITH_ITSELF: dict[str, Callable[[Node], Node]] = {
+    **dict.fromkeys(("equal", "less_equal"), lambda x: ~isnan(x)),
+    "subtract": lambda x: where(absolute(x) < np.inf, constant(0, x.dtype), np.nan),
+}
 
 
 def simplified(node: Node) -> Node:
@@ -28,6 +37,8 @@ def simplified(node: Node) -> Node:
         values, scale, zero = node.inputs
         return cast(cast(values, "int32") - zero, "float32") * scale
     node = folded(node)
+    if node.op in _WITH_ITSELF and node.inputs[0] is node.inputs[1] and node.inputs[0].is_float:
+        return _WITH_ITSELF[node.op](node.inputs[0])
     if node.op in _NEUTRAL:
         for kept, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op in ("add", "multiply"))]:
             if other.is_constant and kept.shape == node.shape and np.all(other.data == _NEUTRAL[node.op]):
