@@ -1,8 +1,8 @@
 """The operator tests of the installed onnx package, each compiled to a library and run.
 
-A test counts if its tensors hold plain numbers and onnxruntime passes it. Integer inputs that decide shapes or
-axes become constants. A test is right, refused or wrong; the model's own check, which would refuse a wrong one,
-is left out. All of them take about 15 minutes.
+A test counts if its tensors hold plain numbers and onnxruntime passes it. Integer inputs that decide shapes
+or axes become constants. A test is right, refused or wrong; the model's own check, which would refuse a wrong
+one, is left out. All of them take about ten minutes.
 """
 
 import argparse

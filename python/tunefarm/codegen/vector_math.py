@@ -184,7 +184,7 @@ def _any_power(body: Body, x: Expr, y: Expr) -> Expr:
         return equal(call_math("trunc", value), value)
 
     sign = select(is_whole(y) & ~is_whole(body.let(y * 0.5)), _bits(x) & _SIGN, 0)
-    is_undefined = (x < 0) & (x > -math.inf) & ~is_whole(y)
+    is_undefined = (x < 0) & (x > -math.inf) & (~is_whole(y) | call_math("isnan", y))
     return select(equal(y, 0), 1, select(is_undefined, _not_a_number(x.lanes), _float(_bits(power) | sign)))
 
 

@@ -42,15 +42,21 @@ def read(source: Source) -> Imported:
 def _translated(
     model: Any, declared: Declared, sizes: dict[str, Extent], source: Source
 ) -> tuple[Translator, list[Node], list[Any]]:
-    """A dimension with no size is a symbol at first, until an operator needs it to equal some other extent."""
+    """A dimension with no size is a symbol, until an operator needs it to equal some other extent."""
     dynamic = {each for _, shape in declared.values() for each in shape if isinstance(each, str)}
     require_sizes(dynamic, sizes, derived=dynamic if sizes else ())
     sizes = {name: each if isinstance(each, Size) else int(each) for name, each in sizes.items()}
     while True:
         unknown = {name: symbol(name, *_ANY_EXTENT) for name in dynamic.difference(sizes)}
-        extents: dict[Any, Extent] = sizes | unknown
+        extents: dict[str, Extent] = sizes | unknown
         inputs = {
-            name: Node("input", (), tuple(extents.get(each, each) for each in shape), dtype, {"name": name})
+            name: Node(
+                "input",
+                (),
+                tuple(extents[each] if isinstance(each, str) else each for each in shape),
+                dtype,
+                {"name": name},
+            )
             for name, (dtype, shape) in declared.items()
         }
         translator = Translator(model, Tensors(source.path))

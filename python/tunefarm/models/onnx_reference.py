@@ -1,4 +1,4 @@
-"""The right answers of an ONNX model: onnxruntime's with no rewrite of its own, or else ONNX's evaluator's."""
+"""The right answers of an ONNX model: onnxruntime's with no rewrites, or else those of ONNX's evaluator."""
 
 import os
 from collections.abc import Sequence

@@ -33,7 +33,7 @@ class Tensors:
 
     def array(self, tensor: Any) -> Array:
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
+            return np.asarray(numpy_helper.to_array(tensor))
         entries = {each.key: each.value for each in tensor.external_data}
         dtype, count = helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
         start, data = int(entries.get("offset", 0)), self._mapped(entries.get("location", ""))
@@ -45,11 +45,9 @@ class Tensors:
                 f"{entries['location']} ends before the tensor {tensor.name!r} does. Copy it again."
             )
         if dtype.name in TYPES:
-            return data[start : start + length].view(dtype).reshape(tensor.dims)
+            return np.asarray(data[start : start + length].view(dtype).reshape(tensor.dims))
         packed = data[start : start + length].tobytes()
-        return numpy_helper.to_array(
-            onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed)
-        )
+        return self.array(onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=packed))
 
     def file_of(self, location: str) -> Path:
         """As in onnxruntime, a link may lead to where the model's own link does, but no further."""

@@ -1,4 +1,4 @@
-"""Cuts a quantized model into stretches, so that one value that rounds the other way spoils nothing after it."""
+"""Cuts a quantized model into stretches, so that a value that rounds the other way spoils nothing later."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -14,7 +14,9 @@ from tunefarm.ir.graph import HALF_FLOATS, Node, Unsupported, cast, constant, re
 from tunefarm.ir.operators.faults import Faults
 from tunefarm.ir.sizes import Extent, Size, larger, smaller
 from tunefarm.models.refusals import UNKNOWN, Refusals
-from tunefarm.models.torch_operators import COMPARISONS, COMPUTING, CONTRACTIONS, MOVING, POINTWISE
+from tunefarm.models.torch_operators.computing import COMPUTING, CONTRACTIONS
+from tunefarm.models.torch_operators.moving import MOVING
+from tunefarm.models.torch_operators.pointwise import COMPARISONS, POINTWISE
 
 _REFUSED = object()  # Stands for the results of a refused operator, and for all that follows from them.
 _TYPES = [

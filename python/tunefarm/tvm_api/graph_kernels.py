@@ -86,7 +86,7 @@ class _Writer:
         if node.op in _WHOLE_TENSORS:
             return _WHOLE_TENSORS[node.op](*inputs, **self._keywords(node.attrs))
         if node.op in ELEMENTWISE | {"widen", "broadcast_to"}:
-            method = self._elementwise
+            method: Callable[..., Reader] = self._elementwise
         elif node.op in REDUCTIONS:
             method = self._reduction
         else:
@@ -133,7 +133,7 @@ class _Writer:
         def element(*at: Any) -> Any:
             indices: list[Any] = []
             for (first, start), (last, end) in zip([(0, 0), *cuts], cuts, strict=False):
-                offset, own = self._offset(at[start:end], new[start:end]), []
+                offset, own = self._offset(at[start:end], new[start:end]), list[Any]()
                 for extent in reversed(self.extents(old[first + 1 : last])):
                     offset, own = offset // extent, [offset % extent, *own]
                 indices += [offset, *own]

@@ -139,7 +139,7 @@ _CONVERSIONS: dict[str, Callable[[Any, str], Any]] = {
 
 def scalar(node: Node, *operands: Any) -> Any:
     if node.op in _CONVERSIONS:
-        return _CONVERSIONS[node.op](*operands, node.dtype)
+        return _CONVERSIONS[node.op](operands[0], node.dtype)
     if node.op == "quantize":
         return _quantize(*operands, **node.attrs).astype(node.dtype)
     return _SCALARS[node.op](*operands)

@@ -62,7 +62,7 @@ def _windowed(function: Callable[..., Node], call: Call, x: Node, weights: Node 
     if weights and get("kernel_layout").replace("O", "").replace("I", "") != places:
         return None
     bank = weights and _in_order(weights, get("kernel_layout"), "OI")
-    taps, sides = bank.shape[2:] if bank else get("pool_size"), get("padding")
+    taps, sides = list(map(most, bank.shape[2:])) if bank else get("pool_size"), get("padding")
     windows = list(map(w.Window, taps, get("strides"), get("dilation"), sides[:count], sides[count:]))
     y = function(call, _in_order(x, layout, "NC"), windows, bank)
     return (

@@ -134,6 +134,10 @@ def _mapped(value: Any, change: Any) -> Any:
     return [_mapped(each, change) for each in value] if isinstance(value, list) else change(value)
 
 
+def _in_float32(value: Any) -> Any:
+    return cast(value, "float32") if isinstance(value, Node) and value.dtype in HALF_FLOATS else value
+
+
 class _Reader:
     """A value is a Node, a list of values, or a Relax expression that is no tensor."""
 
@@ -204,8 +208,7 @@ class _Reader:
         self, op: str, call: Any, arguments: list[Any], types: list[tuple[Shape, str]]
     ) -> list[Node]:
         if op in COMPUTING:
-            is_half = lambda each: isinstance(each, Node) and each.dtype in HALF_FLOATS  # noqa: E731
-            arguments = _mapped(arguments, lambda each: cast(each, "float32") if is_half(each) else each)
+            arguments = _mapped(arguments, _in_float32)
         if (function := COMPUTING.get(op) or MOVING.get(op)) is None:
             return []
         made = function(Call(lambda name: plain(getattr(call.attrs, name)), types, self.faults), *arguments)

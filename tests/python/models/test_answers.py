@@ -1,4 +1,4 @@
-"""Compiled models at the edges: indices, NaN and infinities, 16-bit sums, and rewrites that could overflow."""
+"""Compiled models at the edges: indices, NaN and infinities, 16-bit sums, and rewrites that overflow."""
 
 import numpy as np
 import pytest
@@ -11,8 +11,10 @@ ODD = F([NAN, INF, -INF, 0, -0.0, 1, -1, 0.5, -2.5, 3e38, -3e38, 1e-30, 100, -10
 
 
 def test_an_index_counts_from_the_end_and_one_beyond_its_table_is_an_error(tmp_path):
-    text = """[rows] y = Gather(t, a) [elements] y2 = GatherElements(t, b) c2 = Unsqueeze(c, last) [points] y3 = GatherND(t, c2)
-        d2 = Unsqueeze(d, last) [writes] y4 = ScatterND(t, d2, new) [puts] y5 = ScatterElements(t, e, new)
+    text = """[rows] y = Gather(t, a) [elements] y2 = GatherElements(t, b)
+        c2 = Unsqueeze(c, last) [points] y3 = GatherND(t, c2)
+        d2 = Unsqueeze(d, last) [writes] y4 = ScatterND(t, d2, new)
+        [puts] y5 = ScatterElements(t, e, new)
         y6 = If(taken) <then_branch = p () => (float[1] r) { [branch] r = Gather(t, f) },
                         else_branch = q () => (float[1] s) { s = Identity(new) }>"""
     inputs = {
@@ -60,7 +62,8 @@ def each_row(folder, operators, inputs, constants, share=1e-5):
 
 def test_nan_and_infinities_pass_through_functions(tmp_path):
     names = "Relu LeakyRelu ThresholdedRelu Elu Selu Celu Softplus Softsign HardSigmoid HardSwish Sigmoid Tanh Erf Gelu"
-    names += " Mish Sign Abs Neg Exp Log Sqrt Reciprocal Floor Round IsNaN IsInf Shrink Atan Sinh Asinh"
+    names += " Mish Sign Abs Neg Exp Log Sqrt"
+    names += " Reciprocal Floor Round IsNaN IsInf Shrink Atan Sinh Asinh"
     operators = [f"{name}(x)" for name in names.split()]
     operators += [
         "Clip(x, zero, six)",
@@ -98,7 +101,8 @@ def test_nan_and_infinities_pass_through_pairs(tmp_path):
 def test_a_maximum_of_many_is_nan_if_one_is_and_minus_infinity_if_all_are(tmp_path):
     x = normal(1, 1, 4, 20)
     x[..., 0, 13], x[..., 1, :], x[..., 2, :] = NAN, -INF, INF
-    text = "y = ReduceMax(x, last) y2 = ReduceMin(x, last) y3 = MaxPool <kernel_shape = [1, 20]> (x) y4 = Softmax(x) y5 = ArgMax <axis = 3> (x)"
+    text = "y = ReduceMax(x, last) y2 = ReduceMin(x, last)"
+    text += " y3 = MaxPool <kernel_shape = [1, 20]> (x) y4 = Softmax(x) y5 = ArgMax <axis = 3> (x)"
     got = runnable(read(written(tmp_path, text, {"x": x}, {"last": [-1]}), tmp_path), tmp_path, compile=True)(
         x
     )

@@ -70,7 +70,8 @@ def test_recurrent_layers_with_lengths_and_states(tmp_path, operator, gates, dir
     }
     weights = {"w": normal(ways, 4 * gates, 2), "r": normal(ways, 4 * gates, 4), "b": normal(ways, 8 * gates)}
     ends = ("y, y2, y3", ", c, p") if name == "LSTM" else ("y, y2", "")
-    text = f'{ends[0]} = {name} <{option} hidden_size = 4, direction = "{direction}"> (x, w, r, b, n, h{ends[1]})'
+    option += f' hidden_size = 4, direction = "{direction}"'
+    text = f"{ends[0]} = {name} <{option}> (x, w, r, b, n, h{ends[1]})"
     assert_right(tmp_path, text, inputs, weights | {"p": normal(ways, 12)})
 
 
@@ -92,7 +93,8 @@ def test_transposed_convolutions(tmp_path_factory, axes, groups, form):
         "SAME_UPPER": 'auto_pad = "SAME_UPPER"',
         "shape": f"output_shape = {[4 * s + (k - 1) * d + 1 - b for k, s, d, b, _ in axes]}",
     }[form]
-    text = f"y = ConvTranspose <strides = {strides}, dilations = {dilations}, group = {groups}, {option}> (x, w, b)"
+    option += f", strides = {strides}, dilations = {dilations}, group = {groups}"
+    text = f"y = ConvTranspose <{option}> (x, w, b)"
     constants = {"w": normal(4, 3, *taps), "b": normal(3 * groups)}
     assert_right(tmp_path_factory.mktemp("model"), text, {"x": normal(2, 4, *[5] * len(axes))}, constants)
 
@@ -102,7 +104,8 @@ def test_transposed_convolutions(tmp_path_factory, axes, groups, form):
 def test_pools_after_a_convolution(tmp_path_factory, axes, ceil_mode, counts_padding):
     taps, strides, dilations, before, after = map(list, zip(*axes, strict=True))
     assume(all(max(b, a) < k for k, _, _, b, a in axes))
-    window = f"kernel_shape = {taps}, strides = {strides}, dilations = {dilations}, pads = {before + after}, ceil_mode = {ceil_mode}"
+    window = f"kernel_shape = {taps}, strides = {strides}, dilations = {dilations}"
+    window += f", pads = {before + after}, ceil_mode = {ceil_mode}"
     text = f"""c = Conv(x, w) y, y2 = MaxPool <{window}> (c)
         y3 = AveragePool <{window}, count_include_pad = {counts_padding}> (c)"""
     inputs = {"x": normal(1, 2, *[9, 8][: len(axes)])}
@@ -116,7 +119,8 @@ def test_pools_after_a_convolution(tmp_path_factory, axes, ceil_mode, counts_pad
         "y = Gemm <transA = 1, alpha = 0.5, beta = 2.0> (v, v, one)",
         "y = DFT(signal) y2 = DFT <onesided = 1> (signal, seven) y3 = DFT <inverse = 1> (y)",
         "y = STFT(signal, two, window)",
-        'y = ScatterElements <axis = 1, reduction = "max"> (v, at, v) y2 = GatherND <batch_dims = 1> (x, at2)',
+        'y = ScatterElements <axis = 1, reduction = "max"> (v, at, v)',
+        "y = GatherND <batch_dims = 1> (x, at2)",
         "y = RoiAlign <output_height = 2, output_width = 3, sampling_ratio = 2> (image, boxes, zero)",
         "s = SplitToSequence <axis = 1> (x) t = SequenceErase(s) y = ConcatFromSequence <axis = 2> (t)",
         """y, y2 = Loop <body = b (int64 n, bool go, float[2, 3] p) => (bool on, float[2, 3] q, float[2, 3] r)
@@ -158,10 +162,11 @@ FUSED = [
     'y, y2 = Attention <num_heads = 2, unidirectional = 1> (x, w, b, "", past)',
     "y = MultiHeadAttention <num_heads = 2> (x, x, x, b, mask)",
     'y, y2, y3 = MultiHeadAttention <num_heads = 2, unidirectional = 1> (x, x, x, "", "", "", past_k, past_k)',
-    "y = RotaryEmbedding(x, places, cos, sin) y2 = RotaryEmbedding <interleaved = 1> (past_k, first, cos, sin)",
-    "y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1> (x, k, k, none, none, lasts, four)",
-    """y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 2>
-        (token, token_k, token_k, cache, cache, lasts, four, cos, sin)""",
+    "y = RotaryEmbedding(x, places, cos, sin)",
+    "y = RotaryEmbedding <interleaved = 1> (past_k, first, cos, sin)",
+    "y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1> (x, k, k, no, no, lasts, four)",
+    """y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1,
+        local_window_size = 2> (token, token_k, token_k, cache, cache, lasts, four, cos, sin)""",
 ]
 
 
@@ -174,7 +179,7 @@ def test_onnxruntimes_fused_operators(tmp_path, text):
         "token_k": normal(2, 1, 16),
     }
     inputs |= {"past": normal(2, 2, 2, 3, 16), "past_k": normal(2, 2, 3, 16), "cache": normal(2, 1, 3, 16)}
-    inputs |= {"none": normal(2, 1, 0, 16), "places": integers(0, 8, 2, 4), "first": np.int64([2])}
+    inputs |= {"no": normal(2, 1, 0, 16), "places": integers(0, 8, 2, 4), "first": np.int64([2])}
     counts = {"ids": integers(0, 9, 2, 4), "mask": [[1, 1, 1, 1], [1, 1, 0, 0]], "lengths": [4, 2]}
     inputs |= {
         name: np.int32(each) for name, each in (counts | {"bounds": [4, 3, 0, 1], "lasts": [3, 3]}).items()
@@ -195,9 +200,11 @@ def microsoft(text):
         "y = QLinearAdd(q, s, z, q, t, u, t, z) y2 = QLinearMul(q, s, z, q, s, u, t, z)",
         "y = QLinearLeakyRelu <alpha = 0.2> (q, s, z, s, u) y2 = QLinearSigmoid(q, s, z, small, u)",
         "y = QLinearAveragePool <kernel_shape = [2, 2], channels_last = 1> (q, s, z, t, u)",
-        "y = QLinearGlobalAveragePool(q, s, z, small, u) y2 = QLinearSoftmax <opset = 13> (q, s, z, small, nil)",
+        "y = QLinearGlobalAveragePool(q, s, z, small, u)",
+        "y = QLinearSoftmax <opset = 13> (q, s, z, small, nil)",
         "y = QLinearConcat <axis = 1> (t, u, q, s, z, q, t, u)",
-        "y = QGemm <transB = 1> (rows, s, z, w, scales, zeros, bias, big, u) y2 = QGemm(rows, s, z, w, s, zero)",
+        "y = QGemm <transB = 1> (rows, s, z, w, scales, zeros, bias, big, u)",
+        "y = QGemm(rows, s, z, w, s, zero)",
         'y = MatMulIntegerToFloat(rows, w, s, scales, z, "", shift)',
         "y = DynamicQuantizeMatMul(x, w, scales, zeros, shift)",
         'y = QAttention <num_heads = 2> (tokens, qkv, qkv_bias, small, small, "", z, zero)',

@@ -33,24 +33,14 @@ from tunefarm.ir.operators.moving import (
 )
 from tunefarm.ir.sizes import Extent
 
-exp, log, log1p, sqrt, tanh, erf, sigmoid, absolute, floor, isnan, equal, maximum, minimum = (
-    partial(elementwise, name)
-    for name in [
-        "exp",
-        "log",
-        "log1p",
-        "sqrt",
-        "tanh",
-        "erf",
-        "sigmoid",
-        "abs",
-        "floor",
-        "isnan",
-        "equal",
-        "maximum",
-        "minimum",
-    ]
-)
+
+def _primitive(op: str) -> Callable[..., Node]:
+    return partial(elementwise, op)
+
+
+exp, log, log1p, sqrt, tanh, erf = map(_primitive, ("exp", "log", "log1p", "sqrt", "tanh", "erf"))
+sigmoid, absolute, floor, isnan = map(_primitive, ("sigmoid", "abs", "floor", "isnan"))
+equal, maximum, minimum = map(_primitive, ("equal", "maximum", "minimum"))
 
 
 def clip(x: Node, low: Operand | None, high: Operand | None) -> Node:

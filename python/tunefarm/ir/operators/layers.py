@@ -102,7 +102,7 @@ def without_heads(x: Node) -> Node:
 
 
 def per_head(a: Node, b: Node) -> Node:
-    """A product in which a group of the heads of `a` shares each head of `b`, as in grouped-query attention."""
+    """A product in which several heads of `a` share each head of `b`, as in grouped-query attention."""
     if min(a.rank, b.rank) < 3 or b.shape[-3] in (1, a.shape[-3]):
         return matmul(a, b)
     heads, rows, shared = a.shape[-3], a.shape[-2], b.shape[-3]

@@ -48,7 +48,7 @@ def resampled(x: Node, axis: int, taps: Sequence[Tap]) -> Node:
 
 
 def sampled(x: Node, images: Node, taps: Sequence[Sequence[Tap]], *, zero_outside: bool) -> Node:
-    """[*points, channels] of [batch, channels, *places], from each point's image and its taps on each axis."""
+    """[*points, channels] of [batch, channels, *places], from each point's image and its taps."""
     pixels, terms = move_axis(x, 1, -1), []
     for corner in itertools.product(*taps):
         pairs = [(place, extent) for (place, _), extent in zip(corner, x.shape[2:], strict=True)]

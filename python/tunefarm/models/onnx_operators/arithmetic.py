@@ -131,7 +131,7 @@ def _variadic(function: Callable[[Node, Node], Node], *operands: Node) -> Node:
     return reduce(function, operands)
 
 
-for name, function in {
+_OTHERS: dict[str, Callable[..., Node]] = {
     **UNARY,
     **{name: partial(_binary, each) for name, each in _BINARY.items()},
     **{f"Reduce{name}": partial(_reduction, each) for name, each in _REDUCTIONS.items()},
@@ -146,7 +146,8 @@ for name, function in {
     "Max": partial(_variadic, a.maximum),
     "Min": partial(_variadic, a.minimum),
     "Mean": lambda *operands: _variadic(operator.add, *operands) / len(operands),
-}.items():
+}
+for name, function in _OTHERS.items():
     converts(name)(function)
 
 

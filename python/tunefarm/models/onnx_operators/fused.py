@@ -1,12 +1,12 @@
 """The fused operators that onnxruntime's optimizers write."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tunefarm.ir.graph import Node, Unsupported, arange, broadcast, cast, constant, reshape, where
 from tunefarm.ir.operators import layers
-from tunefarm.ir.operators.arithmetic import clip, equal, gelu, reduced, tanh
+from tunefarm.ir.operators.arithmetic import clip, equal, gelu, reduced, sqrt, tanh
 from tunefarm.ir.operators.faults import Faults
 from tunefarm.ir.operators.layers import heads_of, matmul, per_head, plus, softmax, swapped, without_heads
 from tunefarm.ir.operators.moving import (
@@ -26,11 +26,11 @@ from tunefarm.ir.sizes import Extent, larger
 from tunefarm.models.onnx_operators.arithmetic import UNARY
 from tunefarm.models.onnx_operators.layers import gemm
 from tunefarm.models.onnx_operators.quantized import real
-from tunefarm.models.onnx_operators.table import MICROSOFT, converts, extents
+from tunefarm.models.onnx_operators.table import MICROSOFT, F, converts, extents, filled
 from tunefarm.models.onnx_operators.windows import convolution
 
 
-def _fuses(*names: str) -> Any:
+def _fuses(*names: str) -> Callable[[F], F]:
     return converts(*(MICROSOFT + each for each in names))
 
 
@@ -50,7 +50,7 @@ def _activated(x: Node, name: str, parameters: Sequence[float]) -> Node:
 def _convolution(
     *given: Any, activation: str = "", activation_params: Sequence[float] = (), **window: Any
 ) -> Node:
-    x, weights, bias, residual, *_ = (*given, None, None)
+    x, weights, bias, residual = filled(given, 4)
     return _activated(plus(convolution(x, weights, bias, **window), residual), activation, activation_params)
 
 
@@ -105,7 +105,7 @@ def _embedding(*given: Any, faults: Faults, epsilon: float = 1e-12, mask_index_t
     def rows(table: Node, index: Node) -> Node:
         return take(table, faults.index(index, table.shape[0], from_end=False), 0)
 
-    tokens, kinds, words, places, segments, scale, shift, mask, positions, *_ = (*given, None, None)
+    tokens, kinds, words, places, segments, scale, shift, mask, positions = filled(given, 9)
     total = rows(words, tokens) + rows(places, positions or arange(tokens.shape[1]))
     total = plus(total, kinds and rows(segments, kinds))
     live = cast(equal(mask, 1), "int32") if mask else broadcast(constant(0, "int32"), tokens.shape)
@@ -145,7 +145,7 @@ def _attended(
 
 
 def _scale(given: float, query: Node) -> Node | float:
-    return given or float(extents(query.shape[-1])[0]) ** -0.5  # type: ignore[arg-type]
+    return given or 1 / sqrt(constant(query.shape[-1], query.dtype))
 
 
 def _self_attention(
@@ -175,7 +175,7 @@ def _self_attention(
 
 @_fuses("Attention")
 def _attention(*given: Any, qkv_hidden_sizes: Sequence[int] = (), **options: Any) -> list[Node]:
-    x, weights, bias, mask, past, extra, *_ = (*given, *[None] * 4)
+    x, weights, bias, mask, past, extra = filled(given[:6], 6)
     matrices = split(weights, 1, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
     return _self_attention(x, matrices, bias, mask, past, extra, **options)
 
@@ -185,14 +185,14 @@ def _quantized_attention(*given: Any, **options: Any) -> list[Node]:
     def thirds(x: Node | None) -> Sequence[Any]:
         return split(x, -1, [x.shape[-1] // 3] * 3) if x and x.size != 1 else [x] * 3
 
-    x, weights, bias, scale, scales, mask, zero, zeros, past, *_ = (*given, *[None] * 4)
+    x, weights, bias, scale, scales, mask, zero, zeros, past = filled(given, 9)
     matrices = list(map(real, thirds(weights), thirds(scales), thirds(zeros)))
     return _self_attention(real(x, scale, zero), matrices, bias, mask, past, None, **options)
 
 
 @_fuses("MultiHeadAttention")
 def _multi_head_attention(*given: Any, num_heads: int, **options: Any) -> list[Node]:
-    query, key, value, bias, mask, extra, past_key, past_value, shared, *_ = (*given, *[None] * 8)
+    query, key, value, bias, mask, extra, past_key, past_value, shared = filled(given[:9], 9)
     if value is None or shared:
         raise Unsupported("its inputs are packed, or its cache is shared with its results")
     widths = [query.shape[2], *(x.shape[2] if x.rank == 3 else x.shape[1] * x.shape[3] for x in (key, value))]
@@ -250,7 +250,7 @@ def _grouped_attention(
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
 ) -> list[Node]:
-    query, key, value, *pasts, lasts, total, cosines, sines, positions, bias = (*given, *[None] * 11)[:11]
+    query, key, value, *pasts, lasts, total, cosines, sines, positions, bias = filled(given[:11], 11)
     if given[11:] or smooth_softmax > 0:
         raise Unsupported("it has attention sinks, a quantized cache or norms of its own")
     counts, tokens = [num_heads, kv_num_heads, kv_num_heads], query.shape[1]

@@ -15,7 +15,7 @@ from tunefarm.ir.operators.layers import matmul, per_channel, plus, swapped
 from tunefarm.ir.operators.moving import along, axis_of, concat, move_axis, narrowed, repeated, reshaped, take
 from tunefarm.ir.operators.quantizing import dequantize, dynamic_range, quantize
 from tunefarm.ir.sizes import Extent, ceiling
-from tunefarm.models.onnx_operators.table import CONVERTERS, MICROSOFT, converts, type_name
+from tunefarm.models.onnx_operators.table import CONVERTERS, MICROSOFT, converts, filled, type_name
 from tunefarm.models.onnx_operators.windows import convolution
 
 _LIMITS = {"int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
@@ -47,7 +47,9 @@ def _quantize(
     if "int" not in kind:
         raise Unsupported(f"it has the type {kind}")
     zero = zero or constant(0, f"{kind[:-1]}8" if kind in _LIMITS else kind)
-    return quantize(x, *(_spread(each, x, axis, block_size) for each in (scale, zero)), _LIMITS.get(kind))
+    return quantize(
+        x, _spread(scale, x, axis, block_size), _spread(zero, x, axis, block_size), _LIMITS.get(kind)
+    )
 
 
 @converts("DequantizeLinear", f"{MICROSOFT}DequantizeLinear")
@@ -96,7 +98,7 @@ def _integer_convolution(
 
 @converts("QLinearMatMul")
 def _linear_matmul(*q: Node) -> Node:
-    return _rounded(matmul(real(*q[:3], -2), real(*q[3:6])), q[6], q[7], q[0])  # type: ignore[call-arg]
+    return _rounded(matmul(real(q[0], q[1], q[2], -2), real(q[3], q[4], q[5])), q[6], q[7], q[0])
 
 
 @converts("QLinearConv", f"{MICROSOFT}QLinearConv")
@@ -110,7 +112,7 @@ def _linear_convolution(*q: Any, channels_last: int = 0, **window: Any) -> Node:
 
 @converts(f"{MICROSOFT}QGemm")
 def _gemm(*given: Any, alpha: float = 1.0, transa: int = 0, transb: int = 0) -> Node:
-    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero, *_ = (*given, None, None, None)
+    a, a_scale, a_zero, b, b_scale, b_zero, c, scale, zero = filled(given, 9)
     product = matmul(
         real(swapped(a) if transa else a, a_scale, a_zero), real(swapped(b) if transb else b, b_scale, b_zero)
     )
@@ -120,7 +122,7 @@ def _gemm(*given: Any, alpha: float = 1.0, transa: int = 0, transb: int = 0) -> 
 
 @converts(f"{MICROSOFT}MatMulIntegerToFloat")
 def _matmul_to_float(*given: Any) -> Node:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias, *_ = (*given, None, None, None)
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = filled(given, 7)
     return plus(matmul(real(a, a_scale, a_zero, -2), real(b, b_scale, b_zero)), bias)
 
 

@@ -13,7 +13,7 @@ from tunefarm.ir.operators.layers import matmul, plus, swapped
 from tunefarm.ir.operators.moving import full, narrowed, row, split, squeeze, stack, unsqueeze
 from tunefarm.ir.operators.quantizing import dequantize, dynamic_range, quantize
 from tunefarm.models.onnx_operators.arithmetic import UNARY
-from tunefarm.models.onnx_operators.table import MICROSOFT, converts, integer
+from tunefarm.models.onnx_operators.table import MICROSOFT, converts, filled, integer
 
 Function = Callable[[Node], Node]
 _ACTIVATIONS = {name.lower(): each for name, each in UNARY.items()} | {
@@ -108,7 +108,7 @@ def _rnn(x: Node, *given: Node | None, clip: float | None = None, **options: Any
     def cell(way: _Direction, inputs: Node, state: list[Node]) -> list[Node]:
         return [way.activations[0](_limited(plus(matmul(state[0], way.recurrent), way.bias) + inputs, clip))]
 
-    w, r, b, lengths, start, *_ = (*given, None, None, None)
+    w, r, b, lengths, start = filled(given, 5)
     return _unrolled(cell, ["Tanh"], x, [w, r, b, None], lengths, [start], **options)
 
 
@@ -131,7 +131,7 @@ def _gru(
         return [(1 - kept) * g(_limited(fed + own[2], clip)) + kept * h]
 
     parts: dict[_Direction, list[tuple[Node, Node | None]]] = {}
-    w, r, b, lengths, start, *_ = (*given, None, None, None)
+    w, r, b, lengths, start = filled(given, 5)
     return _unrolled(cell, ["Sigmoid", "Tanh"], x, [w, r, b, None], lengths, [start], **options)
 
 
@@ -151,7 +151,7 @@ def _lstm(
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * g(_limited(sums[3], clip))
         return [gate(1, c) * squash(c), c]
 
-    w, r, b, lengths, h, c, p, *_ = (*given, *[None] * 5)
+    w, r, b, lengths, h, c, p = filled(given, 7)
     return _unrolled(cell, ["Sigmoid", "Tanh", "Tanh"], x, [w, r, b, p], lengths, [h, c], **options)
 
 

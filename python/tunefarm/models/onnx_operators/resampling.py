@@ -12,7 +12,7 @@ from tunefarm.ir.operators.faults import Faults
 from tunefarm.ir.operators.layers import matmul, per_channel, plus
 from tunefarm.ir.operators.moving import along, axis_of, move_axis, reshaped, split, squeeze, take, unsqueeze
 from tunefarm.ir.sizes import Extent, larger
-from tunefarm.models.onnx_operators.table import MICROSOFT, converts, extents, integers, known
+from tunefarm.models.onnx_operators.table import MICROSOFT, converts, extents, filled, integers, known
 from tunefarm.models.onnx_operators.windows import windows_of
 
 
@@ -80,7 +80,7 @@ def _resize(
     extrapolation_value: float = 0.0,
     antialias: int = 0,
 ) -> Node:
-    is_old, (roi, factors, sizes, *_) = opset < 11 or len(given) < 2, (*given, None, None, None)
+    is_old, (roi, factors, sizes) = opset < 11 or len(given) < 2, filled(given, 3)
     coordinates = "asymmetric" if is_old else coordinate_transformation_mode
     named = [axis_of(each, x.rank) for each in axes or range(x.rank)]
     bounds = [0.0] * len(named) + [1.0] * len(named)

@@ -6,7 +6,7 @@ input needs no second form. It is also given those of `opset`, `outputs` (their 
 `translator` that it names.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,6 +42,11 @@ def converts(*names: str, computes: bool = True) -> Callable[[F], F]:
 
 def moves(*names: str) -> Callable[[F], F]:
     return converts(*names, computes=False)
+
+
+def filled(given: Sequence[Any], count: int) -> list[Any]:
+    """With None for the inputs that are left out at the end."""
+    return [*given, *[None] * (count - len(given))]
 
 
 def known(value: Any, what: str) -> list[Any]:
