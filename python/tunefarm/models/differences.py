@@ -10,7 +10,7 @@ from tunefarm.ir.graph import Graph
 from tunefarm.models.exercising import at_sizes
 from tunefarm.models.imported import Imported, Run
 from tunefarm.models.passes.pipeline import optimised
-from tunefarm.models.samples import sample_of, tolerance_of
+from tunefarm.models.samples import Tolerance
 from tunefarm.models.stretches import stretches_of
 
 
@@ -33,19 +33,19 @@ def first_difference(
     got = dict(zip(named, results, strict=False))
     own_steps = dict(zip(stretches.names, results[len(named) :], strict=True)) if stretches else {}
     wanted_steps = dict(zip(own_steps, given[len(inputs) :], strict=True))
-    share = tolerance_of(model.graph)
+    tolerance = Tolerance.of(model.graph)
     for name, (operator, node) in named.items():
         pair = (own_steps[name], wanted_steps[name]) if name in own_steps else (got[name], expected[name])
         if (shape := at_sizes(node.shape, sizes)) != expected[name].shape:
             how = f"has the shape {list(shape)}, where {list(expected[name].shape)} is right"
-        elif not (how := _how_it_differs(*pair, share, is_quantized=name in own_steps)):
+        elif not (how := _how_it_differs(*pair, tolerance, is_quantized=name in own_steps)):
             continue
         return f"The first operator whose output differs is {operator}: it {how}."
     return "Each operator is right when its output is kept, so the fault is in a kernel that joins several."
 
 
-def _how_it_differs(got: Array, expected: Array, share: float, *, is_quantized: bool) -> str:
-    sample = sample_of((), [expected], share)
+def _how_it_differs(got: Array, expected: Array, tolerance: Tolerance, *, is_quantized: bool) -> str:
+    sample = tolerance.sample((), [expected])
     sample = replace(sample, slack=[1.0]) if is_quantized else sample
     good, _ = Answer(sample.argument(0), expected).compare(got.astype(expected.dtype))
     if good.all():

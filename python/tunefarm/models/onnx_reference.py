@@ -28,7 +28,7 @@ _PRODUCTS = {
 
 
 def opened(path: str) -> Any:
-    """Without its external data, and with each quantized value that the check needs as a tensor of its own."""
+    """Without its external data, and with each quantized value as a tensor of its own, for the check."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except Exception as error:

@@ -11,7 +11,7 @@ from tunefarm.checking.check import Array, is_inexact
 from tunefarm.checking.precision import root_mean_square, widened
 from tunefarm.ir.graph import Graph
 from tunefarm.models.exercising import Draws
-from tunefarm.models.imported import Imported
+from tunefarm.models.imported import Imported, Run
 from tunefarm.models.stretches import Stretches, has_hidden_quantization
 from tunefarm.records.lines import digest
 from tunefarm.support.errors import InputError
@@ -20,18 +20,22 @@ from tunefarm.support.errors import InputError
 TOLERANCES = {"float32": 5e-4, "float16": 2e-2, "bfloat16": 8e-2}
 _HIDDEN_QUANTIZATION = 5e-2  # For a model that rounds to 8 bits where no checkpoint can stand.
 _SENSITIVITY = 4.0  # On wide inputs, how many times the reference's own change under rounding is allowed too.
+_TAIL = 1e-6  # Far out, onnxruntime's sigmoid, tanh and erf are right only to about this, not relatively.
 _MASKED = 1e30  # Numbers this large stand for places that are left out.
 
 
 @dataclass(frozen=True)
 class Sample:
-    """An element may be off by `share` of its own size, plus its output's `slack`."""
+    """An element may be off by `share` of its own size, plus its output's `slack`.
+
+    Wide inputs come with `nudged` ones, which show how sensitive the model is to rounding there.
+    """
 
     inputs: Sequence[Array]
     outputs: Sequence[Array]
     share: float
     slack: Sequence[float]
-    is_users: bool = False
+    nudged: Sequence[Array] = ()
 
     def described(self) -> tuple[tuple[Argument, ...], Blobs]:
         blobs: dict[str, bytes] = {}
@@ -60,22 +64,27 @@ class Sample:
         )
 
 
-def tolerance_of(graph: Graph) -> float:
-    """By the coarsest rounding in the model."""
-    kinds = {node.dtype for node in graph.nodes()} | {"float32"}
-    return max(_HIDDEN_QUANTIZATION * has_hidden_quantization(graph), *(TOLERANCES.get(n, 0) for n in kinds))
+@dataclass(frozen=True)
+class Tolerance:
+    share: float
+    least_slack: float
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Tolerance":
+        """By the coarsest rounding in the model."""
+        nodes = graph.nodes()
+        share = max(TOLERANCES.get(kind, 0) for kind in {"float32", *(node.dtype for node in nodes)})
+        saturates = any(node.op in ("sigmoid", "tanh", "erf") for node in nodes)
+        return cls(max(share, _HIDDEN_QUANTIZATION * has_hidden_quantization(graph)), _TAIL * saturates)
+
+    def sample(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> Sample:
+        slack = [max(self.share * magnitude(n), self.least_slack) * is_inexact(n.dtype.name) for n in outputs]
+        return Sample(inputs, outputs, self.share, slack)
 
 
 def magnitude(values: Array) -> float:
     numbers = widened(values)
     return root_mean_square(numbers[np.abs(numbers) < _MASKED])
-
-
-def sample_of(
-    inputs: Sequence[Array], outputs: Sequence[Array], share: float, *, is_users: bool = False
-) -> Sample:
-    slack = [share * magnitude(each) if is_inexact(each.dtype.name) else 0.0 for each in outputs]
-    return Sample(inputs, outputs, share, slack, is_users)
 
 
 def own_samples(model: Imported, examples: Sequence[Sequence[Array]]) -> list[Sample]:
@@ -85,20 +94,19 @@ def own_samples(model: Imported, examples: Sequence[Sequence[Array]]) -> list[Sa
         raise InputError(
             f"{model.reference.name} cannot run the model on the example inputs: {str(error).strip()[:500]}"
         ) from None
-    share = tolerance_of(model.graph)
-    return [sample_of(*pair, share, is_users=True) for pair in zip(examples, answers, strict=True)]
+    return list(map(Tolerance.of(model.graph).sample, examples, answers))
 
 
 def drawn_samples(
     model: Imported, sizes: Mapping[str, int], *, wide: bool = True, needed: bool = True
 ) -> list[Sample]:
     """At those values of the ranged sizes. Unless they are `needed`, a model that takes none is no error."""
-    run, share = model.reference.run, tolerance_of(model.graph)
+    run, tolerance = model.reference.run, Tolerance.of(model.graph)
     draws, samples, failure = Draws(model.graph, sizes, run), [], None
     for padded in (False, True)[: 1 + draws.has_masks]:
         try:
             inputs = draws.ordinary(padded=padded)
-            samples.append(sample_of(inputs, run(*inputs), share))
+            samples.append(tolerance.sample(inputs, run(*inputs)))
         except Exception as error:
             failure = error
     if not samples and needed:
@@ -111,39 +119,43 @@ def drawn_samples(
         first = samples[0]
         for inputs in draws.wider(list(first.inputs), from_end=model.reference.checks_indices):
             with contextlib.suppress(Exception):  # They are outside the model's domain.
-                samples += _wide_samples(first, inputs, run(*inputs), run(*draws.nudged(inputs)))
+                samples += _wide_samples(first, run, inputs, draws.nudged(inputs))
     return samples
 
 
-def _wide_samples(
-    first: Sample, inputs: list[Array], outputs: list[Array], nearby: list[Array]
-) -> list[Sample]:
+def _wide_samples(first: Sample, run: Run, inputs: list[Array], nudged: list[Array]) -> list[Sample]:
     """None where the reference overflows. Where it is sensitive to rounding, so may the library be."""
-    slack = []
-    for own, other, usual, least in zip(outputs, nearby, first.outputs, first.slack, strict=True):
-        if own.shape != usual.shape or any(
-            (np.isfinite(widened(n)) < np.isfinite(widened(usual))).any() for n in (own, other)
-        ):
+    outputs, slack = run(*inputs), []
+    for own, other, usual, least in zip(outputs, run(*nudged), first.outputs, first.slack, strict=True):
+        is_finite = np.isfinite(widened(own)) & np.isfinite(widened(other))
+        if own.shape != usual.shape or (is_finite < np.isfinite(widened(usual))).any():
             return []
-        with np.errstate(all="ignore"):
-            change = np.abs(widened(own) - widened(other))
-        spread = _SENSITIVITY * float(change.max(where=np.isfinite(change), initial=0))
-        slack.append(max(first.share * magnitude(own), least) * is_inexact(own.dtype.name) + spread)
-    return [Sample(inputs, outputs, first.share, slack)]
+        ordinary = max(first.share * magnitude(own), least) * is_inexact(own.dtype.name)
+        slack.append(ordinary + _spread(own, other))
+    return [Sample(inputs, outputs, first.share, slack, nudged)]
 
 
-def by_stretches(model: Imported, stretches: Stretches, samples: Sequence[Sample]) -> list[Sample]:
-    """The same inputs for the cut model. A quantized value may be one step off, and no more."""
+def _spread(one: Array, other: Array) -> float:
+    with np.errstate(all="ignore"):
+        change = np.abs(widened(one) - widened(other))
+    return _SENSITIVITY * float(change.max(where=np.isfinite(change), initial=0))
+
+
+def exposed_run(model: Imported, stretches: Stretches) -> Run:
+    """The reference's values at the checkpoints."""
     assert model.reference.exposing
-    run, found = model.reference.exposing(stretches.names), []
+    run, count = model.reference.exposing(stretches.names), len(stretches.names)
+    return lambda *inputs: stretches.arranged(run(*inputs)[-count:])
+
+
+def by_stretches(checkpoints: Run, samples: Sequence[Sample]) -> list[Sample]:
+    """The same inputs for the cut model. A quantized value may be one step off, and no more."""
+    found = []
     for each in samples:
-        answers = run(*each.inputs)
-        outputs, values = answers[: len(each.outputs)], stretches.arranged(answers[len(each.outputs) :])
-        # A nudge of the inputs flips roundings, which says nothing of how sensitive a stretch is.
-        plain = sample_of(each.inputs, outputs, each.share).slack
-        slack = [max(a, b) for a, b in zip(plain, samples[0].slack, strict=True)]
-        slack += [max(each.share * magnitude(value), 1.0) for value in values]
-        found.append(replace(each, inputs=[*each.inputs, *values], outputs=[*outputs, *values], slack=slack))
+        values = checkpoints(*each.inputs)
+        pairs = zip(values, checkpoints(*each.nudged) if each.nudged else values, strict=True)
+        slack = [*each.slack, *(max(each.share * magnitude(a), 1.0) + _spread(a, b) for a, b in pairs)]
+        found.append(Sample([*each.inputs, *values], [*each.outputs, *values], each.share, slack))
     return found
 
 

@@ -50,7 +50,7 @@ def _source_of(model: Any, examples: Any, sizes: dict[str, Any], folder: Path) -
         (path := folder / "model.pickle").write_bytes(pickle.dumps(model))
         return Source("model", "relax", str(path), sizes, _examples(examples))
     if torch and isinstance(model, torch.nn.Module):
-        torch.export.save(_exported(torch, model, examples), path := folder / "model.pt2")
+        torch.export.save(_exported(torch, model, examples, is_dynamic=bool(sizes)), path := folder / "model.pt2")
         return Source(type(model).__name__, "torch", str(path), sizes, None)  # The file holds the examples.
     if torch and isinstance(model, torch.export.ExportedProgram):
         torch.export.save(model, path := folder / "model.pt2")
@@ -86,7 +86,8 @@ def _examples(given: Any) -> dict[str, Array] | list[Array] | None:
     return [as_numpy(each) for each in (given if isinstance(given, list | tuple) else [given])]
 
 
-def _exported(torch: Any, module: Any, examples: Any) -> Any:
+def _exported(torch: Any, module: Any, examples: Any, *, is_dynamic: bool) -> Any:
+    """With `is_dynamic`, every dimension stays symbolic that the module does not fix."""
     if examples is None:
         raise InputError(
             "A PyTorch module needs inputs to be traced with: tune_model(module, example_inputs=(x,))."
@@ -99,8 +100,12 @@ def _exported(torch: Any, module: Any, examples: Any) -> Any:
     named = {name: tensor(each) for name, each in given.items()} if isinstance(given, Mapping) else {}
     ordered = () if named else tuple(map(tensor, given if isinstance(given, list | tuple) else [given]))
     modes = {each: each.training for each in module.modules()}
+    shapes = torch.export.ShapesCollection()
+    for each in torch.utils._pytree.tree_leaves((ordered, named)) if is_dynamic else ():
+        if isinstance(each, torch.Tensor):
+            shapes[each] = dict.fromkeys(range(each.ndim), torch.export.Dim.AUTO)
     try:
-        return torch.export.export(module.eval(), ordered, named)
+        return torch.export.export(module.eval(), ordered, named, dynamic_shapes=shapes if is_dynamic else None)
     except Exception as error:
         raise InputError(f"torch.export cannot trace the module: {str(error).strip()[:1000]}") from None
     finally:

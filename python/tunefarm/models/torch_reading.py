@@ -53,14 +53,8 @@ def read(source: Source) -> Imported:
 
         return exposed
 
-    fitted = [_fitted(example, node.shape) for example, node in zip(examples, graph.inputs, strict=True)]
+    fitted = _fitted(examples, [node.shape for node in graph.inputs])
     names = [f"output_{n}" for n in range(len(graph.results))]
-    is_resized = any(a.shape != b.shape for a, b in zip(fitted, examples, strict=True))
-    if is_resized:  # Only the example as it was is the user's own.
-        fitted = [
-            np.resize(each, tuple(map(typical, node.shape)))
-            for each, node in zip(examples, graph.inputs, strict=True)
-        ]
     return Imported(graph, names, Reference("PyTorch", run, exposing), [fitted], named)
 
 
@@ -135,10 +129,12 @@ def _tensor(array: Array, like: Any) -> Any:
     return torch.tensor(array.astype("float32") if like.dtype == torch.bfloat16 else array).to(like.dtype)
 
 
-def _fitted(example: Array, shape: Sequence[Extent]) -> Array:
-    """The example itself if the library takes its shape, and else one that is repeated or cut to fit."""
-    fits = all(least(n) <= own <= most(n) for own, n in zip(example.shape, shape, strict=True))
-    return example if fits else np.resize(example, tuple(map(typical, shape)))
+def _fitted(examples: list[Array], shapes: Sequence[Sequence[Extent]]) -> list[Array]:
+    """The examples themselves if the library takes their shapes, and else ones repeated or cut to fit."""
+    pairs = list(zip(examples, shapes, strict=True))
+    if all(least(n) <= own <= most(n) for x, shape in pairs for own, n in zip(x.shape, shape, strict=True)):
+        return examples
+    return [np.resize(x, tuple(map(typical, shape))) for x, shape in pairs]
 
 
 def _sizes(program: Any, examples: list[Array], source: Source) -> dict[str, Extent]:
@@ -154,6 +150,12 @@ def _sizes(program: Any, examples: list[Array], source: Source) -> dict[str, Ext
         )
         if isinstance(extent, torch.SymInt) and extent.node.expr.free_symbols
     }
+    extents = {f"{n.name}_{axis}": size for n in tensors for axis, size in enumerate(n.meta["val"].shape)}
+    if fixed := sorted(set(source.sizes).intersection(extents).difference(dimensions)):
+        raise InputError(
+            f"{fixed[0]} is fixed at {extents[fixed[0]]} in the exported program. Export it as dynamic, "
+            "from an example in which it is 2 or more."
+        )
     require_sizes(dimensions, source.sizes, derived=dimensions)
     sizes: dict[str, Extent] = {}
     for name in (*source.sizes, *dimensions):

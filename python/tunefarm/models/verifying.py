@@ -12,7 +12,7 @@ from tunefarm.models.differences import first_difference
 from tunefarm.models.exercising import at_sizes
 from tunefarm.models.imported import Imported, Run
 from tunefarm.models.ranges import Point, Ranges
-from tunefarm.models.samples import Sample, by_stretches, drawn_samples, own_samples, roughly
+from tunefarm.models.samples import Sample, by_stretches, drawn_samples, exposed_run, own_samples, roughly
 from tunefarm.models.signature import Input, in_order
 from tunefarm.models.stretches import stretches_of
 from tunefarm.records.failures import CandidateFailure
@@ -34,6 +34,7 @@ class Verifier:
         self._model, self._ranges, self.cut = model, ranges, stretches_of(ready)
         self._volume = sum(node.size for node in ready.nodes() if node.data is None)
         self._require_tensors(ready)
+        self._checkpoints = exposed_run(model, self.cut) if self.cut else None
         given = model.examples if examples is None else [self._ordered(examples)]
         self._needed = not given
         self.samples = [(self._point_of(each), own_samples(model, [each])) for each in given]
@@ -46,7 +47,7 @@ class Verifier:
         return roughly(samples) if self.cut else samples
 
     def stretched(self, samples: list[Sample]) -> list[Sample]:
-        return by_stretches(self._model, self.cut, samples) if self.cut else []
+        return by_stretches(self._checkpoints, samples) if self._checkpoints else []
 
     def at_ends(self) -> Iterator[tuple[Point, list[Sample]]]:
         done = [point for point, _ in self.samples]

@@ -132,6 +132,12 @@ def _select_after(condition: Any, then: Any, otherwise: Any) -> Any:
     return tirx.Let(a, then, tirx.Let(b, otherwise, tirx.Select(condition, a, b)))
 
 
+def _undoes_a_sum(node: Expr) -> bool:
+    """Whether it has a form such as (a + b) - b."""
+    sums = (Op.ADD, Op.SUB)
+    return node.op in sums and any(a.op in sums and b in a.args for a, b in (node.args, node.args[::-1]))
+
+
 def _sequence(statements: list[Any]) -> Any:
     if not statements or isinstance(statements[-1], tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer):
         statements.append(tirx.Evaluate(0))
@@ -338,6 +344,9 @@ class _Emitter:
             return {Op.AND: tirx.And, Op.OR: tirx.Or, Op.NOT: tirx.Not, Op.XOR: tirx.NE}[op](*args)
         if self.is_ranged and op in FLOORED and dtype == INDEX and min(bounds(n)[0] for n in node.args) >= 0:
             return (tirx.Div if op is Op.FLOORDIV else tirx.Mod)(*args)  # TVM does not know the sizes' signs.
+        if is_float(dtype) and _undoes_a_sum(node):  # TVM would cancel it, whatever the rounding and NaN.
+            a, b = (tirx.Var("term", each.ty) for each in args)
+            return tirx.Let(a, args[0], tirx.Let(b, args[1], getattr(tirx, BINARY_NODES[op])(a, b)))
         if op in BINARY_NODES:
             return getattr(tirx, BINARY_NODES[op])(*args)
         match op:

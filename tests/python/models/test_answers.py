@@ -61,8 +61,8 @@ def each_row(folder, operators, inputs, constants, share=1e-5):
 
 
 def test_nan_and_infinities_pass_through_functions(tmp_path):
-    names = "Relu LeakyRelu ThresholdedRelu Elu Selu Celu Softplus Softsign HardSigmoid HardSwish Sigmoid Tanh Erf Gelu"
-    names += " Mish Sign Abs Neg Exp Log Sqrt"
+    names = "Relu LeakyRelu ThresholdedRelu Elu Selu Celu Softplus Softsign HardSigmoid"
+    names += " HardSwish Sigmoid Tanh Erf Gelu Mish Sign Abs Neg Exp Log Sqrt"
     names += " Reciprocal Floor Round IsNaN IsInf Shrink Atan Sinh Asinh"
     operators = [f"{name}(x)" for name in names.split()]
     operators += [

@@ -11,7 +11,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import check_operators
-from importing_kit import assert_right, integers, normal, onnx, read, runnable, written
+from importing_kit import assert_agree, assert_right, integers, normal, onnx, read, runnable, written
 from tunefarm import InputError
 
 F = np.float32
@@ -161,7 +161,7 @@ FUSED = [
     "y = Attention <num_heads = 2, unidirectional = 1, scale = 0.3> (x, w, b, mask)",
     'y, y2 = Attention <num_heads = 2, unidirectional = 1> (x, w, b, "", past)',
     "y = MultiHeadAttention <num_heads = 2> (x, x, x, b, mask)",
-    'y, y2, y3 = MultiHeadAttention <num_heads = 2, unidirectional = 1> (x, x, x, "", "", "", past_k, past_k)',
+    'y, y2, y3 = MultiHeadAttention <num_heads=2, unidirectional=1> (x, x, x, "", "", "", past_k, past_k)',
     "y = RotaryEmbedding(x, places, cos, sin)",
     "y = RotaryEmbedding <interleaved = 1> (past_k, first, cos, sin)",
     "y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1> (x, k, k, no, no, lasts, four)",
@@ -284,3 +284,23 @@ def test_a_models_own_functions_are_expanded_with_their_attributes(tmp_path):
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
     (y,) = runnable(read(path, tmp_path), tmp_path)(F([-1, 0, 2]))
     np.testing.assert_allclose(y, [-0.05, 0, 2], 1e-6)
+
+
+def test_shape_arithmetic_stays_symbolic_and_a_masks_length_is_derived(tmp_path):
+    text = """all = Concat <axis = 1> (past, x) s = Shape(all) n = Gather(s, one) m = Size(past) from = Div(m, four)
+        r = Range(from, n, one) y = Gather(table, r) masked = Mul(all, mask) rows = Unsqueeze(n, first)
+        flat = Concat <axis = 0> (rows, rest) y2 = Reshape(masked, flat) y3 = Slice(y2, rest, end, first)"""
+
+    def inputs(past, new):
+        return {"x": normal(1, new, 4), "past": normal(1, past, 4), "mask": normal(1, past + new, 1)}
+
+    shapes = {"x": [1, "new", 4], "past": [1, "past", 4], "mask": [1, "past + 1", 1]}
+    constants = {"one": 1, "four": 4, "first": [0], "rest": [-1], "end": [2**63 - 1], "table": normal(9, 2)}
+    path = written(tmp_path, text, inputs(1, 1), constants, shapes=shapes)
+    model = read(path, tmp_path, new=range(1, 5), past=range(7))
+    assert str(model.graph.inputs[2].shape[1]) == "new + past"
+    run = runnable(model, tmp_path, compile=True)
+    for arrays in (inputs(0, 1), inputs(5, 4)):
+        assert_agree(run(arrays), model.reference.run(*arrays.values()))
+    with pytest.raises(InputError, match="an index outside -9 to 8"):
+        run(inputs(6, 4))

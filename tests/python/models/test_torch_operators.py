@@ -224,3 +224,23 @@ def test_one_message_names_every_operator_that_is_refused(tmp_path):
     module = Function(lambda x: (torch.rand_like(x).nonzero(), torch.linalg.det(x)))
     with pytest.raises(InputError, match=r"(?s)rand.*random.*nonzero.*depends on data.*det.*no converter"):
         read(module, tmp_path, (torch.ones(3, 3),))
+
+
+def test_a_module_is_imported_for_a_range_of_sizes(tmp_path):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.places, self.layer = nn.Embedding(40, 8), nn.Linear(8, 8)
+
+        def forward(self, x, mask):
+            heads = self.layer(x + self.places(torch.arange(x.shape[1]))).view(1, -1, 2, 4).transpose(1, 2)
+            return F.scaled_dot_product_attention(heads, heads, heads, mask[:, None, None])[:, :, -1] / x.shape[1]
+
+    examples = torch.randn(1, 5, 8), torch.ones(1, 5, dtype=torch.bool)
+    model = read(Attending(), tmp_path, examples, x_1=range(1, 33))
+    run = runnable(model, tmp_path, compile=True)
+    for length in (1, 7, 32):
+        arrays = torch.randn(1, length, 8).numpy(), np.arange(length)[None] < 5
+        assert_agree(run(*arrays), model.reference.run(*arrays))
+    with pytest.raises(InputError, match="x_0 is fixed at 1"):
+        read(Attending(), tmp_path, examples, x_0=range(1, 9))

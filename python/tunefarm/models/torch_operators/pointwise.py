@@ -43,7 +43,8 @@ def _atan2(y: Node, x: Node) -> Node:
 
 
 def _round(x: Node, *, decimals: int = 0) -> Node:
-    return elementwise("round", x * 10**decimals) / 10**decimals
+    scale = math.pow(10, decimals)
+    return elementwise("round", x * scale) / scale
 
 
 def _softplus(x: Node, beta: Any = 1, threshold: Any = 20) -> Node:
