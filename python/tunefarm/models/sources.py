@@ -50,7 +50,9 @@ def _source_of(model: Any, examples: Any, sizes: dict[str, Any], folder: Path) -
         (path := folder / "model.pickle").write_bytes(pickle.dumps(model))
         return Source("model", "relax", str(path), sizes, _examples(examples))
     if torch and isinstance(model, torch.nn.Module):
-        torch.export.save(_exported(torch, model, examples, is_dynamic=bool(sizes)), path := folder / "model.pt2")
+        torch.export.save(
+            _exported(torch, model, examples, is_dynamic=bool(sizes)), path := folder / "model.pt2"
+        )
         return Source(type(model).__name__, "torch", str(path), sizes, None)  # The file holds the examples.
     if torch and isinstance(model, torch.export.ExportedProgram):
         torch.export.save(model, path := folder / "model.pt2")
@@ -105,7 +107,9 @@ def _exported(torch: Any, module: Any, examples: Any, *, is_dynamic: bool) -> An
         if isinstance(each, torch.Tensor):
             shapes[each] = dict.fromkeys(range(each.ndim), torch.export.Dim.AUTO)
     try:
-        return torch.export.export(module.eval(), ordered, named, dynamic_shapes=shapes if is_dynamic else None)
+        return torch.export.export(
+            module.eval(), ordered, named, dynamic_shapes=shapes if is_dynamic else None
+        )
     except Exception as error:
         raise InputError(f"torch.export cannot trace the module: {str(error).strip()[:1000]}") from None
     finally:

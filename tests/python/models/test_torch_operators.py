@@ -234,7 +234,10 @@ def test_a_module_is_imported_for_a_range_of_sizes(tmp_path):
 
         def forward(self, x, mask):
             heads = self.layer(x + self.places(torch.arange(x.shape[1]))).view(1, -1, 2, 4).transpose(1, 2)
-            return F.scaled_dot_product_attention(heads, heads, heads, mask[:, None, None])[:, :, -1] / x.shape[1]
+            return (
+                F.scaled_dot_product_attention(heads, heads, heads, mask[:, None, None])[:, :, -1]
+                / x.shape[1]
+            )
 
     examples = torch.randn(1, 5, 8), torch.ones(1, 5, dtype=torch.bool)
     model = read(Attending(), tmp_path, examples, x_1=range(1, 33))
