@@ -287,7 +287,8 @@ def test_a_models_own_functions_are_expanded_with_their_attributes(tmp_path):
 
 
 def test_shape_arithmetic_stays_symbolic_and_a_masks_length_is_derived(tmp_path):
-    text = """all = Concat <axis = 1> (past, x) s = Shape(all) n = Gather(s, one) m = Size(past) from = Div(m, four)
+    text = """all = Concat <axis = 1> (past, x) s = Shape(all) n = Gather(s, one) m = Size(past)
+        from = Div(m, four)
         r = Range(from, n, one) y = Gather(table, r) masked = Mul(all, mask) rows = Unsqueeze(n, first)
         flat = Concat <axis = 0> (rows, rest) y2 = Reshape(masked, flat) y3 = Slice(y2, rest, end, first)"""
 
