@@ -25,7 +25,6 @@ from tunefarm.pool import Scratch
 from tunefarm.protocol.opencl_program import FORMAT, OpenCLProgram
 from tunefarm.protocol.requests import Problem, Program, mismatch
 from tunefarm.records import naming
-from tunefarm.records.failures import stress_failure
 from tunefarm.records.lines import WorkloadInfo, digest
 from tunefarm.records.log import Best, Choice, Log
 from tunefarm.records.naming import Target, label
@@ -169,10 +168,7 @@ def _leaders(log: Log, workload: str | None, target: Target | None, choice: Choi
     log.check_choice(workload, target, choice.get("key"))
     if leaders := log.top(_LEADERS, workload, target, **choice):
         return leaders
-    raise TunefarmError(
-        stress_failure(log.trials(workload, target))
-        or f"No trial in {log.path} succeeded. `tunefarm log failures` says why."
-    )
+    raise TunefarmError(log.why_no_winner(workload, target, **choice))
 
 
 def _rebuilder(leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: bool) -> Rebuilder:

@@ -14,8 +14,8 @@ from tunefarm.session.journal import LogLike, as_log
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.session.session import Session
 from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.timing.subject import NEVER_CUT_OFF
 
-NEVER_CUT_OFF = 1e9  # As a runner's `cutoff`: every call is timed to its end, or to the timeout.
 MAX_PAIRED = 16  # Each is a live process on the device.
 
 

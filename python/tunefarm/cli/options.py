@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from tunefarm.cli.settings import defaults_from
-from tunefarm.support.options import Flag
+from tunefarm.support.options import Flag, Limits, ObjectiveName
 from tunefarm.support.text import printable
 
 
@@ -120,3 +120,12 @@ def warn(text: str) -> None:
 
 
 Keywords = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ChoiceOptions:
+    """Which of a log's winners is meant."""
+
+    key: Annotated[str | None, Flag("The farm key of the devices that measured it.")] = None
+    objective: ObjectiveName = None
+    limits: Limits = ()

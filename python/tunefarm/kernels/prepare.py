@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -42,6 +42,8 @@ class Task:
     former_key: str = ""  # In logs whose default target was the CPU's name alone.
     tolerances: tuple[float | None, float | None] = (None, None)  # The user's rtol and atol.
     is_own_reference: bool = False  # Its answers are those of its first configuration.
+    metrics: Mapping[str, Callable[..., float]] = field(default_factory=dict, repr=False)
+    metrics_hash: str = ""  # Changes with what they compute.
     has_outputs: bool = True  # False if the user says that there is nothing to check.
     # Gives a configuration's job its constants in the form that it takes them.
     packer: Callable[[Config, Job], Job] | None = field(default=None, repr=False)
@@ -150,8 +152,29 @@ def _prepare(
         if fitted and "mcpu" in target
         else "",
         tolerances=(workload.rtol, workload.atol),
+        metrics=_metrics(workload, spec.sizes, baseline or {}),
+        metrics_hash=fingerprint({name: code_hash(each) for name, each in workload.metrics.items()})
+        if workload.metrics
+        else "",
         has_outputs=workload.outputs is None or bool(workload.outputs),
     )
+
+
+def _metrics(workload: Workload, sizes: dict[str, Any], baseline: Config) -> dict[str, Callable[..., float]]:
+    known = ["seconds", "outputs", "expected", *sizes, *baseline]
+    for name, function in workload.metrics.items():
+        for each in inspect.signature(function).parameters.values():
+            is_needed = each.default is each.empty and each.kind not in (
+                each.VAR_KEYWORD,
+                each.VAR_POSITIONAL,
+            )
+            if is_needed and each.name not in known and workload.kernel.kind != "tir":
+                raise mistake(
+                    place_of(function), f"The metric {name!r}: {unknown_name('parameter', each.name, known)}"
+                )
+        with users_code(f"The metric {name!r} cannot be sent from the worker that loaded it", function):
+            cloudpickle.dumps(function)
+    return dict(workload.metrics)
 
 
 def _signature(argument: Argument) -> tuple[object, ...]:

@@ -2,11 +2,12 @@
 
 import inspect
 import numbers
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any, ClassVar, Protocol
 
 from tunefarm.checking.arguments import Argument
@@ -123,6 +124,8 @@ class Kernel(ABC):
 class Workload:
     """A kernel to tune or time. `space` and `flops` may be functions of the sizes."""
 
+    metrics: Mapping[str, Callable[..., float]] = MappingProxyType({})  # Also of one that an old log holds.
+
     def __init__(
         self,
         name: str,
@@ -139,6 +142,7 @@ class Workload:
         target: str | Target | None = None,
         threads: int | None = None,
         strict: bool = True,
+        metrics: Mapping[str, Callable[..., float]] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise InputError(f"A workload's name must be text, not {name!r}.")
@@ -174,7 +178,7 @@ class Workload:
         self.name, self.kernel, self.space = name, kernel, space
         self.inputs, self.outputs, self.reference, self.inplace = inputs, outputs, reference, inplace
         self.rtol, self.atol, self.flops, self.target, self.threads = rtol, atol, flops, target, threads
-        self.strict = strict
+        self.strict, self.metrics = strict, _checked_metrics({} if metrics is None else metrics)
 
     @property
     def sizes(self) -> Sizes:
@@ -186,6 +190,21 @@ class Workload:
             for name, parameter in inspect.signature(function).parameters.items()
             if isinstance(parameter.default, int | float | str | tuple | list)
         }
+
+
+def _checked_metrics(metrics: object) -> dict[str, Callable[..., float]]:
+    if not isinstance(metrics, Mapping) or not all(map(callable, metrics.values())):
+        raise InputError(
+            'metrics= takes functions by name, such as {"error": lambda outputs, expected: ...}.'
+        )
+    for name in metrics:
+        if not (
+            isinstance(name, str) and re.fullmatch(r"[^<>=:,\s]([^<>=:,]*[^<>=:,\s])?", name)
+        ) or name in ("seconds", "time"):
+            raise InputError(
+                f"A metric cannot be called {name!r}. Avoid < > = : , and the names seconds and time."
+            )
+    return dict(metrics)
 
 
 def call_with_known(function: Callable[..., Any], values: dict[str, Any], *arguments: Any) -> Any:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any
 
-from tunefarm.apply.remeasure import NEVER_CUT_OFF
 from tunefarm.metaschedule.batches import BatchMeasurer
 from tunefarm.metaschedule.candidates import Batch, batches_of
 from tunefarm.metaschedule.references import References
@@ -17,6 +16,7 @@ from tunefarm.runner import base
 from tunefarm.runner.local import LocalTransport
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.support.errors import InputError, TunefarmError, require_positive
+from tunefarm.timing.subject import NEVER_CUT_OFF
 from tunefarm.tvm_api import plug_ins
 from tunefarm.tvm_api.plug_ins import plug_in, running_tasks, spare_unused_intrinsics
 

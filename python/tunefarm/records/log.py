@@ -12,9 +12,11 @@ import msgspec
 from tunefarm.records import codec, naming, queries
 from tunefarm.records.appender import Appender
 from tunefarm.records.code import has_code
+from tunefarm.records.failures import stress_failure
 from tunefarm.records.lines import Confirmation, FarmFault, Line, Revision, Trial, WorkloadInfo, trial_id
 from tunefarm.records.naming import Target
-from tunefarm.records.objective import Objective
+from tunefarm.records.objective import FASTEST, Objective
+from tunefarm.records.pareto import unmet_limits
 from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.reader import Reader
 from tunefarm.records.results import BuildResult, Config, MeasureResult
@@ -207,6 +209,20 @@ class Log(Closable):
     ) -> list[Best]:
         """The best `k` of every workload that matches."""
         return [best for _, top in self._rank(k, workload, target, **choice) for best in top]
+
+    def why_no_winner(
+        self, workload: str | None = None, target: Target | None = None, **choice: Unpack[Choice]
+    ) -> str:
+        infos = [
+            each for each in self.workloads() if naming.matches(each, workload, target, choice.get("key"))
+        ]
+        asked = Objective.parse(choice.get("objective"), choice.get("limits", ()))
+        objective = infos[0].objective if infos and asked == FASTEST else asked
+        return (
+            stress_failure(self.trials(workload, target))
+            or unmet_limits(self.trials(workload, target), objective)
+            or f"No trial in {self.path} succeeded with a time. `tunefarm log failures` says why."
+        )
 
     def summary(self) -> Summary:
         return queries.summarise(self._reader())

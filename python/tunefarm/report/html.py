@@ -11,14 +11,23 @@ import msgspec
 from tunefarm._version import __version__
 from tunefarm.records import naming
 from tunefarm.records.code import has_code, knobs_of
+from tunefarm.records.leaderboard import is_rankable, reading_of
 from tunefarm.records.lines import Confirmation, Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.naming import Target, time_text
 from tunefarm.records.output import refuse_overwriting
+from tunefarm.records.pareto import pareto_front
 from tunefarm.records.queries import Best, Summary, group_failures
 from tunefarm.report import analysis, plots
 from tunefarm.report.markup import Markup, element, table
-from tunefarm.report.tables import config_text, counted, failure_text, interval_text, summary_counts
+from tunefarm.report.tables import (
+    config_text,
+    counted,
+    failure_text,
+    interval_text,
+    metric_text,
+    summary_counts,
+)
 from tunefarm.search.evaluation import held_out_scores, pairwise_accuracy
 from tunefarm.support.files import whole_file
 
@@ -162,6 +171,7 @@ def _workload(
     cards = [_convergence(trials, times) if len(timed) > 1 else None, _time_spent(trials), _failures(trials)]
     if len(timed) > 1:
         cards += [_intervals(top), _prediction(trials, times)]
+    cards += [_front(info, trials)]
     cards += [_top(top) if top else None, _knobs(trials, timed) if len(timed) >= _FEWEST_TO_ANALYSE else None]
     return element(
         "article",
@@ -231,6 +241,28 @@ def _failures(trials: list[Trial]) -> Markup:
         return _card("Failures by cause", _note("No trial failed."))
     note = _note("Open a cause to see its first example.")
     return _card("Failures by cause", note, table(["Cause", "Trials", "Share of all"], rows))
+
+
+def _front(info: WorkloadInfo, trials: list[Trial]) -> Markup | None:
+    if not (front := pareto_front(trials, info.objective)):
+        return None
+    names = list(front[0].metrics)
+    readings = [reading_of(each.result).values for each in trials if is_rankable(each.result)]
+    others = [(each[names[0]], each[names[1]]) for each in readings if each.keys() >= set(names)]
+    chart = plots.front(names[:2], others, [tuple(each.metrics.values())[:2] for each in front])
+    rows = [
+        [
+            *(_number(metric_text(*metric)) for metric in each.metrics.items()),
+            element("code", config_text(each.config)),
+            "" if each.within_limits else "beyond a limit",
+        ]
+        for each in plots.thinned(front, 40)
+    ]
+    note = _note(
+        f"The objective is {info.objective}. "
+        "No other candidate matches one of these in all and beats it in one."
+    )
+    return _card("Pareto front", note, _figure(chart, "The Pareto front"), table([*names, "Knobs", ""], rows))
 
 
 def _spread(best: Best) -> tuple[float, float] | None:

@@ -95,6 +95,32 @@ def prediction(scores: Sequence[float], times: Sequence[float]) -> str:
     return svg.getvalue()
 
 
+def front(
+    names: Sequence[str], others: Sequence[tuple[float, ...]], best: Sequence[tuple[float, ...]]
+) -> str:
+    """Two metrics of every candidate, with those on the Pareto front marked."""
+    with _chart(4.9, 2.7) as (axes, svg):
+        for points, area, color in ((np.array(thinned(others)), 12, _POINT), (np.array(best), 24, _ACCENT)):
+            axes.scatter(points[:, 0], points[:, 1], s=area, color=color, linewidths=0)
+        for name, axis, scale, values in zip(
+            names,
+            (axes.xaxis, axes.yaxis),
+            (axes.set_xscale, axes.set_yscale),
+            zip(*others, strict=True),
+            strict=True,
+        ):
+            if min(values) > 0 and max(values) > 30 * min(values):
+                scale("log")
+            axis.set_label_text(printable(name))
+            axis.set_minor_locator(NullLocator())
+            axis.set_major_formatter(
+                FuncFormatter(
+                    lambda value, _, name=name: time_text(value) if name == "seconds" else f"{value:.3g}"
+                )
+            )
+    return svg.getvalue()
+
+
 def knob(effect: KnobEffect, limits: tuple[float, float]) -> str:
     """Times by the knob's value, with each value's median. `limits` keeps the panels comparable."""
     jitter = np.random.default_rng(0)

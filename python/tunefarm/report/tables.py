@@ -36,6 +36,23 @@ def config_text(config: Config, name: str = "") -> str:
     return " ".join([*name.split(), *(f"{knob}={value_text(value)}" for knob, value in shown.items())])
 
 
+def metric_text(name: str, value: float) -> str:
+    return (
+        time_text(value)
+        if name == "seconds"
+        else f"{value:,.0f}"
+        if value == round(value) and abs(value) < 1e15
+        else f"{value:.4g}"
+    )
+
+
+def metrics_text(metrics: dict[str, float]) -> str:
+    """The workload's own."""
+    return ", ".join(
+        f"{name} {metric_text(name, each)}" for name, each in metrics.items() if name != "seconds"
+    )
+
+
 def interval_text(interval: tuple[float, float] | None) -> str:
     return f"{time_text(interval[0])} to {time_text(interval[1])}" if interval else ""
 
@@ -89,6 +106,8 @@ def best_json(best: Best) -> dict[str, Any]:
         "tied": best.tied,
         "checked": best.trial.result.checked,
         "caveats": best.trial.result.caveats,
+        "metrics": best.metrics,
+        "device": str(best.workload.device or ""),
     }
 
 
@@ -96,13 +115,15 @@ def winners_text(winners: Sequence[Best]) -> str:
     lines, previous = [], None
     for best in winners:
         if best.workload.key != previous:
-            lines.append(f"\n{label(best.workload)}  ({target_text(best.workload.target)})")
+            info = best.workload
+            lines.append(f"\n{label(info)}  ({target_text(info.target)})  {info.device or ''}".rstrip())
             previous = best.workload.key
         notes = [interval_text(best.interval), "confirmed" * best.confirmed, "tied" * best.tied]
         lines.append(
             f"  {time_text(best.seconds)}  ({', '.join(filter(None, [*notes, f'line {best.line}']))})"
         )
         lines.append(f"    {config_text(best.trial.config, best.trial.name) or '(no knobs)'}")
+        lines += [f"    {text}" for text in [metrics_text(best.metrics)] if text]
         lines += [f"    caveat: {caveat}" for caveat in best.trial.result.caveats]
     return "\n".join(lines).lstrip("\n")
 

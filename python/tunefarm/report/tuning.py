@@ -1,14 +1,25 @@
 """The closing summaries of tuning and of replay, as text and as JSON."""
 
 import dataclasses
+import itertools
+import math
 from typing import Any
 
 from tunefarm.records.naming import label, target_text, time_text
-from tunefarm.report.tables import OUTCOMES, config_text, counted, interval_text, table
+from tunefarm.report.tables import (
+    OUTCOMES,
+    config_text,
+    counted,
+    interval_text,
+    metric_text,
+    metrics_text,
+    table,
+)
 from tunefarm.search.evaluation import TOP_K
 from tunefarm.search.replay import Performance, ReplayResult
 from tunefarm.search.results import TuneResult
 
+_FRONT_ROWS = 12
 _ENDINGS = {
     "time": "The time ran out.",
     "plateau": "It stopped on a plateau.",
@@ -41,6 +52,7 @@ def tuning_text(result: TuneResult) -> str:
             f"Best: {time_text(best.seconds)} ({interval_text(best.interval)}){rate}; {', '.join(trust)}"
         )
         lines.append(f"  {config_text(best.config, best.name) or '(no knobs)'}")
+        lines += [f"  {text}" for text in [metrics_text(best.metrics)] if text]
         lines += [f"  caveat: {caveat}" for caveat in best.caveats]
         lines += [f"  tied with: {config_text(config)}" for config in best.tied]
     if result.speedup and result.baseline_seconds:
@@ -50,6 +62,7 @@ def tuning_text(result: TuneResult) -> str:
         )
     elif best and best.confirmed:
         lines.append("No speed-up is given, because the untuned kernel failed or timed out.")
+    lines += _front_lines(result)
     for kind in result.failures:
         message = next(iter(kind.message.splitlines()), "")
         outcome, cause = OUTCOMES[kind.error_no], kind.cause.replace("_", " ")
@@ -62,6 +75,23 @@ def tuning_text(result: TuneResult) -> str:
     if result.log:
         lines.append(f"Log: {result.log}")
     return "\n".join(lines)
+
+
+def _front_lines(result: TuneResult) -> list[str]:
+    if not (front := result.pareto):
+        return []
+    step, winner = math.ceil(len(front) / _FRONT_ROWS), result.best and result.best.id
+    rows = [
+        [
+            *itertools.starmap(metric_text, each.metrics.items()),
+            config_text(each.config),
+            "winner" if each.id == winner else "" if each.within_limits else "beyond a limit",
+        ]
+        for number, each in enumerate(front)
+        if number % step == 0 or each is front[-1] or each.id == winner
+    ]
+    heading = f"Pareto front, {counted(len(front), 'candidate')} (objective: {result.workload.objective}):"
+    return [heading, table([*front[0].metrics, "", ""], rows, len(front[0].metrics))]
 
 
 def replay_json(result: ReplayResult) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from tunefarm.support.options import (
     Cold,
     Flag,
     Force,
+    Limits,
+    ObjectiveName,
     Portable,
     RunTimeout,
     Sizes,
@@ -63,6 +65,8 @@ class SearchOptions:
     progress: Callable[[Progress], None] | None = None
     retry_failed: Annotated[bool, Flag("First measure the log's failed trials again.")] = False
     trust: Trust = False
+    objective: ObjectiveName = None
+    limits: Limits = ()
 
 
 @dataclass(frozen=True)

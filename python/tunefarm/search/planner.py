@@ -40,6 +40,8 @@ class SearchPlanner:
             build_timeout=options.build_timeout,
             run_timeout=options.run_timeout,
             trust=options.trust,
+            objective=options.objective,
+            limits=options.limits,
             settings={"strategy": name, "seed": options.seed, "build_timeout": options.build_timeout},
         )
 

@@ -1,8 +1,9 @@
 """What tuning reports: while it runs, and when it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunefarm.records.lines import WorkloadInfo
+from tunefarm.records.pareto import FrontPoint
 from tunefarm.search.tally import FailureKind
 from tunefarm.session.session import Winner
 
@@ -31,6 +32,7 @@ class TuneResult:
     stopped: str  # trials, time, plateau, exhausted, none_found or failing
     diagnosis: str  # What went wrong, when everything was failing or nothing was measured.
     log: str | None
+    pareto: list[FrontPoint] = field(default_factory=list)  # The best by the objective first.
 
     @property
     def speedup(self) -> float | None:

@@ -8,6 +8,7 @@ from tunefarm.kernels.task import Task
 from tunefarm.records.failures import stress_failure
 from tunefarm.records.lines import Trial
 from tunefarm.records.results import Config
+from tunefarm.records.pareto import pareto_front, unmet_limits
 from tunefarm.records.status import Cause
 from tunefarm.search.loop import Budget, Measurer, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
@@ -82,6 +83,9 @@ class Tuner:
             stopped=self.stopped.value,
             diagnosis=self._diagnosis(),
             log=str(log.path) if log else None,
+            pareto=pareto_front(
+                session.trials.values() if self.task.metrics else (), session.board.objective
+            ),
         )
 
     def _diagnosis(self) -> str:
@@ -96,7 +100,8 @@ class Tuner:
                 else diagnosis
             )
         if self.tally.trials:
-            return "" if self.session.board.winner else stress_failure(self.session.trials.values())
+            board, trials = self.session.board, self.session.trials.values()
+            return "" if board.winner else stress_failure(trials) or unmet_limits(trials, board.objective)
         if self.tally.farm_faults:
             return f"The farm measured nothing: {self.tally.last_farm_fault}"
         return "The time ran out before the first trial. Allow more." if self.stopped is Stop.TIME else ""

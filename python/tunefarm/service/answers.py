@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tunefarm.records.leaderboard import Place
+from tunefarm.records.leaderboard import Place, reading_of
 from tunefarm.records.lines import Trial
 from tunefarm.session.session import Session
 
@@ -29,6 +29,7 @@ class TrialAnswer:
     lower_bound: bool
     confirmed: bool
     tied: bool
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class BestAnswer:
     confirmed: bool
     tied: list[str]
     baseline_seconds: float | None
+    metrics: dict[str, float]
 
 
 def trial_answer(trial: Trial, name: str | None = None, place: Place | None = None) -> TrialAnswer:
@@ -69,6 +71,7 @@ def trial_answer(trial: Trial, name: str | None = None, place: Place | None = No
         lower_bound=result.lower_bound,
         confirmed=bool(place and place.confirmed),
         tied=bool(place and place.tied),
+        metrics=place.metrics if place else dict(reading_of(result).values),
     )
 
 
@@ -88,5 +91,6 @@ def best_answer(session: Session) -> BestAnswer | None:
         caveats=winner.caveats,
         confirmed=winner.confirmed,
         tied=[each.trial.name or each.trial.id for each in session.ranking()[1:] if each.tied],
+        metrics=winner.metrics,
         baseline_seconds=standing.baseline_seconds if standing else None,
     )

@@ -1,5 +1,6 @@
 """Choosing one workload's finalists, and having them meet the untuned kernel in fresh paired rounds."""
 
+import contextlib
 import statistics
 import threading
 import time
@@ -8,9 +9,12 @@ from collections.abc import Sequence
 import msgspec
 
 from tunefarm.kernels.task import MeasureInput
-from tunefarm.records.leaderboard import is_rankable
+from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.leaderboard import FINALISTS, is_rankable
 from tunefarm.records.lines import Confirmation, Finalist, Trial
+from tunefarm.records.objective import FASTEST
 from tunefarm.session.measuring import Measuring
+from tunefarm.session.metrics import with_metrics
 from tunefarm.timing.standings import Standing
 
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
@@ -44,18 +48,25 @@ class Confirming:
         self._measuring.wait()
         with self._turn:
             self._ledger.recall()
-            while self._has_leader() and (finalists is not None or not self._is_settled()):
+            met: list[Trial] = []
+            while self._has_leader() and (finalists is not None or met or not self._is_settled()):
                 with self._ledger.lock:
                     chosen_at = time.time()
-                    field = [each for each in finalists or () if each.id in self._board]
+                    field = [each for each in finalists or met if each.id in self._board]
                     field = field or self._board.finalists
-                if self._meet(field, chosen_at, widen=finalists is None):
+                has_met = self._meet(field, chosen_at, widen=finalists is None)
+                # The next ones may share a fault, and a check that fails costs less than a meeting.
+                while (leader := self._leader()) and (not has_met or self._board.objective != FASTEST):
+                    if is_rankable(self._measuring.examined(leader[0]).result):
+                        break
+                if has_met and (met or finalists is not None or not (met := self._next_field(field))):
                     break
-                # The next ones may share the fault, and a check that fails costs less than a meeting.
-                while (leader := self._leader()) and not is_rankable(
-                    self._measuring.examined(leader[0]).result
-                ):
-                    pass
+
+    def _next_field(self, field: list[Trial]) -> list[Trial]:
+        """If all of `field` have turned out to break a limit: they, and the next best."""
+        with self._ledger.lock:
+            places = self._board.ranking(FINALISTS) if self._board.objective.limits else []
+        return [*field, *(each.trial for each in places)] if places and not places[0].confirmed else []
 
     def _has_leader(self) -> bool:
         """If every candidate has failed, here or before, the workload's own kernel leads."""
@@ -130,25 +141,33 @@ class Confirming:
             result = measuring.submit(untuned).result().result  # A winner needs a record of its own.
             if not result.ok:
                 return result.farm_fault
-        if best := self._trials.get(next(iter(standings))):
+        if self._board.objective == FASTEST and (best := self._trials.get(next(iter(standings)))):
             result = measuring.examined(best).result
             if not is_rankable(result) or (widen and result.caveats and self._has_clean_rival(best)):
                 return False
         baseline = standings[untuned_id].seconds if untuned_id in standings else untuned_seconds
-        self._write(standings, baseline, chosen_at)
+        finalists = [_finalist(*each) for each in standings.items() if each[0] in self._trials]
+        if (task := measuring.task) and task.metrics:
+            with self._pipeline.timing() as runner, contextlib.suppress(CandidateFailure):
+                finalists = [
+                    with_metrics(each, task, self._trials[each.trial].config, jobs[each.trial], runner)
+                    for each in finalists
+                ]
+        self._write(finalists, baseline, chosen_at)
         return True
 
-    def _write(self, standings: dict[str, Standing], baseline: float | None, chosen_at: float) -> None:
+    def _write(self, finalists: list[Finalist], baseline: float | None, chosen_at: float) -> None:
         with self._ledger.lock:
             # A finalist that came meanwhile has not been met, which an earlier timestamp records.
             missed = any(
-                each.result.timestamp > chosen_at and each.id not in standings
+                each.result.timestamp > chosen_at and all(each.id != own.trial for own in finalists)
                 for each in self._board.finalists
             )
             self._ledger.write(
                 Confirmation(
                     workload=self._ledger.info.key,
-                    finalists=[_finalist(*each) for each in standings.items() if each[0] in self._trials],
+                    finalists=finalists,
+                    objective=self._board.objective,
                     baseline_seconds=baseline,
                     run=self._ledger.run,
                     timestamp=chosen_at if missed else time.time(),

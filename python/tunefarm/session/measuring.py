@@ -24,18 +24,20 @@ from tunefarm.kernels.tir.logged import GeneratedOrder
 from tunefarm.protocol.requests import Problem
 from tunefarm.records import codec, log
 from tunefarm.records.code import has_code
-from tunefarm.records.failures import artifact_gone, withdrawn
+from tunefarm.records.failures import CandidateFailure, artifact_gone, withdrawn
 from tunefarm.records.leaderboard import is_rankable
 from tunefarm.records.lines import Line, Trial, fingerprint, trial_id
+from tunefarm.records.objective import FASTEST
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause, Depth
 from tunefarm.runner.base import Rival
 from tunefarm.session import verdicts
-from tunefarm.session.examiner import Sets
+from tunefarm.session.examiner import Sets, Verdict
 from tunefarm.session.ledger import Ledger
+from tunefarm.session.metrics import with_metrics
 from tunefarm.session.pipeline import Attempt, Pipeline
 from tunefarm.session.private import OwnCandidates
-from tunefarm.timing.subject import Timing
+from tunefarm.timing.subject import NEVER_CUT_OFF, Timing
 
 T = TypeVar("T")
 _RETRIED_AT_ONCE = 64
@@ -269,6 +271,8 @@ class Measuring:
     def _measure(self, submission: _Submission, build: BuildResult, outage: MeasureResult | None) -> Trial:
         """On a device's thread. Each program is timed once; the candidates that share it share its result."""
         candidate, timing = submission.candidate, submission.timing
+        if self._board.objective != FASTEST and timing.cutoff is None:  # A slow one may be the best.
+            timing = msgspec.structs.replace(timing, cutoff=NEVER_CUT_OFF)
         if build.error_no:
             return self._record(submission, build, MeasureResult.of_failed_build(build))
         try:
@@ -281,11 +285,12 @@ class Measuring:
         if twin and (twin.basis, twin.lenient) == (job.problem.basis, not job.problem.strict):
             outage = msgspec.structs.replace(twin, all_cost=0.0)
         if outage:
-            return self._record(submission, build, outage)
+            return self._record(submission, build, self._with_metrics(outage, candidate, job))
         while True:
             rival = self._rival if timing.adaptive else None
             lost = self.ledger.devices_lost.get(self.id_of(candidate), 0)
             result = self._judged(self.pipeline.runner.measure(job, timing, rival, lost), job, candidate)
+            result = self._with_metrics(result, candidate, job)
             with self.ledger.lock:
                 would_lead = self._board.would_lead(result)
             if would_lead:
@@ -303,6 +308,14 @@ class Measuring:
                 # Unless it was timed alone while another became the incumbent, perhaps on a faster device.
                 if rival or result.depth != Depth.FULL or self._rival is None:
                     return self._record(submission, build, result, job)
+
+    def _with_metrics(self, result: MeasureResult, candidate: Measurable, job: Job) -> MeasureResult:
+        if not (self.task and self.task.metrics and result.ok and result.seconds) or result.lower_bound:
+            return result
+        try:
+            return with_metrics(result, self.task, candidate.config, job, self.pipeline.runner)
+        except CandidateFailure as failure:
+            return Verdict(failure.result()).applied_to(result)
 
     def _judged(self, result: MeasureResult, job: Job, candidate: Measurable | Trial) -> MeasureResult:
         """A lone configuration that is its own reference has not been checked by agreeing with itself."""
@@ -330,6 +343,8 @@ class Measuring:
             result = msgspec.structs.replace(result, error_msg=message, output=output)
         if self.task and verdicts.is_unlisted(candidate.config, self.task):
             recipe[verdicts.UNLISTED] = True
+        if self.task and self.task.metrics:
+            recipe["metrics"] = self.task.metrics_hash
         with self.ledger.lock:
             if not self._board.would_be_finalist(result):  # A whole program is too large to log every time.
                 recipe.pop("function", None)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from tunefarm.kernels.spec import WORKER_ENVIRONMENT, Source, WorkloadLike
 from tunefarm.kernels.task import Task, load_task
 from tunefarm.pool import ForkServer
 from tunefarm.records.lines import DeviceKind, Trial, WorkloadInfo
+from tunefarm.records.objective import Objective
 from tunefarm.records.results import BuildResult, MeasureResult
 from tunefarm.records.status import Cause
 from tunefarm.runner.base import MAX_DEVICES, Runner
@@ -59,11 +60,14 @@ class Pipeline(Closable):
         run_timeout: float | None = None,
         settings: dict[str, Any] | None = None,
         trust: bool = False,
+        objective: str | None = None,
+        limits: Sequence[str] = (),
     ) -> None:
         require_positive(build_timeout=build_timeout, run_timeout=run_timeout)
         if runner and (run_timeout or (cold and not runner.timing.cold)):
             raise InputError("With runner=, give it timeout= and enable_cpu_cache_flush= instead.")
         timeout: dict[str, Any] = {"timeout": run_timeout} if run_timeout else {}
+        self.objective = Objective.parse(objective, limits)
         self._stack = contextlib.ExitStack()
         self.runner = runner or self._stack.enter_context(
             LocalTransport(enable_cpu_cache_flush=cold, **timeout)
@@ -108,7 +112,9 @@ class Pipeline(Closable):
         """`info` for the kind of device that times it."""
         device = self.runner.device(device_type_of(info.target))
         kind = DeviceKind(device.model if device else "", self.runner.key)
-        return self.journal.place(info, kind, device, former_key)
+        return self.journal.place(
+            msgspec.structs.replace(info, objective=self.objective), kind, device, former_key
+        )
 
     @property
     def builder(self) -> Builder:

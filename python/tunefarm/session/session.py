@@ -25,7 +25,18 @@ from tunefarm.session.measuring import Measuring
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.session.private import keep_workload
 from tunefarm.support.errors import InputError
-from tunefarm.support.options import BuildTimeout, Cold, RunTimeout, Sizes, Target, Threads, Trust, path_flag
+from tunefarm.support.options import (
+    BuildTimeout,
+    Cold,
+    Limits,
+    ObjectiveName,
+    RunTimeout,
+    Sizes,
+    Target,
+    Threads,
+    Trust,
+    path_flag,
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,7 @@ class Winner:
     id: str = ""  # Its trial's.
     name: str = ""
     source: str | None = field(default=None, repr=False)  # If it brought its own.
+    metrics: dict[str, float] = field(default_factory=dict)  # The workload's own, and "seconds".
 
 
 class Session:
@@ -64,6 +76,8 @@ class Session:
         build_timeout: BuildTimeout = None,
         run_timeout: RunTimeout = None,
         trust: Trust = False,
+        objective: ObjectiveName = None,
+        limits: Limits = (),
     ) -> None:
         if isinstance(workload, Task) and (sizes or target or threads):
             raise InputError("A Task has its sizes, target and threads already. Give them to load_task.")
@@ -78,6 +92,8 @@ class Session:
                 build_timeout=build_timeout,
                 run_timeout=run_timeout,
                 trust=trust,
+                objective=objective,
+                limits=limits,
             )
             stack.enter_context(pipeline)
             task = workload if isinstance(workload, Task) else pipeline.load(workload, sizes, target, threads)
@@ -98,6 +114,7 @@ class Session:
     def _join(self, pipeline: Pipeline, workload: Task | WorkloadInfo, takes_sources: bool) -> None:
         self.pipeline = pipeline
         self.task: Task | None = None
+        pipeline.objective.require_known(workload.metrics if isinstance(workload, Task) else ())
         pipeline.journal.open()
         if isinstance(workload, Task):
             pipeline.threads = max(pipeline.threads, workload.problem.threads)
@@ -202,5 +219,6 @@ class Session:
             caveats=(*result.caveats, *filter(None, [result.doubt]), *(problem.doubts if problem else ())),
             id=first.trial.id,
             name=first.trial.name,
+            metrics=first.metrics,
             source=code.text if code and not code.is_module else None,
         )

@@ -26,6 +26,8 @@ def withdrawal(trial: Trial, task: Task) -> str:
         name for name, held in trial.recipe.get("includes", {}).items() if file_digest(name) != held
     ]:
         return f"{changed[0]} has changed since this was measured."
+    if trial.result.ok and task.metrics and trial.recipe.get("metrics") != task.metrics_hash:
+        return "The workload's metrics have changed since this was measured."
     if is_unlisted(trial.config, task) and not trial.recipe.get(UNLISTED):
         return "The workload's space no longer lists these values."
     has_knobs = isinstance(task.space, Space) and not has_code(trial.config) and trial.config != task.baseline

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
@@ -129,3 +129,8 @@ StoreFolder = Annotated[
 ]
 WORKLOAD_FILE = path_flag("Where the workload's file is, if it has moved.", "FILE.py")
 PYTHON = Flag("An interpreter, or a venv or conda folder.", "EXE", typed=str | None)
+
+ObjectiveName = Annotated[str | None, Flag("The metric to minimise, or max:NAME. Default: seconds.", "NAME")]
+Limits = Annotated[
+    Sequence[str], Flag('Such as "error<=1e-3"; may be repeated.', "LIMIT", "limit", list[str] | None)
+]

@@ -7,6 +7,7 @@ import msgspec
 
 from tunefarm.timing import rules
 
+NEVER_CUT_OFF = 1e9  # As a `cutoff`: every call is timed to its end, or to the timeout.
 MAX_COLD_CALLS = 8  # Each costs an eviction, which may take far longer than the call.
 
 

@@ -7,8 +7,7 @@ import typer
 
 from tunefarm.apply import export as exporting
 from tunefarm.cli.commands.log import LogArgument, TargetOption, WorkloadOption
-from tunefarm.cli.options import FlagsOf, JsonOption, Keywords, emit_json, say, warn
-from tunefarm.support.options import Flag
+from tunefarm.cli.options import ChoiceOptions, FlagsOf, JsonOption, Keywords, emit_json, say, warn
 
 
 def export(
@@ -17,14 +16,14 @@ def export(
     workload: WorkloadOption = None,
     target: TargetOption = None,
     *,
-    key: Annotated[str | None, Flag("The farm key whose winner is meant.")] = None,
+    choice: Annotated[Keywords, FlagsOf(ChoiceOptions)],
     keywords: Annotated[Keywords, FlagsOf(exporting.export)],
     as_json: JsonOption = False,
 ) -> None:
     """Write the winner as a shared library, with its schedule or flags in a JSON file beside it."""
     from tunefarm.records.naming import time_text
 
-    written = exporting.export(path, output, workload, target, key=key, **keywords)
+    written = exporting.export(path, output, workload, target, **choice, **keywords)
     if not written.checked:
         warn("These bytes are not checked. That takes a reference, and a machine that can run them.")
     for caveat in written.caveats:

@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from tunefarm.cli.options import JsonOption, add_command, emit_json, say, warn
+from tunefarm.cli.options import (
+    ChoiceOptions,
+    FlagsOf,
+    JsonOption,
+    Keywords,
+    add_command,
+    emit_json,
+    say,
+    warn,
+)
 from tunefarm.records import convert as converting
 from tunefarm.records.log import Log
 from tunefarm.report import tables
@@ -41,18 +50,20 @@ def best(
     force: ForceOption = False,
     strict: StrictOption = False,
     as_json: JsonOption = False,
+    *,
+    choice: Annotated[Keywords, FlagsOf(ChoiceOptions)],
 ) -> None:
     """Show each workload's winner, preferring a confirmed one."""
     piped = is_piped(output, as_json)
     log = Log(path, strict=strict)
-    log.check_choice(workload, target)
-    winners = log.winners(workload, target, top)
+    log.check_choice(workload, target, choice.get("key"))
+    winners = log.winners(workload, target, top, **choice)
     if winners and output is not None:
         warn(tables.written_text(converting.write_winners(log, winners, output, force=force)))
     if as_json:
         emit_json({"best": [tables.best_json(winner) for winner in winners]})
     if not winners:
-        raise TunefarmError(f"No trial in {path} succeeded with a time. `tunefarm log failures` says why.")
+        raise TunefarmError(log.why_no_winner(workload, target, **choice))
     if not (as_json or piped):
         say(tables.winners_text(winners))
 
