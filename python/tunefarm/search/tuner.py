@@ -7,8 +7,8 @@ from tunefarm.kernels.space import Space
 from tunefarm.kernels.task import Task
 from tunefarm.records.failures import stress_failure
 from tunefarm.records.lines import Trial
-from tunefarm.records.results import Config
 from tunefarm.records.pareto import pareto_front, unmet_limits
+from tunefarm.records.results import Config
 from tunefarm.records.status import Cause
 from tunefarm.search.loop import Budget, Measurer, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
