@@ -39,7 +39,7 @@ SOURCE = ROOT / "python/tunefarm"
 
 # Their keys are the user's data, not ours.
 _DATA = {"config", "sizes", "statuses", "errors", "knobs", "members", "target", "tied"}
-_INTERNAL = {"self", "build_pool", "home"}  # Arguments that only we pass.
+_INTERNAL = {"self", "build_pool", "home", "ranges"}  # Arguments that only we pass.
 
 
 def entries():

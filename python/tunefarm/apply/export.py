@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import platform
 import shutil
@@ -13,7 +14,9 @@ from typing import Annotated, Any, Unpack
 import msgspec
 
 from tunefarm.apply.by_shape import KernelsByShape, are_sizes_of_one
+from tunefarm.apply.header import MARK, knobs_header
 from tunefarm.apply.portable import with_older_levels
+from tunefarm.apply.ranged import KernelsBySize, opencl_by_size, ranged_order
 from tunefarm.apply.rebuild import Rebuilder
 from tunefarm.apply.vetting import Vetted, vetted
 from tunefarm.builder.local import LocalBuilder
@@ -25,21 +28,25 @@ from tunefarm.pool import Scratch
 from tunefarm.protocol.opencl_program import FORMAT, OpenCLProgram
 from tunefarm.protocol.requests import Problem, Program, mismatch
 from tunefarm.records import naming
+from tunefarm.records.dispatch import dispatch_in
 from tunefarm.records.lines import WorkloadInfo, digest
 from tunefarm.records.log import Best, Choice, Log
 from tunefarm.records.naming import Target, label
-from tunefarm.records.results import ALIGNMENT_CAVEAT, Config
+from tunefarm.records.output import refuse_overwriting
+from tunefarm.records.results import ALIGNMENT_CAVEAT, BuildResult, Config
 from tunefarm.session.journal import LogLike, as_log
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.shipping import entry
 from tunefarm.shipping.files import Destination
 from tunefarm.shipping.interface import Interface, Parameter
 from tunefarm.shipping.kernels import LibraryOrder
-from tunefarm.shipping.loading import LoadedKernel
+from tunefarm.shipping.loading import Library, LoadedKernel, open_library
 from tunefarm.shipping.on_device import DeviceCall
 from tunefarm.support import cpu, machine
 from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.support.files import whole_file
 from tunefarm.support.options import WORKLOAD_FILE, CrossCompiler, Force, Portable, Trust
+from tunefarm.support.text import identifier
 from tunefarm.tvm_api import targets
 
 EXPORT_VERSION = 1
@@ -87,26 +94,44 @@ def export(
     **choice: Unpack[Choice],
 ) -> Export:
     """Writes the winner to `output`, its header beside it, and how it was made to the same name with .json
-    added.
+    added. If `output` ends in .h, it gets the winning knobs alone.
     """
     log = as_log(log)
     leaders = _leaders(log, workload, target, choice)
     info = leaders[0].workload
-    if info.kind == "python":
-        raise InputError(
-            f"{label(info)!r} is Python code, so it has no library. Its best knobs are "
-            f"{leaders[0].trial.config}, and tunefarm.load_best gives the callable."
-        )
-    rebuilder = _rebuilder(leaders, workload_file, trust)
     named = [each for each in (workload_file, info.source) if isinstance(each, str | os.PathLike)]
-    sources = [*info.kernel.get("sources", ()), *(rebuilder.task.spec.files if rebuilder.task else ())]
-    inputs = map(Path, [log.path, *named, *info.files, *sources])
+    inputs = [*map(Path, [log.path, *named, *info.files, *info.kernel.get("sources", ())])]
+    if Path(output).suffix == ".h":
+        return _export_header(leaders, Path(output), inputs, force, workload_file, trust)
+    if info.kind not in ("tir", "c", "cuda", "opencl"):
+        raise InputError(
+            f"{label(info)!r} is {'Python code' if info.kind == 'python' else 'a program'}, "
+            "so it has no library. "
+            f"Its best knobs are {leaders[0].trial.config}. Export them with -o NAME.h"
+            + (", or call it through tunefarm.load_best." if info.kind == "python" else ".")
+        )
+    dispatch = dispatch_in(leaders[0].trial.recipe)
+    if dispatch and info.kind == "opencl":
+        raise InputError(
+            f"{label(info)!r} works out its launch sizes in Python, so only load_best serves its range."
+        )
+    if not info.kernel and (task := _rebuilder(leaders, workload_file, trust).task):
+        inputs += map(Path, task.spec.files)
     destination = Destination(output, f"{log.path.resolve()} {info.key}", inputs, force, described=True)
     with _pipeline(cross_compiler) as pipeline, Scratch() as scratch:
-        winner = vetted(leaders, rebuilder, pipeline)
-        order = _library_order(destination.name, winner, rebuilder)
+        winners = _winners(leaders, workload_file, trust, pipeline)
+        orders = [_library_order(destination.name, *each) for each in winners]
         if portable:
-            order = with_older_levels(order, winner.best.trial, rebuilder, pipeline)
+            if dispatch and info.kind == "tir":
+                raise InputError(
+                    "A range's generated kernels are checked for one CPU. Tune it with an older --target."
+                )
+            orders = [
+                with_older_levels(order, own.best.trial, rebuilder, pipeline)
+                for order, (own, rebuilder) in zip(orders, winners, strict=True)
+            ]
+        order = ranged_order(info, dispatch, orders) if dispatch else orders[0]
+        winner = _as_one(leaders[0], [each for each, _ in winners])
         destination.seal(library := Path(shutil.copy(_built(order, pipeline), scratch.path)))
         exported = _description(winner, order, destination.library.name, library.read_bytes())
         beside = {
@@ -140,28 +165,97 @@ def load_best(
     return _loaded(_leaders(log, workload, target, choice), workload_file, trust)
 
 
+def _export_header(
+    leaders: Sequence[Best],
+    path: Path,
+    inputs: list[Path],
+    force: bool,
+    workload_file: WorkloadLike | None,
+    trust: bool,
+) -> Export:
+    is_ours = path.is_file() and path.read_bytes().startswith(MARK.encode())
+    refuse_overwriting(path, [each for each in inputs if not is_ours], force or is_ours)
+    best = leaders[0]
+    checked, caveats = best.trial.result.checked, best.trial.result.caveats
+    if checked and not (
+        best.trial.result.seal or best.workload.ranges
+    ):  # Its run ended before the whole check.
+        with _pipeline(None) as pipeline:
+            winner = vetted(leaders, _rebuilder(leaders, workload_file, trust), pipeline)
+        best, checked, caveats = winner.best, winner.checked, winner.caveats
+    data = knobs_header(identifier(path.stem), best).encode()
+    with whole_file(path) as file:
+        file.write(data)
+    return _description(Vetted(best, BuildResult(), checked, caveats), None, path.name, data)
+
+
+def _winners(
+    leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: bool, pipeline: Pipeline
+) -> list[tuple[Vetted, Rebuilder]]:
+    """The one winner, or each kernel of a range."""
+    fields = [leaders]
+    if dispatch := dispatch_in(leaders[0].trial.recipe):
+        fields = [
+            [msgspec.structs.replace(leaders[0], workload=each.workload, trial=each.trial)]
+            for each in dispatch.kernels
+        ]
+    rebuilders = [_rebuilder(each, workload_file, trust) for each in fields]
+    return [(vetted(field, each, pipeline), each) for field, each in zip(fields, rebuilders, strict=True)]
+
+
+def _as_one(best: Best, winners: Sequence[Vetted]) -> Vetted:
+    """A range was checked with the very bytes that its trials name."""
+    if not best.workload.is_whole_range:
+        return winners[0]
+    return Vetted(
+        best,
+        BuildResult(),
+        best.trial.result.checked and all(each.is_as_timed for each in winners),
+        best.trial.result.caveats,
+    )
+
+
 def _loaded(leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: bool) -> Callable[..., Any]:
-    info = leaders[0].workload
+    info, dispatch = leaders[0].workload, dispatch_in(leaders[0].trial.recipe)
+    if info.kind not in ("tir", "c", "cuda", "opencl", "python"):
+        raise InputError(f"{label(info)!r} is a program. Its best knobs are {leaders[0].trial.config}.")
     _require_runnable_here(info, info.kernel.get("cpu_features", ()))
-    rebuilder = _rebuilder(leaders, workload_file, trust)
     with _pipeline(None) as pipeline:
-        winner = vetted(leaders, rebuilder, pipeline)
-        if info.kind == "python":
-            candidate = rebuilder.order(winner.best.trial)
-            assert isinstance(candidate, CandidateOrder)
-            kernel: Any = candidate.spec.source.load().kernel
-            make = kernel.maker_of(candidate.code, candidate.config) if candidate.code else kernel.make
-            made: Callable[..., Any] = make(**winner.best.trial.config)
-            return made
-        order = _library_order("kernel", winner, rebuilder)
+        winners = _winners(leaders, workload_file, trust, pipeline)
+        if info.kind == "python" and not dispatch:
+            return _python_callable(*winners[0])
+        orders = [_library_order("kernel", *each) for each in winners]
+        order = ranged_order(info, dispatch, orders) if dispatch else orders[0]
         _require_runnable_here(info, order.launch.levels[0])
-        if info.target["kind"] not in targets.ACCELERATORS:
+        if info.kind != "python" and info.target["kind"] not in targets.ACCELERATORS:
             return LoadedKernel(_built(order, pipeline))
-        data = (artifact := Path(winner.build.filename or "")).read_bytes()
-        program = Program(blob=digest(data), format=artifact.suffix[1:], generated=info.kind == "tir")
-        problem = Problem(key="", arguments=tuple(order.arguments), **targets.requirements_of(info.target))
-        checks = replace(order, choices=(), launch=entry.Launch())
-        return LoadedKernel(_built(checks, pipeline), DeviceCall(data, program, problem))
+        checks = _built(replace(order, choices=(), launch=entry.Launch()), pipeline)
+        if not dispatch:
+            return LoadedKernel(checks, _device_call(info, winners[0][0].build, order.arguments))
+        library = Library(*open_library(checks, copy=True))
+        if info.kind == "python":
+            callables = list(itertools.starmap(_python_callable, winners))
+            return KernelsBySize(library, dispatch, lambda number, _: callables[number])
+        return opencl_by_size(
+            library, dispatch, [(each.best.trial, own.required_task) for each, own in winners]
+        )
+
+
+def _python_callable(winner: Vetted, rebuilder: Rebuilder) -> Callable[..., Any]:
+    candidate = rebuilder.order(winner.best.trial)
+    assert isinstance(candidate, CandidateOrder)
+    kernel: Any = candidate.spec.source.load().kernel
+    make = kernel.maker_of(candidate.code, candidate.config) if candidate.code else kernel.make
+    made: Callable[..., Any] = make(**winner.best.trial.config)
+    return made
+
+
+def _device_call(info: WorkloadInfo, build: BuildResult, arguments: Sequence[Argument]) -> DeviceCall:
+    data = (artifact := Path(build.filename or "")).read_bytes()
+    program = Program(blob=digest(data), format=artifact.suffix[1:], generated=info.kind == "tir")
+    return DeviceCall(
+        data, program, Problem(key="", arguments=tuple(arguments), **targets.requirements_of(info.target))
+    )
 
 
 def _leaders(log: Log, workload: str | None, target: Target | None, choice: Choice) -> list[Best]:
@@ -212,6 +306,7 @@ def _library_order(name: str, winner: Vetted, rebuilder: Rebuilder) -> LibraryOr
         )
     elif rebuilder.task:
         arguments, features = rebuilder.task.problem.arguments, rebuilder.task.problem.cpu_features
+    arguments = tuple(each for each in arguments if each.role != "returned")
     takes_any_address = info.kind == "c" and winner.checked and ALIGNMENT_CAVEAT not in winner.caveats
     device_type = "cuda" if info.target["kind"] == "cuda" else "cpu"
     launch = entry.Launch(
@@ -231,24 +326,29 @@ def _built(order: LibraryOrder, pipeline: Pipeline) -> Path:
     return Path(build.filename)
 
 
-def _description(winner: Vetted, order: LibraryOrder, name: str, data: bytes) -> Export:
+def _description(winner: Vetted, order: LibraryOrder | None, name: str, data: bytes) -> Export:
     best, info, artifact = winner.best, winner.best.workload, Path(winner.build.filename or "")
     recipe = winner.build.recipe | {
         key: best.trial.recipe[key] for key in ("name", "code") if key in best.trial.recipe
     }
+    if dispatch := dispatch_in(best.trial.recipe):
+        recipe = {
+            "kernels": [each.trial.config for each in dispatch.kernels],
+            "rules": msgspec.to_builtins(dispatch.rules),
+        }
     tir = recipe.pop("interface", None)
     if artifact.suffix == f".{FORMAT}":
         recipe |= msgspec.to_builtins(OpenCLProgram.read(artifact.read_bytes()))
     return Export(
         library=name,
         sha256=hashlib.sha256(data).hexdigest(),
-        arguments=list(order.interface.parameters),
+        arguments=list(order.interface.parameters) if order else [],
         workload=info.name,
         key=info.key,
         kind=info.kind,
         sizes=info.sizes,
         target=info.target,
-        cpu_features=tuple(order.launch.levels[-1]),
+        cpu_features=tuple(order.launch.levels[-1]) if order else (),
         id=best.trial.id,
         config=best.trial.config,
         seconds=best.seconds,

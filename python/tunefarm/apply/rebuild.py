@@ -92,6 +92,10 @@ class Rebuilder:
     def order(self, trial: Trial, *, as_timed: bool = True) -> Order:
         """As timed, a kernel may expect repacked weights; otherwise it repacks them itself."""
         info, recipe = self.info, trial.recipe
+        if "dispatch" in recipe:
+            raise InputError(
+                f"{label(info)!r} is a choice among kernels. Name one of its sizes with --workload."
+            )
         if info.module and "scheduled" not in recipe and (trace := trace_of(trial)):
             return TraceOrder(info, trace, as_timed)
         if recipe.get("packed"):
@@ -99,7 +103,7 @@ class Rebuilder:
                 f"{label(info)!r} was timed with a model's packed weights, so it cannot be built alone. "
                 "Build the model from this log with: tunefarm tune MODEL --trials 0 --output lib.so"
             )
-        if info.module and recipe.keys() & {"generated", "scheduled"}:
+        if info.module and recipe.keys() & {"function" if info.ranges else "generated", "scheduled"}:
             return GeneratedOrder(info, trial.config, recipe)
         if (task := self.task) is None:
             return recorded_order(info, trial)
@@ -146,7 +150,7 @@ class Rebuilder:
             info.source and not all(map(os.path.isfile, info.files.keys() - {info.source}))
         ):
             return None
-        task = load_task(copy, sizes=info.sizes, target=info.target, cold=info.cold)
+        task = load_task(copy, sizes=info.sizes, target=info.target, cold=info.cold, ranges=info.ranges)
         return replace(
             task, info=info
         )  # A pickled function's identity depends on whether its file can be read.
@@ -172,7 +176,7 @@ class Rebuilder:
 
     def _loaded(self, source: WorkloadLike) -> Task | None:
         info = self.info
-        task = load_task(source, sizes=info.sizes, target=info.target, cold=info.cold)
+        task = load_task(source, sizes=info.sizes, target=info.target, cold=info.cold, ranges=info.ranges)
         if task.info.key in (info.key, info.base):
             return task
         if info.module and self._source is None:

@@ -27,6 +27,7 @@ class Vetted:
     build: BuildResult
     checked: bool
     caveats: tuple[str, ...]
+    is_as_timed: bool = False
 
 
 def vetted(leaders: Sequence[Best], rebuilder: Rebuilder, pipeline: Pipeline) -> Vetted:
@@ -62,10 +63,10 @@ def _verdict_on(best: Best, build: BuildResult, rebuilder: Rebuilder, pipeline: 
     program = Program(blob=digest(Path(build.filename or "").read_bytes()), format="", knobs=knobs)
     is_sealed = result.seal.endswith(f":{seal_of(program)}")
     recorded = Vetted(
-        best, build, result.checked and is_sealed, (*result.caveats, *filter(None, [result.doubt]))
+        best, build, result.checked and is_sealed, (*result.caveats, *filter(None, [result.doubt])), is_sealed
     )
     task = rebuilder.task
-    if task is None and (is_sealed or not (result.checked and info.module)):
+    if task is None and (is_sealed or not (result.checked and info.module and not info.ranges)):
         return recorded
     if (
         task

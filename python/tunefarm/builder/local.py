@@ -18,7 +18,7 @@ from tunefarm.builder.base import DEFAULT_TIMEOUT_SECONDS, Builder
 from tunefarm.builder.blame import Build, BuildJudge, build_control, settle
 from tunefarm.builder.worker import DEFAULT_MAX_BYTES
 from tunefarm.device.cores import CoreLease, split_cores
-from tunefarm.kernels.spec import WORKER_ENVIRONMENT
+from tunefarm.kernels.spec import WORKER_ENVIRONMENT, CandidateOrder
 from tunefarm.kernels.toolchain import BuildFunc
 from tunefarm.pool import PopenPoolExecutor, TaskFuture, TaskTimeout, WorkerDied
 from tunefarm.records.results import BuildResult
@@ -142,9 +142,17 @@ class LocalBuilder(Builder):
     def submit(self, order: worker.Order, give_up_seconds: float | None = None) -> "Future[BuildResult]":
         if self._cache_hold is None:
             self._cache_hold = self._cache.join()
-        self._open.add(build := Build(order, min(self.timeout, give_up_seconds or math.inf), self._judge))
+        build = Build(order, min(self.timeout, give_up_seconds or math.inf), self._judge)
+        twin = next(
+            (each for each in list(self._open) if isinstance(order, CandidateOrder) and each.order == order),
+            None,
+        )
+        self._open.add(build)
         build.future.add_done_callback(lambda _: self._forget(build))
-        self._attempt(build)
+        if twin:  # As for two kinds of device with one target. This one then finds it in the cache.
+            twin.future.add_done_callback(lambda _: self._attempt(build))
+        else:
+            self._attempt(build)
         return build.future
 
     def control(self, preload: tuple[str, ...]) -> "Future[str | None]":

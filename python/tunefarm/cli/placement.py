@@ -1,7 +1,7 @@
 """The options that choose where candidates are built and timed, and what they make."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,7 +18,10 @@ TrackerOption = Annotated[
     str | None,
     typer.Option(metavar="HOST:PORT", help="Time on this farm. Default: TVM_TRACKER_HOST and _PORT."),
 ]
-KeyOption = Annotated[str | None, typer.Option(help="The devices' key. Default: TVM_TRACKER_KEY.")]
+KeyOption = Annotated[
+    str | None,
+    typer.Option(help="The devices' key; tune takes several, as a72,x86. Default: TVM_TRACKER_KEY."),
+]
 TlsOption = Annotated[Path | None, typer.Option(metavar="FOLDER", help="This member's certificates.")]
 AddressOption = Annotated[
     str | None,
@@ -53,6 +56,13 @@ class Placement:
         from tunefarm.device.cores import parse_cores
 
         return parse_cores(self.cores) if self.cores else None
+
+    def each_kind(self) -> "list[Placement]":
+        return (
+            [replace(self, key=key.strip()) for key in dict.fromkeys(self.farm_key.split(","))]
+            if self.farm_key
+            else [self]
+        )
 
     def open_runner(self, keywords: dict[str, Any], **timing: Any) -> "Runner":
         """A runner on the farm if one is named, else on this machine.

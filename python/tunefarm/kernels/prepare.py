@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
 from tunefarm.kernels.input_recipe import code_hash, may_be_private, with_recipe
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source, python_digest
-from tunefarm.kernels.workload import Analysis, Workload, call_with_known
+from tunefarm.kernels.workload import Analysis, Workload, call_with_known, fixed_to_one_size
 from tunefarm.protocol.job import Job
 from tunefarm.protocol.requests import Description, Problem
 from tunefarm.records.lines import WorkloadInfo, fingerprint
@@ -55,7 +55,8 @@ def prepare(
     target: targets.Target | None,
     threads: int | None,
     cold: bool,
-    device: Description | None = None,
+    device: Description | None,
+    ranges: dict[str, tuple[int, int, int]],
 ) -> Task:
     workload = source.load()
     if target is None and not workload.target:
@@ -63,7 +64,7 @@ def prepare(
     elif target and target["kind"] == "cuda":
         target = targets.default_for("cuda", device) | target
     try:
-        return _prepare(workload, source, sizes, target, threads, cold)
+        return _prepare(workload, source, sizes, target, threads, cold, ranges)
     except InputError as error:
         if source.text is None or isinstance(error, LocatedError):
             raise
@@ -78,6 +79,7 @@ def _prepare(
     target: targets.Target | None,
     threads: int | None,
     cold: bool,
+    ranges: dict[str, tuple[int, int, int]],
 ) -> Task:
     kernel = workload.kernel
     target = target or targets.buildable_target(workload.target or kernel.default_target)
@@ -85,17 +87,26 @@ def _prepare(
     asked = {**target, "num-cores": threads}
     target = kernel.complete_target(asked)
     fitted = kernel.kind == "tir" and target.get("mattr") != asked.get("mattr")
-    spec = BuildSpec(source=source, sizes=_sizes(workload, sizes), target=target, files=dict(source.files))
+    spec = BuildSpec(
+        source=source, sizes=_sizes(workload, sizes), target=target, files=dict(source.files), ranges=ranges
+    )
+    if ranges and (
+        kernel.kind not in ("c", "python", "opencl", "tir")
+        or (kernel.kind == "tir" and target["kind"] != "llvm")
+    ):
+        raise fixed_to_one_size("Its launch is built for its sizes.", ranges)
     analysis = kernel.analyse(spec)
     spec = msgspec.structs.replace(spec, files=analysis.files)
 
-    draw, checking = _inputs_and_checking(workload, analysis, spec.sizes)
+    draw, checking = _inputs_and_checking(workload, analysis, spec)
     arguments, blobs = describe_arguments(list(draw(np.random.default_rng(INPUT_SEED))), checking)
     passed = [argument for argument in arguments if argument.role != "returned"]
     signature = list(map(_signature, passed))
 
     def key_for(target: targets.Target) -> str:
-        return fingerprint(kernel.kind, analysis.identity, spec.sizes, target, signature, cold)
+        return fingerprint(
+            kernel.kind, analysis.identity, spec.sizes, target, signature, cold, *[ranges] * bool(ranges)
+        )
 
     key = key_for(target)
     with users_code("flops= failed", workload.flops):
@@ -141,6 +152,7 @@ def _prepare(
             basis=problem.basis,
             files=own | helpers,
             kernel=record,
+            ranges=ranges,
         ),
         space=space,
         baseline=baseline,
@@ -188,21 +200,24 @@ def _outline(argument: Argument) -> Argument:
     return Argument(**{name: getattr(argument, name) for name in kept})
 
 
-def _inputs_and_checking(
-    workload: Workload, analysis: Analysis, sizes: dict[str, Any]
-) -> tuple[Draw, Checking]:
+def _inputs_and_checking(workload: Workload, analysis: Analysis, spec: BuildSpec) -> tuple[Draw, Checking]:
+    sizes = spec.sizes
+    # TIR for a range takes each size once more, as a number after its tensors.
+    further = [np.int64(sizes[name]) for name in spec.ranges if workload.kernel.kind == "tir"]
     inputs, own = workload.inputs or analysis.inputs, analysis.checking
     assert inputs is not None
 
     def draw(rng: np.random.Generator) -> list[Any]:
         with users_code("inputs(rng, ...) failed", inputs):
             values = call_with_known(inputs, sizes, rng)
-        return as_arguments(values, inputs)
+        return [*as_arguments(values, inputs), *further]
+
+    reference = _with_sizes(workload.reference, sizes) or own.reference
 
     return draw, replace(
         own,
         outputs=own.outputs if workload.outputs is None else workload.outputs,
-        reference=_with_sizes(workload.reference, sizes) or own.reference,
+        reference=_Without(reference, len(further)) if reference and further else reference,
         inplace=workload.inplace,
         rtol=workload.rtol,
         atol=workload.atol,
@@ -215,7 +230,36 @@ def _inputs_and_checking(
 
 def _loaded_again(spec: BuildSpec) -> tuple[Draw, Checking]:
     workload = spec.source.load()
-    return _inputs_and_checking(workload, workload.kernel.analyse(spec), spec.sizes)
+    return _inputs_and_checking(workload, workload.kernel.analyse_inputs(spec), spec)
+
+
+def arguments_at(spec: BuildSpec, point: dict[str, int]) -> tuple[tuple[Argument, ...], Blobs]:
+    """The inputs and answers at another size of the range."""
+    draw, checking = _loaded_again(msgspec.structs.replace(spec, sizes=spec.sizes | point))
+    return describe_arguments(list(draw(np.random.default_rng(INPUT_SEED))), checking)
+
+
+def refusing_size(spec: BuildSpec, config: Config, points: Sequence[dict[str, int]]) -> dict[str, int] | None:
+    """The first point at which the workload's space does not hold `config`."""
+    space = spec.source.load().space
+    for point in points if space is not None else ():
+        with users_code("space= failed", space):
+            own: Any = call_with_known(space, spec.sizes | point) if callable(space) else space
+        own = own.for_sizes(spec.sizes | point)
+        if own.refusal(config) or (callable(space) and not own.lists(config)):
+            return point
+    return None
+
+
+@dataclass(frozen=True)
+class _Without:
+    """A reference that is spared the last `count` arguments."""
+
+    function: Callable[..., Any]
+    count: int
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments[: -self.count])
 
 
 def _sizes(workload: Workload, given: dict[str, Any]) -> dict[str, Any]:
@@ -223,6 +267,8 @@ def _sizes(workload: Workload, given: dict[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name not in defaults:
             raise unknown_name("size", name, defaults)
+        if isinstance(value, range):
+            raise InputError(f"Here the size {name!r} takes one value. Only `tune` takes a range.")
         if type(defaults[name]) is int and not (
             isinstance(value, int | np.integer) and value >= min(defaults[name], 0)
         ):

@@ -162,6 +162,13 @@ class Space:
         matched = {name: _closest(values, config.get(name)) for name, values in self.knobs.items()}
         return matched if self._admits(matched) else self._repaired(matched, self._valid.tables)
 
+    def lists(self, config: Config) -> bool:
+        """Whether it gives each knob one of its values, whatever `where` says."""
+        return config.keys() == self.knobs.keys() and all(
+            value in self.knobs[name] or (isinstance(value, list) and tuple(value) in self.knobs[name])
+            for name, value in config.items()
+        )
+
     def refusal(self, config: Config) -> str | None:
         """Why a configuration from elsewhere may not be measured. Values beyond those listed are fine."""
         if unknown := self.knobs and [name for name in config if name not in self.knobs]:

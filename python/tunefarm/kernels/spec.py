@@ -131,6 +131,7 @@ class BuildSpec(msgspec.Struct, frozen=True, kw_only=True):
     target: dict[str, Any]
     arguments: tuple[Argument, ...] = ()
     files: dict[str, bytes] = {}
+    ranges: dict[str, tuple[int, int, int]] = {}  # Of the sizes that its code takes at run time.
 
 
 class CandidateOrder(msgspec.Struct, frozen=True):

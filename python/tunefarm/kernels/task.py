@@ -34,6 +34,7 @@ def load_task(
     cold: bool = False,
     timeout: Annotated[float, Flag("Limit on loading it.", "S")] = LOAD_TIMEOUT_SECONDS,
     device: Description | None = None,
+    ranges: dict[str, tuple[int, int, int]] | None = None,
 ) -> Task:
     """Loads a Workload, a workload file or a built-in in a worker, and computes its reference once.
 
@@ -44,7 +45,7 @@ def load_task(
     parsed = None if target is None else buildable_target(target)
     name = source.name or "The workload"
     with Worker(preload=source.preload, env=WORKER_ENVIRONMENT) as worker:
-        load = partial(worker.call, prepare, source, sizes or {}, parsed, threads, cold, device)
+        load = partial(worker.call, prepare, source, sizes or {}, parsed, threads, cold, device, ranges or {})
         try:
             with contextlib.suppress(WorkerDied):  # Only a second death points at the workload.
                 return load(timeout=timeout)

@@ -87,6 +87,8 @@ class Spec(Protocol):
     @property
     def sizes(self) -> Sizes: ...
     @property
+    def ranges(self) -> dict[str, tuple[int, int, int]]: ...
+    @property
     def target(self) -> Target: ...
     @property
     def arguments(self) -> tuple[Argument, ...]: ...
@@ -112,6 +114,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def analyse(self, spec: Spec) -> Analysis: ...
+
+    def analyse_inputs(self, spec: Spec) -> Analysis:
+        """Just the `inputs` and `checking` of its analysis."""
+        return Analysis(None)
 
     @abstractmethod
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan: ...
@@ -190,6 +196,14 @@ class Workload:
             for name, parameter in inspect.signature(function).parameters.items()
             if isinstance(parameter.default, int | float | str | tuple | list)
         }
+
+
+def fixed_to_one_size(reason: str, ranges: Mapping[str, tuple[int, int, int]]) -> InputError:
+    name, (least, most, _) = next(iter(ranges.items()))
+    return InputError(
+        f"{reason} So its code is fixed to one size, and cannot serve a range. "
+        f"Tune a list of sizes instead, as in --size {name}={least},{most}."
+    )
 
 
 def _checked_metrics(metrics: object) -> dict[str, Callable[..., float]]:

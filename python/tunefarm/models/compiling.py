@@ -7,6 +7,7 @@ from pathlib import Path
 from tunefarm.checking.check import Array
 from tunefarm.ir.graph import Graph
 from tunefarm.ir.sizes import symbols
+from tunefarm.kernels.ranges import Point
 from tunefarm.kernels.tir import building
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models.building import ModelBuilder
@@ -15,7 +16,6 @@ from tunefarm.models.importing import imported
 from tunefarm.models.loaded import timed_callable
 from tunefarm.models.parts import Case, Network
 from tunefarm.models.passes.pipeline import optimised
-from tunefarm.models.ranges import Point
 from tunefarm.models.samples import Sample
 from tunefarm.models.sources import Source
 from tunefarm.models.verifying import Verifier

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tunefarm.checking.check import Array, numpy_dtype
-from tunefarm.models.ranges import Ranges
+from tunefarm.kernels.ranges import Ranges
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.values import is_module
 

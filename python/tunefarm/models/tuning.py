@@ -43,6 +43,8 @@ def tune_model(model: Any, options: ModelOptions) -> ModelResult:
     if trials is None and time is None and plateau is None:
         time, plateau = DEFAULT_SECONDS, DEFAULT_PLATEAU
     wanted = _cpu_target(target or "llvm", threads)
+    if len(options.runners) > 1:
+        raise InputError("tune_model takes one runner, since it makes one library. Call it for each.")
     planner = SearchPlanner(options)
     with ExitStack() as stack:
         folder, pipeline = stack.enter_context(Scratch()).path, stack.enter_context(planner.pipeline)

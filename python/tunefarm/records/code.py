@@ -26,6 +26,11 @@ def has_code(config: Config) -> bool:
     return SOURCE in config or MODULE in config
 
 
+def is_only_knobs(config: Config) -> bool:
+    """Whether a search can learn from it."""
+    return not any(name.startswith("@") for name in config)
+
+
 def knobs_of(config: Config) -> Config:
     return {name: value for name, value in config.items() if name not in (SOURCE, MODULE)}
 

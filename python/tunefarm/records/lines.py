@@ -98,6 +98,18 @@ class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
     files: dict[str, str] = {}  # The digests of the user's files that it was loaded from, by path.
     kernel: dict[str, Any] = {}  # What builds it with no Python file: its sources, flags and arguments.
     objective: Objective = FASTEST  # That of the latest run.
+    ranges: dict[
+        str, tuple[int, int, int]
+    ] = {}  # The least, most and step of the sizes that its code takes at run time.
+
+    @property
+    def is_part_of_range(self) -> bool:
+        """Whether it is one size of a range. The whole has text, such as "1..512", for those sizes."""
+        return any(isinstance(self.sizes.get(name), int) for name in self.ranges)
+
+    @property
+    def is_whole_range(self) -> bool:
+        return bool(self.ranges) and not self.is_part_of_range
 
     def on(self, device: DeviceKind) -> "WorkloadInfo":
         base = self.base or self.key

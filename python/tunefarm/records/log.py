@@ -221,6 +221,8 @@ class Log(Closable):
         return (
             stress_failure(self.trials(workload, target))
             or unmet_limits(self.trials(workload, target), objective)
+            or "The range has no choice of kernels yet. Run the same tune command again."
+            * any(each.ranges for each in infos)
             or f"No trial in {self.path} succeeded with a time. `tunefarm log failures` says why."
         )
 
@@ -250,7 +252,8 @@ class Log(Closable):
             self.numbered_lines, k, lambda info: naming.matches(info, workload, target, key), asked
         )
         exact = [entry for entry in ranking if workload in (entry[0].key, entry[0].name)]
-        return exact or ranking
+        named = [entry for entry in ranking if workload in (entry[0].key, naming.label(entry[0]))]
+        return named or [entry for entry in exact or ranking if not entry[0].is_part_of_range]
 
 
 def open_logs() -> list[Path]:

@@ -1,7 +1,7 @@
 """How workloads, targets and times are spelt for people, and how a spelling finds its workload."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -57,7 +57,11 @@ def value_text(value: Any) -> str:
 
 def label(workload: WorkloadInfo) -> str:
     """The name with its sizes, which tells apart the workloads of one kernel."""
-    return " ".join([workload.name, *(f"{name}={value_text(size)}" for name, size in workload.sizes.items())])
+    return f"{workload.name} {sizes_text(workload.sizes)}".rstrip() if workload.sizes else workload.name
+
+
+def sizes_text(sizes: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value_text(size)}" for name, size in sizes.items())
 
 
 def time_text(seconds: float) -> str:

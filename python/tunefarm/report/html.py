@@ -18,8 +18,8 @@ from tunefarm.records.naming import Target, time_text
 from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.pareto import pareto_front
 from tunefarm.records.queries import Best, Summary, group_failures
-from tunefarm.report import analysis, plots
-from tunefarm.report.markup import Markup, element, table
+from tunefarm.report import analysis, columns, plots
+from tunefarm.report.markup import Markup, bar, card, element, figure, note, numeral, table
 from tunefarm.report.tables import (
     config_text,
     counted,
@@ -69,12 +69,15 @@ def write_report(
     chosen = [each for each in summary.workloads if naming.matches(infos[each.key], workload, target)]
     chosen.sort(key=lambda each: -each.records)
     trials: dict[str, list[Trial]] = {
-        each.key: [] for each in chosen[:MAX_DETAILED_WORKLOADS] if each.records
+        each.key: []
+        for each in chosen[:MAX_DETAILED_WORKLOADS]
+        if each.records and not infos[each.key].is_whole_range
     }
     for line in log.lines():
         if isinstance(line, Trial) and line.workload in trials:
             trials[line.workload].append(msgspec.structs.replace(line, recipe={}))
     winners = log.winners(None, target, _TOP)
+    winners += [best for key in trials if infos[key].ranges for best in log.top(_TOP, key)]
 
     sections = [
         _workload(
@@ -92,7 +95,12 @@ def write_report(
         element(
             "body",
             _banner(name, summary),
-            element("main", overview, *sections),
+            element(
+                "main",
+                overview,
+                *columns.cards(log, [infos[each.key] for each in chosen], winners),
+                *sections,
+            ),
             element("footer", f"Written by tunefarm {__version__}"),
         ),
         lang="en",
@@ -117,46 +125,26 @@ def _banner(name: str, summary: Summary) -> Markup:
     return element("header", element("h1", name), element("p", " \N{MIDDLE DOT} ".join(facts)))
 
 
-def _card(title: str, *content: str | None, wide: bool = False) -> Markup:
-    return element("section", element("h3", title), *content, class_="card wide" if wide else "card")
-
-
-def _note(text: str) -> Markup:
-    return element("p", text, class_="note")
-
-
-def _figure(svg: str, description: str) -> Markup:
-    return element("div", Markup(svg), class_="chart", role="img", aria_label=description)
-
-
-def _bar(share: float, kind: str = "") -> Markup:
-    filled = element("span", style=f"width:{100 * share:.1f}%")
-    text = "<1%" if 0 < share < 0.005 else f"{share:.0%}"
-    return element("div", element("div", filled, class_=f"bar {kind}"), text, class_="share")
-
-
-def _number(text: str) -> Markup:
-    return element("span", text, class_="number")
-
-
 def _overview(summary: Summary, detailed: list[str]) -> Markup:
     rows = []
     for each in summary.workloads:
-        name = f"{each.name} {config_text(each.sizes)}".strip()
+        name = f"{each.name} {config_text(each.sizes)}".strip() + f" on {each.device}" * (
+            len({own.device for own in summary.workloads}) > 1
+        )
         rows.append(
             [
                 element("a", name, href=f"#{each.key}") if each.key in detailed else name,
                 element("code", each.target),
-                _number(f"{each.records:,}"),
-                _number(f"{each.failures:,}"),
-                _number("none" if each.best_seconds is None else time_text(each.best_seconds)),
+                numeral(f"{each.records:,}"),
+                numeral(f"{each.failures:,}"),
+                numeral("none" if each.best_seconds is None else time_text(each.best_seconds)),
             ]
         )
     more = any(each.records and each.key not in detailed for each in summary.workloads)
-    return _card(
+    return card(
         "Workloads",
         table(["Workload", "Target", "Records", "Failed", "Best"], rows),
-        _note(f"The {len(detailed)} largest are shown below. Choose another with --workload.")
+        note(f"The {len(detailed)} largest are shown below. Choose another with --workload.")
         if more
         else None,
         wide=True,
@@ -178,7 +166,7 @@ def _workload(
         element("h2", naming.label(info)),
         element("p", element("code", naming.target_text(info.target)), class_="target"),
         _headline(info, trials, top[0] if top else None, confirmation),
-        *(_note(f"Caveat: {caveat}") for best in top[:1] for caveat in best.trial.result.caveats),
+        *(note(f"Caveat: {caveat}") for best in top[:1] for caveat in best.trial.result.caveats),
         element("div", *cards, class_="cards"),
         id=info.key,
     )
@@ -210,18 +198,18 @@ def _convergence(trials: list[Trial], times: list[float | None]) -> Markup:
     text = f"Within 5% of the fastest timing by trial {close:,} of {len(trials):,}."
     if cut := sum(trial.result.ok and trial.result.lower_bound for trial in trials):
         text += f" Not drawn: {counted(cut, 'slow candidate')} cut short."
-    chart = _figure(plots.convergence(times, failed), "Each trial's time, and the best so far")
-    return _card("Convergence", _note(text), chart, wide=True)
+    chart = figure(plots.convergence(times, failed), "Each trial's time, and the best so far")
+    return card("Convergence", note(text), chart, wide=True)
 
 
 def _time_spent(trials: list[Trial]) -> Markup:
     parts = analysis.time_spent(trials)
     total = sum(parts.values())
     if not 0 < total < math.inf:
-        return _card("Where the time went", _note("This log does not record how long its trials took."))
-    rows = [[name, _number(time_text(seconds)), _bar(seconds / total)] for name, seconds in parts.items()]
-    note = _note(f"{time_text(total)} in all, summed over trials; parallel work counts in full.")
-    return _card("Where the time went", note, table(["Activity", "Time", "Share"], rows))
+        return card("Where the time went", note("This log does not record how long its trials took."))
+    rows = [[name, numeral(time_text(seconds)), bar(seconds / total)] for name, seconds in parts.items()]
+    remark = note(f"{time_text(total)} in all, summed over trials; parallel work counts in full.")
+    return card("Where the time went", remark, table(["Activity", "Time", "Share"], rows))
 
 
 def _failures(trials: list[Trial]) -> Markup:
@@ -236,11 +224,11 @@ def _failures(trials: list[Trial]) -> Markup:
             ]
         )
         cause = element("details", element("summary", failure_text(group)), element("pre", example.strip()))
-        rows.append([cause, _number(f"{group.count:,}"), _bar(group.count / len(trials), "failed")])
+        rows.append([cause, numeral(f"{group.count:,}"), bar(group.count / len(trials), "failed")])
     if not rows:
-        return _card("Failures by cause", _note("No trial failed."))
-    note = _note("Open a cause to see its first example.")
-    return _card("Failures by cause", note, table(["Cause", "Trials", "Share of all"], rows))
+        return card("Failures by cause", note("No trial failed."))
+    remark = note("Open a cause to see its first example.")
+    return card("Failures by cause", remark, table(["Cause", "Trials", "Share of all"], rows))
 
 
 def _front(info: WorkloadInfo, trials: list[Trial]) -> Markup | None:
@@ -252,17 +240,17 @@ def _front(info: WorkloadInfo, trials: list[Trial]) -> Markup | None:
     chart = plots.front(names[:2], others, [tuple(each.metrics.values())[:2] for each in front])
     rows = [
         [
-            *(_number(metric_text(*metric)) for metric in each.metrics.items()),
+            *(numeral(metric_text(*metric)) for metric in each.metrics.items()),
             element("code", config_text(each.config)),
             "" if each.within_limits else "beyond a limit",
         ]
         for each in plots.thinned(front, 40)
     ]
-    note = _note(
+    remark = note(
         f"The objective is {info.objective}. "
         "No other candidate matches one of these in all and beats it in one."
     )
-    return _card("Pareto front", note, _figure(chart, "The Pareto front"), table([*names, "Knobs", ""], rows))
+    return card("Pareto front", remark, figure(chart, "The Pareto front"), table([*names, "Knobs", ""], rows))
 
 
 def _spread(best: Best) -> tuple[float, float] | None:
@@ -278,7 +266,7 @@ def _intervals(top: Sequence[Best]) -> Markup:
     if any(_spread(best) and not best.interval for best in top):
         text += " With no recorded interval, a bar spans the samples."
     chart = plots.intervals([(best.seconds, _spread(best), best.confirmed) for best in top])
-    return _card("How close the leaders are", _note(text), _figure(chart, "The best times with intervals"))
+    return card("How close the leaders are", note(text), figure(chart, "The best times with intervals"))
 
 
 def _top(top: Sequence[Best]) -> Markup:
@@ -293,15 +281,15 @@ def _top(top: Sequence[Best]) -> Markup:
         status = "tied" if best.tied and rank > 1 else "confirmed" if best.confirmed else ""
         rows.append(
             [
-                _number(f"#{rank}"),
-                _number(time_text(best.seconds)),
-                _number(interval_text(_spread(best))) if _spread(best) else "",
+                numeral(f"#{rank}"),
+                numeral(time_text(best.seconds)),
+                numeral(interval_text(_spread(best))) if _spread(best) else "",
                 element("span", status, class_="badge") if status else "",
                 element("code", config_text(changed, best.trial.name) or "(the same knobs)"),
             ]
         )
     header = ["Rank", "Time", "Interval", "Status", "Knobs (after the first, those that differ from it)"]
-    return _card("Top candidates", table(header, rows), wide=True)
+    return card("Top candidates", table(header, rows), wide=True)
 
 
 def _prediction(trials: list[Trial], times: list[float | None]) -> Markup:
@@ -313,34 +301,34 @@ def _prediction(trials: list[Trial], times: list[float | None]) -> Markup:
         scores = held_out_scores(trials)
     pairs = [(s, seconds) for s, seconds in zip(scores, times, strict=True) if s is not None and seconds]
     if len(pairs) < 2:
-        return _card(title, _note("Too few trials have both a prediction and a time."))
+        return card(title, note("Too few trials have both a prediction and a time."))
     scored, measured = zip(*plots.thinned(pairs), strict=True)
     accuracy = pairwise_accuracy(scored, measured)
     if accuracy is not None:
         source += f" {accuracy:.0%} of pairs are in the right order; chance gives 50%."
-    return _card(title, _note(source), _figure(plots.prediction(scored, measured), title))
+    return card(title, note(source), figure(plots.prediction(scored, measured), title))
 
 
 def _knobs(trials: list[Trial], timed: list[float]) -> Markup:
     effects = analysis.knob_effects(trials)
     if not effects:
-        return _card("Effect of each knob", _note("No knob varies among the timed trials."), wide=True)
+        return card("Effect of each knob", note("No knob varies among the timed trials."), wide=True)
     limits = (min(timed), max(timed))
     panels = [
         element(
             "figure",
             element("figcaption", element("code", effect.name), f" {effect.explained:.0%}"),
-            _figure(plots.knob(effect, limits), f"Time by the value of {effect.name}"),
+            figure(plots.knob(effect, limits), f"Time by the value of {effect.name}"),
         )
         for effect in effects[:_KNOB_PANELS]
     ]
-    rest = [[element("code", effect.name), _bar(effect.explained)] for effect in effects[_KNOB_PANELS:]]
+    rest = [[element("code", effect.name), bar(effect.explained)] for effect in effects[_KNOB_PANELS:]]
     others = element(
         "details", element("summary", counted(len(rest), "weaker knob")), table(["Knob", "Explains"], rest)
     )
-    note = _note(
+    remark = note(
         "Bars are medians. The percentage is the share of the variance in log time that the knob explains "
         "alone. The search chose these trials, so knobs that moved together share the credit."
     )
     panel_grid = element("div", *panels, class_="panels")
-    return _card("Effect of each knob", note, panel_grid, others if rest else None, wide=True)
+    return card("Effect of each knob", remark, panel_grid, others if rest else None, wide=True)

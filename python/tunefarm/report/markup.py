@@ -31,3 +31,25 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Markup:
 
 def _escaped(text: str) -> str:
     return html.escape(printable(text))
+
+
+def card(title: str, *content: str | None, wide: bool = False) -> Markup:
+    return element("section", element("h3", title), *content, class_="card wide" if wide else "card")
+
+
+def note(text: str) -> Markup:
+    return element("p", text, class_="note")
+
+
+def figure(svg: str, description: str) -> Markup:
+    return element("div", Markup(svg), class_="chart", role="img", aria_label=description)
+
+
+def bar(share: float, kind: str = "") -> Markup:
+    filled = element("span", style=f"width:{100 * share:.1f}%")
+    text = "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+    return element("div", element("div", filled, class_=f"bar {kind}"), text, class_="share")
+
+
+def numeral(text: str) -> Markup:
+    return element("span", text, class_="number")

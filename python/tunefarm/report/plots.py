@@ -121,6 +121,23 @@ def front(
     return svg.getvalue()
 
 
+def by_size(name: str, points: Sequence[tuple[int, float, int]]) -> str:
+    """Each point is a size, its time, and the number of the kernel that serves it."""
+    with _chart(10.4, 3.0) as (axes, svg):
+        axes.plot(
+            [size for size, _, _ in points], [seconds for _, seconds, _ in points], color=_RULE, zorder=1
+        )
+        for kernel in sorted({number for _, _, number in points}):
+            own = np.array([(size, seconds) for size, seconds, number in points if number == kernel])
+            axes.scatter(own[:, 0], own[:, 1], s=30, linewidths=0, label=f"kernel {kernel + 1}")
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: f"{size:,.0f}"))
+        axes.set_xlabel(printable(name))
+        _time_axis(axes)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.99), ncols=6, borderpad=0)
+    return svg.getvalue()
+
+
 def knob(effect: KnobEffect, limits: tuple[float, float]) -> str:
     """Times by the knob's value, with each value's median. `limits` keeps the panels comparable."""
     jitter = np.random.default_rng(0)

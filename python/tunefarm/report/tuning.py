@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import Any
 
-from tunefarm.records.naming import label, target_text, time_text
+from tunefarm.records.naming import label, sizes_text, target_text, time_text
 from tunefarm.report.tables import (
     OUTCOMES,
     config_text,
@@ -18,6 +18,7 @@ from tunefarm.report.tables import (
 from tunefarm.search.evaluation import TOP_K
 from tunefarm.search.replay import Performance, ReplayResult
 from tunefarm.search.results import TuneResult
+from tunefarm.session.session import Winner
 
 _FRONT_ROWS = 12
 _ENDINGS = {
@@ -32,17 +33,23 @@ _ENDINGS = {
 def tuning_json(result: TuneResult) -> dict[str, Any]:
     info = result.workload
     named = {"workload": info.name, "key": info.key, "sizes": info.sizes, "target": target_text(info.target)}
-    return {**dataclasses.asdict(result), **named, "speedup": result.speedup}
+    fields = {name: value for name, value in vars(result).items() if name not in ("results", "compromise")}
+    return {**fields, **named, "device": info.device, "speedup": result.speedup}
 
 
 def tuning_text(result: TuneResult) -> str:
     info, best = result.workload, result.best
     counts = ", ".join(f"{count} {name.lower()}" for name, count in result.statuses.items() if count)
-    lines = [f"{label(info)}  ({target_text(info.target)})"]
+    lines = [
+        f"{label(info)}  ({target_text(info.target)})"
+        + f"  {info.device}" * bool(info.device and info.device.key)
+    ]
     lines.append(
         f"{counted(result.trials, 'trial')}: {counts or 'none'}. {_ENDINGS.get(result.stopped, '')}".rstrip()
     )
-    if best:
+    if best and result.serving:
+        lines += _range_lines(result, best)
+    elif best:
         rate = f", {info.flops / best.seconds / 1e9:.3g} GFLOP/s" if info.flops else ""
         trust = [
             "answer checked" if best.checked else "answer UNCHECKED",
@@ -60,7 +67,7 @@ def tuning_text(result: TuneResult) -> str:
         lines.append(
             f"{result.speedup:.3g} times as fast as {baseline} ({time_text(result.baseline_seconds)})"
         )
-    elif best and best.confirmed:
+    elif best and best.confirmed and not result.serving:
         lines.append("No speed-up is given, because the untuned kernel failed or timed out.")
     lines += _front_lines(result)
     for kind in result.failures:
@@ -75,6 +82,49 @@ def tuning_text(result: TuneResult) -> str:
     if result.log:
         lines.append(f"Log: {result.log}")
     return "\n".join(lines)
+
+
+def kinds_text(result: TuneResult) -> str:
+    """Several kinds of device, side by side."""
+    losses = result.compromise.losses if result.compromise else [None] * len(result.results)
+    rows = [
+        [
+            time_text(each.best.seconds) if each.best else "none",
+            f"{loss:.2f}" if loss else "",
+            str(each.workload.device),
+            (counted(len(each.serving), "kernel") if each.serving else config_text(each.best.config))
+            if each.best
+            else "",
+        ]
+        for each, loss in zip(result.results, losses, strict=True)
+    ]
+    text = table(["best", "one for all" * bool(result.compromise), "device", "winner"], rows, 2)
+    if result.compromise:
+        worst, knobs = max(result.compromise.losses), config_text(result.compromise.config)
+        text += f"\nOne for all, at most {worst:.2f} times the best: {knobs}"
+    return text
+
+
+def _range_lines(result: TuneResult, best: Winner) -> list[str]:
+    trust = "answers checked across the range" if best.checked else "answers UNCHECKED"
+    rows = [
+        [
+            time_text(each.seconds),
+            f"{each.seconds / each.best_seconds:.2f}",
+            str(each.kernel + 1),
+            sizes_text(each.sizes),
+        ]
+        for each in result.times
+    ]
+    return [
+        f"{counted(len(result.serving), 'kernel')} for the range; {trust}",
+        *(
+            f"  {number}. {each.sizes}: {config_text(each.config) or '(no knobs)'}"
+            for number, each in enumerate(result.serving, 1)
+        ),
+        *(f"  caveat: {caveat}" for caveat in best.caveats),
+        table(["time", "over the best", "kernel", "size"], rows, 3),
+    ]
 
 
 def _front_lines(result: TuneResult) -> list[str]:

@@ -100,12 +100,12 @@ class Search:
 
     def recall(self) -> None:
         for outcome in self._measurer.recalled():
-            self._learn(outcome)
+            self.learn(outcome)
 
     def run(self, budget: Budget) -> Stop:
         stop = self._run(budget)
         for outcome in self._measurer.abandon():
-            self._learn(outcome)
+            self.learn(outcome)
         return stop
 
     def _run(self, budget: Budget) -> Stop:
@@ -125,7 +125,7 @@ class Search:
             if not measurer.under_way:
                 return Stop.EXHAUSTED
             for outcome in measurer.collect(deadline):
-                self._learn(outcome)
+                self.learn(outcome)
                 self._observer()
                 self.diagnosis = self.diagnosis or self.tally.hopeless_after(outcome.result) or ""
             if self.diagnosis:
@@ -155,7 +155,7 @@ class Search:
                 return list(fresh.values())
         return []
 
-    def _learn(self, outcome: Outcome) -> None:
+    def learn(self, outcome: Outcome) -> None:
         key = config_key(outcome.config)
         self._asked.add(key)
         self._unfinished.pop(key, None)

@@ -61,12 +61,17 @@ class SearchOptions:
     build_timeout: BuildTimeout = None
     run_timeout: RunTimeout = None
     builder: Builder | None = None
-    runner: Runner | None = None
+    runner: Runner | Sequence[Runner] | None = None
     progress: Callable[[Progress], None] | None = None
     retry_failed: Annotated[bool, Flag("First measure the log's failed trials again.")] = False
     trust: Trust = False
     objective: ObjectiveName = None
     limits: Limits = ()
+
+    @property
+    def runners(self) -> Sequence[Runner | None]:
+        """One for each kind of device."""
+        return (self.runner or [None]) if isinstance(self.runner, Sequence) else [self.runner]
 
 
 @dataclass(frozen=True)

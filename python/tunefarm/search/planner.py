@@ -12,6 +12,7 @@ from tunefarm.search.model import CostModel
 from tunefarm.search.options import SearchOptions
 from tunefarm.search.results import Progress
 from tunefarm.search.store import Store
+from tunefarm.search.strategies import random_search
 from tunefarm.search.transfer import Column, History, columns_in, samples_of
 from tunefarm.search.tuner import Tuner
 from tunefarm.session.pipeline import Pipeline
@@ -20,6 +21,7 @@ from tunefarm.session.session import Session
 _LEADERS_CHECK_SECONDS = (
     0.05  # Most leaders of a search are soon overtaken, and its winner gets the whole check.
 )
+_FEW = 16  # Up to so many configurations, the model costs nothing to speak of.
 _AMPLE_SPACE = 1000  # In a smaller space, no candidate is given up for its slow build.
 
 
@@ -35,7 +37,7 @@ class SearchPlanner:
         self.progress = options.progress or (lambda _: None)
         name = strategy if isinstance(strategy, str) else getattr(strategy, "__name__", "custom")
         self.pipeline = Pipeline(
-            *("tune", options.log, options.builder, options.runner),
+            *("tune", options.log, options.builder, options.runners[0]),
             cold=options.cold,
             build_timeout=options.build_timeout,
             run_timeout=options.run_timeout,
@@ -45,18 +47,20 @@ class SearchPlanner:
             settings={"strategy": name, "seed": options.seed, "build_timeout": options.build_timeout},
         )
 
-    def tuners(self, tasks: Sequence[Task], progress: Callable[[Progress], None]) -> list[Tuner]:
+    def tuners(
+        self, tasks: Sequence[Task], progress: Callable[[Progress], None], pipeline: Pipeline | None = None
+    ) -> list[Tuner]:
         """Each learns from the related results of all the others that this planner makes, as they come."""
         self._history.require_any([(task.info, task.space) for task in tasks])
-        return [self._tuner(task, progress) for task in tasks]
+        return [self._tuner(task, progress, pipeline or self.pipeline) for task in tasks]
 
-    def _tuner(self, task: Task, progress: Callable[[Progress], None]) -> Tuner:
-        session = Session.on(self.pipeline, task)
+    def _tuner(self, task: Task, progress: Callable[[Progress], None], pipeline: Pipeline) -> Tuner:
+        session = Session.on(pipeline, task)
         task, session.measuring.check_seconds = session.task or task, _LEADERS_CHECK_SECONDS
         if self.options.retry_failed:
             progress(Progress(task.info.name, "retrying failures"))
             session.measuring.retry_failed()
-        model = CostModel(task, build_pool=self.pipeline.build_pool)
+        model = CostModel(task, build_pool=pipeline.build_pool)
         journal, stored = self.pipeline.journal, self.store.columns_like(task.info) if self.store else []
         if journal.log and not self._has_read_log and journal.has_other_devices(task.info):
             self._has_read_log = True
@@ -68,7 +72,15 @@ class SearchPlanner:
             # It meets the finalists anyway, and a win without a record would add a trial beyond the budget.
             model.favourites.append(task.baseline)
         measurer = LiveMeasurer(session, task, model, self._impatient and task.space.at_most > _AMPLE_SPACE)
-        strategy = self._factory(task.space, model, self.options.seed)
+        options, factory = self.options, self._factory
+        is_whole = (
+            task.info.kind != "tir"
+            and (options.trials or 0) >= task.space.at_most > _FEW
+            and not task.info.ranges
+        )
+        if options.strategy == "model" and is_whole and not (options.time or options.plateau):
+            factory = random_search  # Every configuration will be tried, so there is nothing to choose.
+        strategy = factory(task.space, model, options.seed)
         return Tuner(task, session, strategy, measurer, progress, partial(self._keep, task), earlier_trials)
 
     def _keep(self, task: Task, trials: Iterable[Trial], winner: Config | None) -> None:

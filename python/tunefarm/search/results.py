@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from tunefarm.records.dispatch import SizeTime
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.pareto import FrontPoint
+from tunefarm.records.results import Config
 from tunefarm.search.tally import FailureKind
 from tunefarm.session.session import Winner
 
@@ -20,6 +22,20 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Serving:
+    config: Config
+    sizes: str  # Such as "n=1..20, n=300..512".
+
+
+@dataclass(frozen=True)
+class Compromise:
+    """The one configuration that loses least on all kinds of device, with its time over the best on each."""
+
+    config: Config
+    losses: list[float]
+
+
+@dataclass(frozen=True)
 class TuneResult:
     workload: WorkloadInfo
     trials: int  # In the log, earlier runs' included.
@@ -33,6 +49,10 @@ class TuneResult:
     diagnosis: str  # What went wrong, when everything was failing or nothing was measured.
     log: str | None
     pareto: list[FrontPoint] = field(default_factory=list)  # The best by the objective first.
+    serving: list[Serving] = field(default_factory=list)  # Of a range: the kernels that were kept.
+    times: list[SizeTime] = field(default_factory=list)  # Of a range: at each size that was timed.
+    results: "list[TuneResult]" = field(default_factory=list)  # Of several kinds of device: one for each.
+    compromise: Compromise | None = None
 
     @property
     def speedup(self) -> float | None:

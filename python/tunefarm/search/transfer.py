@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tunefarm.kernels.space import SearchSpace, config_key
-from tunefarm.records.code import has_code
+from tunefarm.records.code import is_only_knobs
 from tunefarm.records.lines import Trial, WorkloadInfo
 from tunefarm.records.log import Log
 from tunefarm.records.objective import FASTEST, Objective
@@ -112,7 +112,7 @@ def columns_in(log: LogLike, is_named: bool = False) -> list[Column]:
 
 def samples_of(trials: Iterable[Trial]) -> list[Sample]:
     """A candidate that brought its own code says nothing about the knobs."""
-    return [Sample.of(trial.config, trial.result) for trial in trials if not has_code(trial.config)]
+    return [Sample.of(trial.config, trial.result) for trial in trials if is_only_knobs(trial.config)]
 
 
 def knobs_of(space: SearchSpace) -> set[str]:

@@ -10,7 +10,7 @@ from tunefarm.records.lines import Trial
 from tunefarm.records.pareto import pareto_front, unmet_limits
 from tunefarm.records.results import Config
 from tunefarm.records.status import Cause
-from tunefarm.search.loop import Budget, Measurer, Search, Stop
+from tunefarm.search.loop import Budget, Measurer, Outcome, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
 from tunefarm.search.strategies import Strategy
 from tunefarm.search.tally import Tally
@@ -55,6 +55,11 @@ class Tuner:
         ):
             self.stopped = Stop.NONE_FOUND
         return self.stopped
+
+    def learn(self, trials: Iterable[Trial]) -> None:
+        """Of trials that its session took from another planner."""
+        for trial in trials:
+            self._search.learn(Outcome(trial.config, trial.result))
 
     def finish(self, *, confirm: bool = True) -> TuneResult:
         session, log = self.session, self.session.pipeline.journal.log

@@ -30,8 +30,11 @@ _CONFIGURATIONS = 8  # Tried in turn, until one runs.
 _MAKING_SECONDS = 2.0
 
 
-def with_first_as_reference(task: Task, pipeline: Pipeline) -> Task:
-    """`task` itself if it has answers, or if no configuration gives the same ones twice."""
+def with_first_as_reference(task: Task, pipeline: Pipeline, seconds: float | None = None) -> Task:
+    """`task` itself if it has answers, or if no configuration gives the same ones twice.
+
+    `seconds` bounds the check of that.
+    """
     if task.problem.has_answers or not task.has_outputs or task.baseline is None:
         return task
     others = (each for each in task.space if each != task.baseline)
@@ -43,7 +46,7 @@ def with_first_as_reference(task: Task, pipeline: Pipeline) -> Task:
             answered, sets = _answered(task, _OnDevice(candidate.job(build), pipeline), pipeline)
             with pipeline.timing():
                 failure = pipeline.examiner.check(
-                    MeasureInput(answered, config).job(build), None, sets
+                    MeasureInput(answered, config).job(build), None, sets, seconds
                 ).failure
             if failure is None:
                 pipeline.examiner.sets_of(answered.problem, answered.blobs, sets)

@@ -37,7 +37,7 @@ def slimmed(trial: Trial) -> Trial:
         recipe={
             key: trial.recipe[key]
             for key in trial.recipe.keys()
-            & {"program", "generated", "function", "includes", "name", "metrics", UNLISTED}
+            & {"program", "generated", "function", "includes", "name", "metrics", "dispatch", UNLISTED}
         },
     )
 

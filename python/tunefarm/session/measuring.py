@@ -23,7 +23,7 @@ from tunefarm.kernels.task import Job, Task
 from tunefarm.kernels.tir.logged import GeneratedOrder
 from tunefarm.protocol.requests import Problem
 from tunefarm.records import codec, log
-from tunefarm.records.code import has_code
+from tunefarm.records.code import has_code, is_only_knobs
 from tunefarm.records.failures import CandidateFailure, artifact_gone, withdrawn
 from tunefarm.records.leaderboard import is_rankable
 from tunefarm.records.lines import Line, Trial, fingerprint, trial_id
@@ -116,7 +116,7 @@ class Measuring:
         return (
             each
             for each in self.ledger.recalled()
-            if not (has_code(each.config) or (self.task and verdicts.is_void(each, self.task)))
+            if is_only_knobs(each.config) and not (self.task and verdicts.is_void(each, self.task))
         )
 
     def retry_failed(self) -> None:
@@ -264,7 +264,8 @@ class Measuring:
         if isinstance(order := candidate.order, BuildResult):
             return _finished(order)
         logged = self._trials.get(self.id_of(candidate))
-        if logged and "generated" in logged.recipe:  # The generator may have changed since.
+        # The generator may have changed since.
+        if logged and ("function" if self._info.ranges else "generated") in logged.recipe:
             order = GeneratedOrder(self._info, logged.config, logged.recipe, self.pipeline.trust)
         return self.pipeline.builder.submit(order, give_up_seconds)
 

@@ -62,26 +62,32 @@ class Pipeline(Closable):
         trust: bool = False,
         objective: str | None = None,
         limits: Sequence[str] = (),
+        beside: "Pipeline | None" = None,
     ) -> None:
         require_positive(build_timeout=build_timeout, run_timeout=run_timeout)
         if runner and (run_timeout or (cold and not runner.timing.cold)):
             raise InputError("With runner=, give it timeout= and enable_cpu_cache_flush= instead.")
         timeout: dict[str, Any] = {"timeout": run_timeout} if run_timeout else {}
-        self.objective = Objective.parse(objective, limits)
+        self.objective: Objective = beside.objective if beside else Objective.parse(objective, limits)
         self._stack = contextlib.ExitStack()
         self.runner = runner or self._stack.enter_context(
             LocalTransport(enable_cpu_cache_flush=cold, **timeout)
         )
-        self.journal = Journal(
-            log, {**(settings or {}), **msgspec.structs.asdict(self.runner.timing)}, command
+        self._beside = beside
+        self.journal: Journal = (
+            beside.journal
+            if beside
+            else Journal(log, {**(settings or {}), **msgspec.structs.asdict(self.runner.timing)}, command)
         )
-        self._stack.callback(self.journal.close)
+        if beside is None:
+            self._stack.callback(self.journal.close)
         self.examiner = self._stack.enter_context(contextlib.closing(Examiner(self.runner)))
         self.trust = trust  # Whether to run code from the log that this user has not measured.
         self.threads = 1  # The most that any of its kernels uses.
         self._builder, self._build_timeout = builder, build_timeout or DEFAULT_TIMEOUT_SECONDS
         self._own_pool: BuildPool | None = None
         self._usable = usable_cores()
+        self._siblings: list[Pipeline] = []
         self._splits: dict[int, tuple[Collection[int], list[int]]] = {}  # By the number of threads.
         self._turn = threading.RLock()  # Held by whoever has the cores, where they are shared.
         self._changed = threading.Condition()  # Guards what follows.
@@ -97,6 +103,7 @@ class Pipeline(Closable):
         sizes: dict[str, Any] | None = None,
         target: str | Target | None = None,
         threads: int | None = None,
+        ranges: dict[str, tuple[int, int, int]] | None = None,
     ) -> Task:
         # Held open, so that the builders fork from the server that has already imported TVM.
         source, parsed = Source.of(workload), buildable_target(target) if target else {}
@@ -106,7 +113,17 @@ class Pipeline(Closable):
         if "arch" not in parsed and (source.is_cuda or parsed.get("kind") == "cuda"):
             device = self.runner.device("cuda")
         cold = self.runner.timing.cold
-        return load_task(source, sizes=sizes, target=target, threads=threads, cold=cold, device=device)
+        return load_task(
+            source, sizes=sizes, target=target, threads=threads, cold=cold, device=device, ranges=ranges
+        )
+
+    def on(self, runner: Runner) -> "Pipeline":
+        """For another kind of device, with the same log and builder. It closes with this one."""
+        if runner is self.runner:
+            return self
+        other = Pipeline("", runner=runner, trust=self.trust, beside=self)
+        self._siblings.append(other)
+        return other
 
     def place(self, info: WorkloadInfo, former_key: str = "") -> WorkloadInfo:
         """`info` for the kind of device that times it."""
@@ -121,6 +138,8 @@ class Pipeline(Closable):
         with self._changed:
             if self._closed:
                 raise TunefarmError(_CLOSED)
+            if self._builder is None and self._beside:
+                self._builder = self._beside.builder
             if self._builder is None:
                 cores = split_cores(self.threads)[0]
                 self._builder = self._stack.enter_context(LocalBuilder(self._build_timeout, cores=cores))
@@ -187,6 +206,8 @@ class Pipeline(Closable):
 
     def close(self) -> None:
         """Gives up what is under way. It may be repeated."""
+        for other in self._siblings:
+            other.close()
         with self._changed:
             self._closed = True
             waiting = [*self._building, *self._built]

@@ -1,8 +1,5 @@
 """Which of a log's verdicts still hold for the workload as it is now."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.task import Task
 from tunefarm.records.code import has_code
@@ -16,8 +13,7 @@ UNLISTED = "unlisted"  # In a recipe: the user asked for these values, though th
 def is_unlisted(config: Config, task: Task) -> bool:
     if not isinstance(task.space, Space) or has_code(config) or config == task.baseline:
         return False
-    knobs = task.space.knobs
-    return config.keys() != knobs.keys() or not all(_is_among(config[name], knobs[name]) for name in knobs)
+    return not task.space.lists(config)
 
 
 def withdrawal(trial: Trial, task: Task) -> str:
@@ -55,7 +51,3 @@ def is_outdated(trial: Trial, task: Task) -> bool:
     if is_void(trial, task) or (result.ok and result.basis != problem.basis and not has_no_basis):
         return True
     return problem.strict and result.ok and result.fails_under_stress
-
-
-def _is_among(value: object, values: Sequence[Any]) -> bool:
-    return value in values or (isinstance(value, list) and tuple(value) in values)

@@ -12,6 +12,7 @@ from tunefarm.checking.layout import span
 from tunefarm.shipping.interface import Interface, Parameter, names_in, range_text, substituted
 from tunefarm.support import cpu
 from tunefarm.support.errors import InputError
+from tunefarm.support.text import identifier
 from tunefarm.tvm_api.entry_point import SCALARS, c_string, type_code
 from tunefarm.tvm_api.runtime import DEVICE_TYPES
 
@@ -44,11 +45,6 @@ class Launch:
     uses_openmp: bool = False
     needs_tvm: bool = False
     errors: Sequence[str] = ()  # From FIRST_OWN_CODE on.
-
-
-def identifier(text: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9_]", "_", text)
-    return name if re.match(r"[A-Za-z]", name) else f"x{name}"
 
 
 def size_words(interface: Interface) -> dict[str, str]:

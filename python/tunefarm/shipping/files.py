@@ -15,9 +15,10 @@ from pathlib import Path
 
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.output import refuse_overwriting
-from tunefarm.shipping.entry import HEADER_MARK, identifier
+from tunefarm.shipping.entry import HEADER_MARK
 from tunefarm.support.errors import InputError
 from tunefarm.support.files import whole_file
+from tunefarm.support.text import identifier
 
 _MARK = b"tunefarm"
 _TRAILER = struct.Struct("<20sI8s")

@@ -8,9 +8,9 @@ import msgspec
 from tunefarm.checking.arguments import Argument
 from tunefarm.checking.check import numpy_dtype
 from tunefarm.ir import sizes
+from tunefarm.records.dispatch import Range as Range
 
 Extent = int | str  # A number, or a C expression in the names of the ranged sizes.
-Range = tuple[int, int, int]  # The least, the most and the step.
 ALIGNMENT = 64  # What TVM's code assumes of every tensor.
 _NAME = re.compile(r"[A-Za-z_]\w*+(?!\()")
 

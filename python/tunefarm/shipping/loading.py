@@ -143,6 +143,14 @@ class Library:
     def call(self, sizes: Any, arrays: Sequence[Array]) -> None:
         self.raise_for(self._enter(sizes, self._pointers(*map(_address, arrays))))
 
+    def write_back(self, values: Sequence[Any], arrays: Sequence[Array]) -> None:
+        """For outputs that went through a copy."""
+        for wanted, given, used in zip(self.interface.parameters, values, arrays, strict=True):
+            if wanted.written and used is not given and used.size:
+                view = given if isinstance(given, np.ndarray) else np.from_dlpack(given)
+                if not np.may_share_memory(view, used):
+                    view[...] = used
+
     def _accepted(self, index: int, value: Any) -> Array:
         wanted, dtype = self.interface.parameters[index], self.dtypes[index]
         if wanted.shape is None:
@@ -228,8 +236,4 @@ class LoadedKernel:
         self._library.call(sizes, arrays)
         if self._elsewhere:
             self._elsewhere(arrays)
-        for wanted, given, used in zip(self._parameters, values, arrays, strict=True):
-            if wanted.written and used is not given and used.size:
-                view = given if isinstance(given, np.ndarray) else np.from_dlpack(given)
-                if not np.may_share_memory(view, used):
-                    view[...] = used
+        self._library.write_back(values, arrays)

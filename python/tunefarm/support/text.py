@@ -77,3 +77,8 @@ def _check_integers(value: Any) -> None:
             _check_integers(each)
     elif isinstance(value, int) and value.bit_length() > 64:
         raise ValueError
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]", "_", text)
+    return name if re.match(r"[A-Za-z]", name) else f"x{name}"

@@ -1,7 +1,7 @@
 """Symbolic sizes in a PrimFunc. Each is a variable of the size's name, and an attribute holds the ranges."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tunefarm.ir.sizes import ARITHMETIC, Extent, Size, Symbol, fold, larger, least, smaller, symbols
@@ -97,6 +97,16 @@ def ranged(make: Callable[..., Any], sizes: Mapping[str, Any]) -> Any:
         given = [n for each in made for n in getattr(each, "shape", [each])]
         made = [*made, *(v for _, v in sorted(variables.items()) if not any(map(v.same_as, given)))]
     return with_sizes(as_module(made)["main"], symbols(*symbolic.values()))
+
+
+def taking_sizes(function: Any, names: Sequence[str]) -> Any:
+    """With these sizes as its last parameters, in this order, as a library's entry point passes them."""
+    variables = size_variables(function)
+    if unknown := sorted(set(variables).difference(names)):
+        raise ValueError(f"it also takes {unknown[0]}")
+    tensors = [each for each in function.params if not is_scalar(each)]
+    scalars = [variables[name] if name in variables else tvm.tirx.Var(name, "int64") for name in names]
+    return tvm.tirx.PrimFunc([*tensors, *scalars], function.body, attrs=function.attrs)
 
 
 def specialised(function: Any, values: Mapping[str, int]) -> Any:

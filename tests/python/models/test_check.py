@@ -11,9 +11,9 @@ from tunefarm import InputError
 from tunefarm.ir.graph import where
 from tunefarm.ir.operators.arithmetic import isnan, minimum
 from tunefarm.ir.operators.moving import take
+from tunefarm.kernels.ranges import Ranges
 from tunefarm.models.onnx_operators.table import CONVERTERS
 from tunefarm.models.passes.pipeline import optimised
-from tunefarm.models.ranges import Ranges
 from tunefarm.models.verifying import Verifier
 
 F = np.float32

@@ -12,7 +12,9 @@ from tunefarm.cli.options import ChoiceOptions, FlagsOf, JsonOption, Keywords, e
 
 def export(
     path: LogArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The library to write.")] = Path("kernel.so"),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The library to write, or NAME.h for the knobs alone.")
+    ] = Path("kernel.so"),
     workload: WorkloadOption = None,
     target: TargetOption = None,
     *,
@@ -33,6 +35,5 @@ def export(
     if as_json:
         emit_json(written)
     else:
-        say(
-            f"Wrote {output}, its header and {output}.json: {written.workload}, {time_text(written.seconds)}."
-        )
+        files = output if output.suffix == ".h" else f"{output}, its header and {output}.json"
+        say(f"Wrote {files}: {written.workload}, {time_text(written.seconds)}.")

@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields
 from pathlib import Path
@@ -13,8 +14,10 @@ from tunefarm.cli.options import FlagsOf, JsonOption, Keywords, emit_json, say, 
 from tunefarm.cli.placement import Placement, open_builder
 from tunefarm.runner.base import Runner
 from tunefarm.search.options import ModelOptions, SearchOptions
-from tunefarm.support.errors import InputError, TunefarmError
+from tunefarm.search.results import TuneResult
+from tunefarm.support.errors import InputError, SetupError, TunefarmError
 from tunefarm.support.options import CrossCompiler, Flag, parse_size_lists, parse_sizes
+from tunefarm.support.text import identifier
 
 
 def tune(
@@ -52,7 +55,10 @@ def tune(
     log = options.setdefault("log", Path(f"{Path(workload).stem}.jsonl"))
     try:
         with ExitStack() as stack:
-            options["runner"] = stack.enter_context(placement.open_runner(options, **timing))
+            own: Keywords = {name: options.pop(name) for name in ("run_timeout", "cold") if name in options}
+            kinds = placement.each_kind()
+            runners = [stack.enter_context(each.open_runner({**options, **own}, **timing)) for each in kinds]
+            options["runner"] = runners[0] if len(runners) == 1 else runners
             if cross_compiler or dask or build_workers is not None:
                 builder = open_builder(options.get("build_timeout"), cross_compiler, dask, build_workers)
                 options["builder"] = stack.enter_context(builder)
@@ -76,24 +82,51 @@ def tune(
 def _kernel(
     workload: str, sizes: dict[str, list[Any]], options: dict[str, Any]
 ) -> tuple[dict[str, Any], str, str]:
-    from tunefarm.report.tuning import tuning_json, tuning_text
+    from tunefarm.report.tuning import kinds_text, tuning_json, tuning_text
     from tunefarm.search import tuning
 
-    results = []
+    results: list[TuneResult] = []
+    texts, compromises = [], []
     for values in itertools.product(*sizes.values()):
-        results.append(tuning.tune(workload, sizes=dict(zip(sizes, values, strict=True)), **options))
-        if results[-1].best and options["log"] not in options.setdefault("warm_start", []):
+        result = tuning.tune(workload, sizes=dict(zip(sizes, values, strict=True)), **options)
+        results += result.results or [result]
+        texts += (
+            [*map(tuning_text, result.results), kinds_text(result)]
+            if result.results
+            else [tuning_text(result)]
+        )
+        compromises.append(result.compromise)
+        if result.best and options["log"] not in options.setdefault("warm_start", []):
             options = options | {"warm_start": [*options["warm_start"], options["log"]]}
     nothing = f"No candidate succeeded. See why with: tunefarm log failures {options['log']}"
     failures = [each.diagnosis or ("" if each.best else nothing) for each in results]
     summaries = list(map(tuning_json, results))
-    summary = summaries[0] if len(results) == 1 else {"results": summaries}
-    return summary, "\n\n".join(map(tuning_text, results)), next(filter(None, failures), "")
+    summary = summaries[0] if len(results) == 1 else {"results": summaries, "compromise": compromises[-1]}
+    return summary, "\n\n".join(texts), next(filter(None, failures), "")
 
 
 def _model(workload: str, options: dict[str, Any]) -> tuple[dict[str, Any], str, str]:
+    """For several kinds of device, each has a library of its own, named after its key."""
     from tunefarm.models.tuning import tune_model
     from tunefarm.report.network import network_json, network_text
 
-    result = tune_model(workload, **options)
-    return network_json(result), network_text(result), ""
+    if not isinstance(options["runner"], list):
+        result = tune_model(workload, **options)
+        return network_json(result), network_text(result), ""
+
+    def tuned(runner: Runner) -> tuple[dict[str, Any], str, str]:
+        output = options.get("output") and options["output"].with_stem(
+            f"{options['output'].stem}_{identifier(runner.key)}"
+        )
+        try:
+            summary, text, _ = _model(workload, options | {"runner": runner, "output": output})
+        except SetupError as error:
+            return {"key": runner.key, "diagnosis": str(error)}, f"{runner.key}: {error}", str(error)
+        return summary | {"key": runner.key}, f"{runner.key}: {text}", ""
+
+    threads = ThreadPoolExecutor(len(options["runner"]))
+    try:
+        summaries, texts, failures = zip(*threads.map(tuned, options["runner"]), strict=True)
+    finally:
+        threads.shutdown(wait=False)  # After Ctrl-C, closing the runners ends them.
+    return {"results": summaries}, "\n\n".join(texts), next(filter(None, failures), "")

@@ -1,6 +1,7 @@
 """A TIR kernel's Analysis."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tunefarm.checking.derived import DerivedInputs
@@ -17,22 +18,28 @@ from tunefarm.tvm_api.reference import UnscheduledReference
 from tunefarm.tvm_api.scheduling import Scheduler, stored_form
 
 
-def analyse(scheduler: Scheduler, template: str | None, untuned: Config, match: Match | None) -> Analysis:
+def analyse(
+    scheduler: Scheduler, template: str | None, untuned: Config, match: Match | None, is_ranged: bool
+) -> Analysis:
     module = scheduler.module
-    function = module["main"]
-    outputs = functions.output_arguments(module)
-    reference = UnscheduledReference(module, outputs)
-    inputs = DerivedInputs(functions.tensors_of(function), domains.uses_of(function), reference)
-    return Analysis(
+    # MetaSchedule's sketches are for fixed extents.
+    knobs = [] if is_ranged and template is None else scheduler.knobs()
+    return replace(
+        analyse_inputs(module),
         identity=(functions.as_text(module), template),
-        space=_space(scheduler, match, untuned),
+        space=None if knobs is None else _space(knobs, match, untuned),
         baseline=untuned,
-        inputs=inputs,
-        checking=checking_of(function, outputs, reference, inputs),
         flops=functions.estimate_flops(module),
         module=stored_form(scheduler.original),
         cpu_features=cpu_features(scheduler.target),
     )
+
+
+def analyse_inputs(module: Any) -> Analysis:
+    function, outputs = module["main"], functions.output_arguments(module)
+    reference = UnscheduledReference(module, outputs)
+    inputs = DerivedInputs(functions.tensors_of(function), domains.uses_of(function), reference)
+    return Analysis(None, inputs=inputs, checking=checking_of(function, outputs, reference, inputs))
 
 
 def checking_of(
@@ -49,9 +56,7 @@ def checking_of(
     )
 
 
-def _space(scheduler: Scheduler, match: Match | None, untuned: Config) -> ScheduleSpace | None:
-    if (knobs := scheduler.knobs()) is None:
-        return None
+def _space(knobs: list[dict[str, list[Any]]], match: Match | None, untuned: Config) -> ScheduleSpace:
     sketches = [Space(each) for each in knobs]
     if match is None:
         return ScheduleSpace(sketches or [Space({name: [value] for name, value in untuned.items()})])

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tunefarm.checking.arguments import Argument
+from tunefarm.ir.sizes import symbol
 from tunefarm.kernels.python import code_identity
 from tunefarm.kernels.tir import generated
 from tunefarm.kernels.toolchain import Toolchain
-from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known
+from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known, fixed_to_one_size
 from tunefarm.records.code import Code
+from tunefarm.records.dispatch import TYPICAL
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InputError
 from tunefarm.support.mistakes import users_code
@@ -68,17 +70,34 @@ class TirKernel(Kernel):
         from tunefarm.kernels.tir import analysis
 
         template = code_identity(self._schedule, spec) if self._schedule else None
-        return analysis.analyse(self.scheduler(spec), template, UNTUNED, self._match(spec))
+        scheduler = self._for_range(spec, spec.sizes) if spec.ranges else self.scheduler(spec)
+        return analysis.analyse(
+            self.scheduler(spec), template, UNTUNED, self._match(scheduler), bool(spec.ranges)
+        )
+
+    def analyse_inputs(self, spec: Spec) -> Analysis:
+        from tunefarm.kernels.tir import analysis
+
+        return analysis.analyse_inputs(self.scheduler(spec).module)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building
         from tunefarm.tvm_api import scheduling
 
-        scheduler = self.scheduler(spec)
+        scheduler = (
+            self._for_range(spec, config.get(TYPICAL, spec.sizes)) if spec.ranges else self.scheduler(spec)
+        )
+        config = {name: value for name, value in config.items() if name != TYPICAL}
+        if spec.ranges and not (generated.is_generated(config) and not self._schedule):
+            # A trace would be replayed on the log's function, which has one size.
+            module = scheduler.module if config == UNTUNED else scheduler.apply(config).mod
+            return building.plan(
+                module, spec.target, toolchain, {"scheduled": generated.recipe_of(module)["function"]}
+            )
         if config == UNTUNED:
             return building.plan(scheduler.module, spec.target, toolchain, {})
         if generated.is_generated(config) and not self._schedule:
-            module = generated.generate(self._match(spec), config)
+            module = generated.generate(self._match(scheduler), config)
             return building.plan(module, spec.target, toolchain, generated.recipe_of(module))
         schedule = scheduler.apply(config)
         recipe = {"trace": scheduling.trace_json(schedule)}
@@ -95,8 +114,12 @@ class TirKernel(Kernel):
     def scheduler(self, spec: Spec) -> "Scheduler":
         return _scheduler(self, msgspec.json.encode((spec.sizes, spec.target)))
 
-    def _match(self, spec: Spec) -> "Match | None":
-        return None if self._schedule else _match(self.scheduler(spec))
+    def _for_range(self, spec: Spec, typical: dict[str, Any]) -> "Scheduler":
+        sizes = spec.sizes | {name: typical[name] for name in spec.ranges}
+        return _range_scheduler(self, msgspec.json.encode((sizes, spec.target, spec.ranges)))
+
+    def _match(self, scheduler: "Scheduler") -> "Match | None":
+        return None if self._schedule else _match(scheduler)
 
 
 @lru_cache(maxsize=64)
@@ -118,3 +141,21 @@ def _scheduler(kernel: TirKernel, sizes_and_target: bytes) -> "Scheduler":
     with users_code("Making the TIR function failed", kernel._make_func):
         module = compiler.as_module(call_with_known(kernel._make_func, sizes))
     return scheduling.Scheduler(module, target, kernel._schedule)
+
+
+@lru_cache(maxsize=64)
+def _range_scheduler(kernel: TirKernel, sizes_target_and_ranges: bytes) -> "Scheduler":
+    from tunefarm.tvm_api import compiler, scheduling
+    from tunefarm.tvm_api import sizes as symbolic
+
+    sizes, target, ranges = msgspec.json.decode(sizes_target_and_ranges)
+    sizes |= {name: symbol(name, least, most, sizes[name]) for name, (least, most, _) in ranges.items()}
+    try:
+        function = symbolic.ranged(lambda **given: call_with_known(kernel._make_func, given), sizes)
+        function = symbolic.taking_sizes(function, list(ranges))
+    except Exception as error:
+        reason = (
+            f"Its function cannot be made for a symbolic size ({str(error).strip().splitlines()[0][:200]})."
+        )
+        raise fixed_to_one_size(reason, ranges) from None
+    return scheduling.Scheduler(compiler.as_module(function), target, kernel._schedule)

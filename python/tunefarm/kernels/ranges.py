@@ -1,18 +1,20 @@
-"""The sizes at which a model that serves a range is timed and checked."""
+"""The sizes at which a library that serves a range is timed and checked."""
 
 import math
 import random
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tunefarm.ir.sizes import Extent, symbol
-from tunefarm.shipping.entry import identifier
-from tunefarm.shipping.interface import Range
+from tunefarm.records.dispatch import Box, Point, Range
 from tunefarm.support.errors import InputError
+from tunefarm.support.text import identifier
 
-Point = dict[str, int]
 _WIDEST_TILE = 64  # Four vectors of sixteen lanes.
 _SEEDED_POINTS = 12
+_LANES = 16
+_SEARCHED_RATIO, _MOST_SEARCHED = 3.5, 6
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,55 @@ class Ranges:
         """The typical point, and then smaller and larger ones."""
         return _distinct([self._point(share) for share in (0.5, 0, 0.25, 0.7)])
 
+    def searched(self) -> list[list[Point]]:
+        """Groups that one kernel must serve together: a size to search at, and then its tile's edge."""
+        widest = max(span[-1] / max(span[0], 1) for span in self.spans.values())
+        count = min(max(round(math.log(max(widest, 1), _SEARCHED_RATIO)), 1), _MOST_SEARCHED - 1)
+        points = [self._point(step / count) for step in range(count + 1)]
+        if len(self.spans) > 1:  # Thin shapes too, in which one size is at its least.
+            points += [self._point(0.75) | {name: span[0]} for name, span in self.spans.items()]
+        groups: list[list[Point]] = []
+        for point in points:
+            sides = [
+                {name: _beside_edge(self.spans[name], value, past) for name, value in point.items()}
+                for past in (1, 0)
+            ]
+            if fresh := [each for each in _distinct(sides) if not any(each in group for group in groups)]:
+                groups.append(fresh)
+        return groups
+
+    def within(self, box: Box) -> "Ranges":
+        return Ranges(
+            {
+                name: span[bisect_left(span, box[name][0]) : bisect_right(span, box[name][1])]
+                for name, span in self.spans.items()
+            }
+        )
+
+    def checked(self, tile: int) -> list[Point]:
+        """The ends, seeded points, and a run of sizes that has every remainder of tiles up to `tile`."""
+        rng = random.Random(0)
+        seeded = [
+            {name: _at(span, rng.random()) for name, span in self.spans.items()}
+            for _ in range(_SEEDED_POINTS)
+        ]
+        run = [
+            {name: span[at % len(span)] for name, span in self.spans.items()}
+            for at in range(max(tile, _WIDEST_TILE))
+        ]
+        return _distinct([*self.ends(), self._point(1), *seeded, *run])
+
+    def every(self, most: int) -> list[Point]:
+        """All the points in a seeded order, or `most` of them."""
+        count, rng, points = math.prod(map(len, self.spans.values())), random.Random(1), []
+        for number in rng.sample(range(count), min(count, most)):
+            point = {}
+            for name, span in self.spans.items():
+                number, at = divmod(number, len(span))
+                point[name] = span[at]
+            points.append(point)
+        return points
+
     def ends(self) -> list[Point]:
         least = self._point(0)
         return _distinct([least, *(least | {name: span[-1]} for name, span in self.spans.items())])
@@ -76,6 +127,15 @@ def _at(span: range, share: float) -> int:
     """On a logarithmic scale, since real traffic is mostly small."""
     wanted = math.floor(max(span[0], 1) ** (1 - share) * span[-1] ** share + 0.5) if share else span[0]
     return span[min(max(round((wanted - span[0]) / span.step), 0), len(span) - 1)]
+
+
+def _beside_edge(span: range, value: int, past: int) -> int:
+    """The nearest multiple of a vector's length, or the size beside it. Small sizes stay as they are."""
+    edge = min(round(value / _LANES), span[-1] // _LANES) * _LANES
+    if edge < max(span[0], _LANES):
+        return value
+    at = bisect_left(span, edge)
+    return span[max(at + past if at + past < len(span) else at - 1, 0)]
 
 
 def _distinct(points: list[Point]) -> list[Point]:
