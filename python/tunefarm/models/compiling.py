@@ -44,7 +44,7 @@ class ModelCompiler:
         used = symbols(*(extent for node in model.graph.inputs for extent in node.shape))
         self._ranges = source.ranges.only([each.name for each in used])
         self._builder = ModelBuilder(self._target, c_compiler, folder)
-        self._reference = model.reference.name
+        self._reference, self.release = model.reference.name, model.reference.release
         with _named_failures():
             self._graph = optimised(model.graph)
             self._interface = interface_of(self._graph, model.output_names, self._ranges.limits)

@@ -17,6 +17,7 @@ class Reference:
     run: Run
     exposing: Callable[[Sequence[str]], Run] | None = None  # Gives the named tensors after the outputs.
     checks_indices: bool = True  # Whether it raises for an index that it does not take.
+    release: Callable[[], None] = lambda: None  # Frees the weights' memory until they are next needed.
 
 
 @dataclass(frozen=True)

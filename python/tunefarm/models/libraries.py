@@ -21,6 +21,7 @@ from tunefarm.session.pipeline import Pipeline
 _PROFILE_SECONDS = 0.5
 _COMPARING_SECONDS = 3.0
 _TIMING_SECONDS = 1.0
+_LARGEST_FOR_THREE = 1 << 30  # Bytes. Two larger libraries are timed without onnxruntime's third copy.
 _MOST_TUNED = 30  # About how many tasks a search of some minutes improves.
 
 
@@ -123,7 +124,8 @@ class Libraries:
             makers = {"untuned": maker_of(self._untuned, runner)}
             if tuned:
                 makers["tuned"] = maker_of(tuned, runner)
-            if self._is_local and self._network.reference == "onnxruntime":
+            has_room = not tuned or tuned.stat().st_size < _LARGEST_FOR_THREE
+            if has_room and self._is_local and self._network.reference == "onnxruntime":
                 rival = partial(under_onnxruntime, self._source.path, case.problem.threads)
                 try:
                     timed = latencies(runner, case, makers | {"onnxruntime": rival}, seconds)

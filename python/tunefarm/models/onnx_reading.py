@@ -24,7 +24,8 @@ _ANY_EXTENT = (1, 2**31)  # The range of a dimension while we look for what it m
 def read(source: Source) -> Imported:
     model = opened(source.path)
     declared = _declared(model.graph, source)
-    translator, inputs, results = _translated(model, declared, _given_sizes(declared, source), source)
+    tensors = Tensors(source.path)
+    translator, inputs, results = _translated(model, tensors, declared, source)
     for each, result in zip(model.graph.output, results, strict=True):
         code = each.type.tensor_type.elem_type
         if not isinstance(result, Node):
@@ -36,13 +37,14 @@ def read(source: Source) -> Imported:
     names, graph = [each.name for each in model.graph.output], translator.faults.graph(inputs, results)
     named = translator.named
     del model, translator  # The reference reads the file again.
-    return Imported(graph, names, reference_of(source.path), named=named)
+    return Imported(graph, names, reference_of(source.path, tensors), named=named)
 
 
 def _translated(
-    model: Any, declared: Declared, sizes: dict[str, Extent], source: Source
+    model: Any, tensors: Tensors, declared: Declared, source: Source
 ) -> tuple[Translator, list[Node], list[Any]]:
     """A dimension with no size is a symbol, until an operator needs it to equal some other extent."""
+    sizes = _given_sizes(declared, source)
     dynamic = {each for _, shape in declared.values() for each in shape if isinstance(each, str)}
     require_sizes(dynamic, sizes, derived=dynamic if sizes else ())
     sizes = {name: each if isinstance(each, Size) else int(each) for name, each in sizes.items()}
@@ -59,7 +61,7 @@ def _translated(
             )
             for name, (dtype, shape) in declared.items()
         }
-        translator = Translator(model, Tensors(source.path))
+        translator = Translator(model, tensors)
         results = translator.results(inputs)
         solutions = (_solved(each.difference, unknown) for each in translator.refusals.mismatches)
         # The operators decide before a name does: exporters write "past + 1" for past + sequence too.

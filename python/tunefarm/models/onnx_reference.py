@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -52,15 +53,21 @@ def opened(path: str) -> Any:
     return model
 
 
-def reference_of(path: str) -> Reference:
-    def prepared(names: Sequence[str]) -> tuple[str, Run]:
-        model, tensors = opened(path), Tensors(path)
+def reference_of(path: str, tensors: Tensors) -> Reference:
+    @cache
+    def prepared(*names: str) -> tuple[str, Run]:
+        model = opened(path)
         model.graph.output.extend(map(helper.make_empty_tensor_value_info, names))
-        _make_weights_unsigned(model.graph, tensors)
         return _runner(model, tensors)
 
-    name, run = prepared(())
-    return Reference(name, run, lambda names: prepared(names)[1])
+    def exposing(names: Sequence[str]) -> Run:
+        return lambda *arrays: prepared(*names)[1](*arrays)
+
+    def release() -> None:
+        prepared.cache_clear()
+        tensors.release()
+
+    return Reference(prepared()[0], exposing(()), exposing, release=release)
 
 
 def answers_of(model: Any) -> list[Array]:
@@ -72,6 +79,7 @@ def _runner(model: Any, tensors: Tensors) -> tuple[str, Run]:
     weights = {each.name for each in model.graph.initializer}
     inputs = [each.name for each in model.graph.input if each.name not in weights]
     outputs = [each.name for each in model.graph.output]
+    unsigned = _unsigned_weights(model.graph, tensors)
     distinct = list({each.name: each for each in reversed(model.graph.output)}.values())
     del model.graph.output[:]
     model.graph.output.extend(distinct)
@@ -88,7 +96,9 @@ def _runner(model: Any, tensors: Tensors) -> tuple[str, Run]:
 
     def run(*arrays: Array) -> list[Array]:
         with np.errstate(all="ignore"):
-            return list(map(np.asarray, session.run(outputs, dict(zip(inputs, arrays, strict=True)))))
+            return list(
+                map(np.asarray, session.run(outputs, dict(zip(inputs, arrays, strict=True)) | unsigned))
+            )
 
     return name, run
 
@@ -135,8 +145,8 @@ def _evaluator(model: Any, tensors: Tensors) -> Any:
     return ReferenceEvaluator(model)
 
 
-def _make_weights_unsigned(graph: Any, tensors: Tensors) -> None:
-    """Adds 128 to int8 weights and to their zero points, which changes no product."""
+def _unsigned_weights(graph: Any, tensors: Tensors) -> dict[str, Array]:
+    """Adds 128 to int8 weights and to their zero points, which changes no product. They become inputs."""
     signed = {each.name: each for each in graph.initializer if each.data_type == onnx.TensorProto.INT8}
     signed_inputs = {
         each.name for each in graph.input if each.type.tensor_type.elem_type == onnx.TensorProto.INT8
@@ -153,4 +163,7 @@ def _make_weights_unsigned(graph: Any, tensors: Tensors) -> None:
                     names[at] += "/unsigned"
                     added[names[at]] = np.asarray(values.view("uint8") ^ 128)
         node.input[:] = names[: max(at for at, name in enumerate(names, 1) if name)]
-    graph.initializer.extend(numpy_helper.from_array(each, name) for name, each in added.items())
+    graph.input.extend(
+        helper.make_tensor_value_info(n, onnx.TensorProto.UINT8, each.shape) for n, each in added.items()
+    )
+    return added

@@ -1,8 +1,8 @@
 """An ONNX file's tensors as constants. External data is mapped, and never read whole."""
 
 import math
+import mmap
 import os
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from tunefarm.support.errors import InputError
 class Tensors:
     def __init__(self, model_path: str) -> None:
         self._path = Path(model_path)
-        self._mapped = cache(self._map)
+        self._mappings: dict[str, mmap.mmap] = {}
 
     def node(self, tensor: Any) -> Node:
         """A type of under 8 bits becomes a byte, and an 8-bit float a float32. `source_type` says so."""
@@ -62,6 +62,15 @@ class Tensors:
             )
         return path
 
-    def _map(self, location: str) -> Array:
-        path = self.file_of(location)
-        return np.asarray(np.memmap(path, "uint8", "r")) if path.stat().st_size else np.zeros(0, "uint8")
+    def release(self) -> None:
+        """Gives back the pages that have been read. They are read from the file again when they are needed."""
+        for each in self._mappings.values():
+            each.madvise(mmap.MADV_DONTNEED)
+
+    def _mapped(self, location: str) -> Array:
+        if location not in self._mappings:
+            with open(self.file_of(location), "rb") as file:
+                if not os.fstat(file.fileno()).st_size:
+                    return np.zeros(0, "uint8")
+                self._mappings[location] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(self._mappings[location], "uint8")

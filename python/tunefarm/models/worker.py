@@ -99,7 +99,9 @@ class _Packing:
 def _step(step: str, *arguments: Any) -> Any:
     from tunefarm.models.compiling import ModelCompiler
 
-    if step != "load":
-        return getattr(_held[0], step)(*arguments)
-    _held[:] = [ModelCompiler(*arguments)]
-    return _held[0].network()
+    if step == "load":
+        _held[:] = [ModelCompiler(*arguments)]
+    try:
+        return _held[0].network() if step == "load" else getattr(_held[0], step)(*arguments)
+    finally:
+        _held[0].release()  # Other processes load the weights next.
