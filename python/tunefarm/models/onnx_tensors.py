@@ -63,7 +63,7 @@ class Tensors:
         return path
 
     def release(self) -> None:
-        """Gives back the pages that have been read. They are read from the file again when they are needed."""
+        """Gives back the pages that have been read. The file is read again when they are needed."""
         for each in self._mappings.values():
             each.madvise(mmap.MADV_DONTNEED)
 
