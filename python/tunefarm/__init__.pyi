@@ -5,6 +5,7 @@ from .builder.dask import DaskBuilder as DaskBuilder
 from .builder.local import LocalBuilder as LocalBuilder
 from .cli.local_farm import LocalFarm as LocalFarm
 from .kernels.c import CKernel as CKernel
+from .kernels.command import CommandKernel as CommandKernel
 from .kernels.cuda import CudaKernel as CudaKernel
 from .kernels.opencl import OpenCLKernel as OpenCLKernel
 from .kernels.python import PythonKernel as PythonKernel

@@ -11,6 +11,7 @@ import msgspec
 
 from tunefarm.builder.worker import Order
 from tunefarm.checking.arguments import Blobs
+from tunefarm.kernels.c import GIVEN_FLAGS
 from tunefarm.kernels.candidates import logged
 from tunefarm.kernels.recorded import recorded_order
 from tunefarm.kernels.spec import (
@@ -34,7 +35,8 @@ from tunefarm.records.naming import label
 from tunefarm.records.results import BuildResult, Config
 from tunefarm.session.first_reference import with_first_as_reference
 from tunefarm.session.pipeline import Pipeline
-from tunefarm.session.private import kept_workload
+from tunefarm.session.private import OwnCandidates, kept_workload
+from tunefarm.session.verdicts import is_unlisted
 from tunefarm.support.errors import InputError
 
 _logger = logging.getLogger("tunefarm")
@@ -107,6 +109,18 @@ class Rebuilder:
             return GeneratedOrder(info, trial.config, recipe)
         if (task := self.task) is None:
             return recorded_order(info, trial)
+        if (
+            (task.info.kind == "command" or task.info.kernel.get(GIVEN_FLAGS))
+            and is_unlisted(trial.config, task)
+            and not self._trust
+        ):
+            code = trial.recipe.get("code")
+            if not OwnCandidates().holds(trial.config, code):
+                raise InputError(
+                    f"The log gives {label(info)!r} knob values that its space does not list, "
+                    "and that you have "
+                    "not measured. They would become part of a command. To run it, give --trust."
+                )
         return logged(task, trial).order
 
     def job(self, trial: Trial, build: BuildResult) -> Job:

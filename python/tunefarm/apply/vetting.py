@@ -59,7 +59,7 @@ def _verdict_on(best: Best, build: BuildResult, rebuilder: Rebuilder, pipeline: 
         raise InputError(
             f"{label(info)!r} includes {changed}, which has changed since it was tuned. Tune it again."
         )
-    knobs = best.trial.config if info.kind == "python" else {}
+    knobs = best.trial.config if info.kind in ("python", "command") else {}
     program = Program(blob=digest(Path(build.filename or "").read_bytes()), format="", knobs=knobs)
     is_sealed = result.seal.endswith(f":{seal_of(program)}")
     recorded = Vetted(

@@ -8,8 +8,8 @@ import tempfile
 import time
 import traceback
 import uuid
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -75,6 +75,10 @@ class ArtifactCache:
         entry = Entry(self.keep(data, suffix).name, {name: file_digest(name) for name in read})
         self._write(f"{key}.json", msgspec.json.encode(entry))
         return entry
+
+    def made(self, key: str, make: Callable[[], bytes]) -> bytes:
+        entry = self.find(key) or self.add(key, make(), ".o")
+        return (self.folder / entry.artifact).read_bytes()
 
     def keep(self, data: bytes, suffix: str) -> Path:
         if not _chance.randrange(_ADDS_BETWEEN_TRIMS):
@@ -175,7 +179,7 @@ def build(order: Order, toolchain: Toolchain, cache: ArtifactCache) -> BuildResu
     began = time.monotonic()
     recipe: dict[str, Any] = {}
     try:
-        plan = order.plan(toolchain)
+        plan = order.plan(replace(toolchain, objects=cache))
         recipe = plan.recipe
         entry = found = cache.find(plan.key)
         if entry is None:

@@ -26,6 +26,7 @@ _RACE_REPEATS, _RACE_SECONDS = 400, 0.3
 # A kernel that does this much less work on values that it has just seen is not computing their answer.
 _RECALL_FACTOR, _RECALL_SECONDS, _RECALL_SETS = 4.0, 2e-5, 4
 _MEMORY_FAULTS, _FROM_OUTSIDE = (signal.SIGSEGV, signal.SIGBUS), (signal.SIGKILL, signal.SIGTERM)
+_FRESH_RUNS, _USUAL_RUN_SECONDS = 2, 0.1  # Of a whole program.
 _NEEDED_STEPS = 3  # For hand-written code, however slow. It also meets every draw.
 
 
@@ -53,6 +54,8 @@ class DeepCheck:
     def run(self) -> Checked | Measured:
         began, limit = self._clock(), self._request.seconds
         needed = 1 if self._request.program.generated else max(_NEEDED_STEPS, 1 + len(self._draws))
+        if self._request.problem.command:  # Each of its timed runs has been checked already.
+            needed, self._call_seconds = 0, _USUAL_RUN_SECONDS
         try:
             for done, step in enumerate(self._steps()):
                 if (
@@ -69,6 +72,9 @@ class DeepCheck:
         return Checked(caveats=tuple(self._caveats), complete=True, doubt=self._doubt)
 
     def _steps(self) -> Iterator[Callable[[], object]]:
+        if self._request.problem.command:
+            yield from [self._run_afresh] * _FRESH_RUNS
+            return
         first, draws, written_by_hand = self._first, self._draws, not self._request.program.generated
         yield lambda: self._must_pass(first, "in a fresh process")
         for draw in draws:
@@ -88,6 +94,15 @@ class DeepCheck:
             yield self._leaks
         yield self._repeats
         yield self._races
+
+    def _run_afresh(self) -> None:
+        """A whole program has no arguments to vary.
+
+        It may still depend on its folder, the clock or chance.
+        """
+        with self._blamed("a later run, in another folder"):
+            self._process().sample(1, warm_up=False)
+        self._end_process()
 
     def _must_pass(
         self,

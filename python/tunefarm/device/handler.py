@@ -151,6 +151,8 @@ class RequestHandler(ABC):
             arena = Arena.allocate(request.problem, self.blobs)
         arena.reset()
         backend = self.backend(request.problem, request.program)
+        if returned := backend.just_returned(request.problem, request.program):
+            return Called(changed={}, returned=returned)
         try:
             with closing(backend.probe(arena, request.program, request.timing, self.blobs)) as probe:
                 probe.call()

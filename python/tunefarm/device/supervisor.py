@@ -10,6 +10,7 @@ import msgspec
 
 from tunefarm.device.arena import Arena
 from tunefarm.device.backends.base import Backend
+from tunefarm.device.backends.command import CommandBackend
 from tunefarm.device.backends.interpreter import InterpreterBackend
 from tunefarm.device.backends.kinds import make_backends
 from tunefarm.device.control import try_process
@@ -60,6 +61,7 @@ class Supervisor(RequestHandler):
         self._scratch = Scratch()
         self._backends = make_backends(self._scratch.path, gpu, echo)
         self._interpreter = InterpreterBackend()
+        self._commands = CommandBackend(self._scratch.path, echo)
         self._leased: list[int] = []
         self._in_use: set[str] = set()
 
@@ -70,6 +72,8 @@ class Supervisor(RequestHandler):
     def backend(self, problem: Problem, program: Program) -> Backend:
         if program.format == "code":
             return self._interpreter
+        if problem.command:
+            return self._commands
         if problem.device_type not in self._backends:
             raise SetupError(
                 f"{self.name} runs {', '.join(self._backends)} kernels, not {problem.device_type}."

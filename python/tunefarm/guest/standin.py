@@ -9,7 +9,16 @@ import inspect
 import itertools
 from typing import Any, Iterator  # noqa: UP035
 
-__all__ = ["CKernel", "CudaKernel", "OpenCLKernel", "PythonKernel", "Space", "TirKernel", "Workload"]
+__all__ = [
+    "CKernel",
+    "CommandKernel",
+    "CudaKernel",
+    "OpenCLKernel",
+    "PythonKernel",
+    "Space",
+    "TirKernel",
+    "Workload",
+]
 
 
 class Workload:
@@ -101,6 +110,13 @@ class CudaKernel(CKernel):
 
 class OpenCLKernel(CKernel):
     kind = "opencl"
+
+
+class CommandKernel(_Kernel):
+    kind = "command"
+
+    def __init__(self, run: Any, build: Any = None, depends: Any = (), **options: Any) -> None:
+        vars(self).update(options, run=run, build=build, depends=depends)
 
 
 def __getattr__(name: str) -> Any:

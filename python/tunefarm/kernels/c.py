@@ -5,11 +5,12 @@ import copy
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
 from tunefarm.checking.arguments import Argument
+from tunefarm.kernels.c_flags import FlagFunction
 from tunefarm.kernels.c_source import CSource, defines, dependencies, require_c_interface
 from tunefarm.kernels.toolchain import Toolchain, direct_linker
 from tunefarm.kernels.workload import Analysis, Kernel, Objects, Plan, Spec, Target
@@ -23,6 +24,7 @@ from tunefarm.tvm_api import targets
 from tunefarm.tvm_api.entry_point import c_type, entry_source, require_identifier, unpacked
 
 PORTABLE = "portable"  # A key of a target whose CPU the kernel's own flags may not override.
+GIVEN_FLAGS = "given_flags"  # In a recipe: what a function gave for flags=. In a record: that it has one.
 _CPU_FLAG = re.compile(r"-m(?!no-|tune=|prefer-|fpmath=|cmodel=|abi=|\d)")
 # Those that tell workloads apart. Logs hold the key that they go into, so the list stays as it is.
 _TELLING_FEATURES = ("avx", "avx2", "fma", "avx512f", "avx512vl", "avx512bw", "avx512_vnni", "sve", "asimddp")
@@ -37,23 +39,40 @@ _HEAVY_HEADER = re.compile(rb"<(?:\w*intrin\.h|arm_\w+\.h|[\w/]+|[\w/]+\.hpp)>")
 
 
 class CKernel(Kernel):
-    """`void function(...)` in the file at `path`. `flags` follow, and so override, -O3 -march=native."""
+    """`void function(...)` in the file or files at `path`.
+
+    `flags` follow, and so override, -O3 -march=native. They may be a function of knobs and sizes, by name.
+    """
 
     kind = "c"
     default_target = "c"
+    # Logs hold pickles that lack these two.
+    _others: tuple[Path, ...] = ()  # The sources after the first.
+    _flag_function: FlagFunction | None = None
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
         function: str = "run",
         *,
-        flags: Sequence[str] = (),
+        flags: Sequence[str] | Callable[..., Sequence[str]] = (),
         compiler: str | None = None,
         home: Path | None = None,
     ) -> None:
         require_identifier("function=", function)
-        self._source = CSource(path, flags, home)
+        paths = list(path) if isinstance(path, Iterable) and not isinstance(path, str) else [path]
+        if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
+            raise InputError(f"CKernel takes a source's path, or a list of them, not {path!r}.")
+        self._source = CSource(paths[0], () if callable(flags) else flags, home)
+        distinct = dict.fromkeys(Path(os.path.normpath(self._source.home / each)) for each in paths)
+        self._others = tuple(distinct)[1:]
+        self._flag_function = FlagFunction(flags) if callable(flags) else None
         self._function, self._compiler = function, compiler
+
+    @property
+    def is_project(self) -> bool:
+        """Whether more than one source and fixed flags go into it."""
+        return bool(self._others or self._flag_function)
 
     def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
         require_c_interface(arguments, config)
@@ -78,18 +97,39 @@ class CKernel(Kernel):
         return {**target, "kind": "c"}
 
     def analyse(self, spec: Spec) -> Analysis:
-        files, flags = spec.files or self._source.snapshot(), self._flags(spec.target)
-        cpu_flags = [flag for flag in flags if flag.startswith(("-march=", "-mcpu="))]
+        function = self._flag_function
+        variants = [self._with_flags(each) for each in function.samples(spec)] if function else [self]
+        files = spec.files or {
+            name: data
+            for source in {each._source.search_path: each._source for each in variants}.values()
+            for name, data in source.snapshot(self._others).items()
+        }
+        cpu_flags = [flag for flag in self._flags(spec.target) if flag.startswith(("-march=", "-mcpu="))]
         native = bool(cpu_flags) and cpu_flags[-1].endswith("=native")
         telling = tuple(name for name in _TELLING_FEATURES if native and name in cpu.here())
         contents = [digest(data) for data in files.values()]
-        identity = (contents, self._function, self._source.given_flags, self._compiler, telling)
-        features = self._features(
-            spec.target, any(b"intrin.h" in data or b"asm" in data for data in files.values())
+        flags = function.identity if function else self._source.given_flags
+        identity = (contents, self._function, flags, self._compiler, telling)
+        intrinsics = any(b"intrin.h" in data or b"asm" in data for data in files.values())
+        # Any configuration may win, so a device must have what any of them may use.
+        by_cpu = {
+            tuple(flag for flag in each._source.flags if flag.startswith("-m")): each for each in variants
+        }
+        features = dict.fromkeys(
+            name for each in by_cpu.values() for name in each._features(spec.target, intrinsics)
         )
         record = {**self._source.record, "function": self._function, "compiler": self._compiler}
+        if function:
+            record[GIVEN_FLAGS] = True
+        if self._others:
+            record["others"] = list(map(str, self._others))
         reported = tuple(name for name in features if name in cpu.here() or not native)
         return Analysis(identity, files=files, cpu_features=reported, record=record)
+
+    def _with_flags(self, flags: Sequence[str]) -> "CKernel":
+        other = copy.copy(self)
+        other._source, other._flag_function = CSource(self._source.path, flags, self._source.home), None
+        return other
 
     def _features(self, target: Target, intrinsics: bool) -> tuple[str, ...]:
         """Those that its flags allow the compiler."""
@@ -105,20 +145,29 @@ class CKernel(Kernel):
         )
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
-        flags = self._flags(spec.target)
-        build = _Build(self, self._find_compiler(spec.target, toolchain), flags, spec, config, toolchain)
-        linker = toolchain.identity(spec.target) if callable(toolchain.build_func) else ""
-        sources = [(name, digest(data)) for name, data in spec.files.items()]
-        key = fingerprint(
-            sources, self.settings, build.entry, flags, config, tool_version(build.compiler), linker, _HOST
-        )
-        recipe = {"flags": [*flags, *defines(config)], "function": self._function}
-        return Plan(key, build.make, recipe, build.compile, build.read)
+        return self._plan(spec, None, config, toolchain)
 
     def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
-        other = copy.copy(self)
-        other._source, spec = self._source.with_code(spec, code, ".cpp" if code.is_cxx else ".c")
-        return other.plan(spec, config, toolchain)
+        return self._plan(spec, code, config, toolchain)
+
+    def _plan(self, spec: Spec, code: Code | None, config: Config, toolchain: Toolchain) -> Plan:
+        kernel, recipe = copy.copy(self), dict[str, object](function=self._function)
+        if self._flag_function:
+            kernel = self._with_flags(self._flag_function(spec.sizes | config))
+            recipe[GIVEN_FLAGS] = kernel._source.given_flags
+        if code:
+            kernel._source, spec = kernel._source.with_code(spec, code, ".cpp" if code.is_cxx else ".c")
+        flags = kernel._flags(spec.target)
+        build = _Build(kernel, self._find_compiler(spec.target, toolchain), flags, spec, config, toolchain)
+        linker = toolchain.identity(spec.target) if callable(toolchain.build_func) else ""
+        sources = [(name, digest(data)) for name, data in spec.files.items()]
+        settings = (kernel.settings, list(map(str, build.paths)))
+        key = fingerprint(
+            sources, settings, build.entry, flags, config, tool_version(build.compiler), linker, _HOST
+        )
+        return Plan(
+            key, build.make, {"flags": [*flags, *defines(config)], **recipe}, build.compile, build.read
+        )
 
     def _flags(self, target: Target) -> list[str]:
         option = "-march" if targets.machine_of(target) == "x86_64" else "-mcpu"
@@ -156,7 +205,8 @@ class _Build:
     ) -> None:
         self.compiler, self._spec, self._config, self._toolchain = compiler, spec, config, toolchain
         self._source, self._function = kernel._source, kernel._function
-        self._is_cxx = self._source.path.suffix != ".c"
+        self.paths = (self._source.path, *kernel._others)
+        self._is_cxx = any(each.suffix not in (".c", ".s", ".S") for each in self.paths)
         self._libraries = [
             flag
             for flag in flags
@@ -170,33 +220,44 @@ class _Build:
 
     def compile(self, folder: Path) -> Objects:
         root = folder / "source"
-        path, search = self._source.unpack(self._spec.files, root)
+        search = self._source.unpack(self._spec.files, root)[1]
         # The object and the messages name the user's own paths, and so are the same in every build.
-        options = [*self._options, *defines(self._config), f"-ffile-prefix-map={root}=", "-pipe", "-MD"]
+        options = [*self._options, *defines(self._config), f"-ffile-prefix-map={root}=", "-pipe"]
+        objects = [folder / f"kernel{number or ''}.o" for number in range(len(self.paths))]
         try:
-            run_tool(
-                self.compiler,
-                "-c",
-                *options,
-                *self._precompiled(search),
-                *search,
-                path,
-                "-o",
-                "kernel.o",
-                cwd=folder,
-            )
+            for path, output in zip(self.paths, objects, strict=True):
+                listing = ("-MD", "-MF", output.with_suffix(".d").name)
+                words = [*options, *listing, *self._precompiled(search), *search, f"{root}{path}"]
+                self._compile_one(path, words, output)
         except CompileError as error:
             raise self._explained(error.output.replace(str(root), "")) from None
         linking = [flag for flag in self._options if flag not in _UNLINKED_FLAGS]
         runtime = ["-lm", "-lstdc++"] if self._is_cxx else ["-lm"]
         uses_libraries = any(flag != "-lm" for flag in self._libraries)
         return Objects(
-            (folder / "kernel.o",),
+            tuple(objects),
             self._function,
             (*linking, *self._libraries, *runtime),
             uses_libraries,
             self.compiler,
         )
+
+    def _compile_one(self, path: Path, words: list[str], output: Path) -> None:
+        """In a project, a source is compiled once for each text that the knobs make of it."""
+        folder = output.parent
+
+        def compiled() -> bytes:
+            run_tool(self.compiler, "-c", *words, "-o", output.name, cwd=folder)
+            return output.read_bytes()
+
+        if len(self.paths) == 1 or self._toolchain.objects is None:
+            compiled()
+            return
+        text = run_tool(self.compiler, "-E", *words, cwd=folder).replace(os.fsencode(folder), b"")
+        options = [each for each in self._options if not each.startswith(("-D", "-U")) or len(each) == 2]
+        source = digest(self._spec.files[str(path)])  # The preprocessor passes over plain assembly.
+        key = fingerprint(digest(text), source, output.name, options, tool_version(self.compiler), _HOST)
+        output.write_bytes(self._toolchain.objects.made(key, compiled))
 
     def make(self, folder: Path) -> Path:
         compiled, library = self.compile(folder), folder / "kernel.so"
@@ -242,10 +303,9 @@ class _Build:
 
     def read(self, folder: Path) -> list[str]:
         """The headers that no scan of the source could find, the system's too, and the libraries."""
-        return [
-            *dependencies(folder / "kernel.d", Path(tempfile.gettempdir()) / _OURS, folder),
-            *self._linked,
-        ]
+        ours = (Path(tempfile.gettempdir()) / _OURS, folder)
+        headers = (name for each in folder.glob("kernel*.d") for name in dependencies(each, *ours))
+        return [*headers, *self._linked]
 
     def _precompiled(self, search: list[str]) -> list[str]:
         """Options that spare the parsing of the large headers with which the source begins."""

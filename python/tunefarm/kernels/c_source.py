@@ -14,6 +14,7 @@ import msgspec
 
 from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.workload import CODE_FOLDER, Spec
+from tunefarm.protocol.command import spelt
 from tunefarm.records.code import Code
 from tunefarm.records.lines import digest
 from tunefarm.records.results import Config
@@ -30,11 +31,6 @@ _PATH_FLAGS = ("-I", "-iquote", "-isystem", "-include", "-L")
 
 
 def defines(config: Config) -> list[str]:
-    def spelt(value: Any) -> str:
-        if isinstance(value, list):
-            return ",".join(map(spelt, value))
-        return str(int(value) if isinstance(value, bool) else value)
-
     for name in config:
         require_identifier("A C knob's name", name)
     return [f"-D{name}={spelt(value)}" for name, value in config.items()]
@@ -62,7 +58,7 @@ def dependencies(listing: Path, *ours: Path) -> list[str]:
     ]
 
 
-def _callers_folder() -> Path:
+def callers_folder() -> Path:
     """The folder of the nearest file up the stack that is not ours; for a notebook, the working folder."""
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith("tunefarm."):
@@ -76,7 +72,7 @@ class CSource:
     def __init__(self, path: str | os.PathLike[str], flags: Sequence[str], home: Path | None = None) -> None:
         if isinstance(flags, str):
             raise InputError(f"flags= takes a list, such as {flags.split()!r}.")
-        home = self.home = home or _callers_folder()
+        home = self.home = home or callers_folder()
         self.path = Path(os.path.normpath(home / path))
         self.given_flags = list(flags)
         if not all(isinstance(flag, str) for flag in self.given_flags):
@@ -98,6 +94,11 @@ class CSource:
                 (self._forced_headers if option == "-include" else self._include_folders).append(named)
 
     @property
+    def search_path(self) -> tuple[Path, ...]:
+        """All that its flags do to a snapshot."""
+        return (*self._include_folders, *self._forced_headers)
+
+    @property
     def record(self) -> dict[str, Any]:
         """The arguments that make it again."""
         return {
@@ -106,9 +107,10 @@ class CSource:
             "home": str(vars(self).get("home", self.path.parent)),
         }
 
-    def snapshot(self) -> dict[str, bytes]:
+    def snapshot(self, others: Sequence[Path] = ()) -> dict[str, bytes]:
+        """With the `others` that are compiled beside it."""
         files: dict[str, bytes] = {}
-        waiting = [*self._forced_headers, self.path]
+        waiting = [*reversed(others), *self._forced_headers, self.path]
         while waiting:
             path = waiting.pop()
             if str(path) in files:
@@ -161,7 +163,8 @@ class CSource:
         # The live folders come last, for headers that a macro names and no scan can find.
         folders = [*self._include_folders, self.path.parent]
         search = [f"-I{base}{each}" for base in (root, "") for each in folders]
-        search += [word for header in self._forced_headers for word in ("-include", f"{root}{header}")]
+        for header in map(str, self._forced_headers):
+            search += ["-include", root + header if header in files else header]
         return Path(f"{root}{self.path}"), search
 
     def with_headers_inlined(self, files: dict[str, bytes]) -> str:

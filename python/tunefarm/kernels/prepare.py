@@ -15,6 +15,7 @@ from tunefarm.checking.arguments import Argument, Blobs
 from tunefarm.checking.input_sets import Draw
 from tunefarm.checking.layout import as_arguments
 from tunefarm.checking.problem import INPUT_SEED, Checking, describe_arguments
+from tunefarm.kernels.command import CommandKernel
 from tunefarm.kernels.input_recipe import code_hash, may_be_private, with_recipe
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.spec import BuildSpec, Source, python_digest
@@ -125,13 +126,17 @@ def _prepare(
     reference = code_hash(workload.reference) if problem.has_answers else baseline
     grounds = (reference, code_hash(workload.inputs), workload.rtol, workload.atol)
     problem, all_blobs = with_recipe(problem, blobs, partial(_loaded_again, spec), source.preload, *grounds)
+    if isinstance(kernel, CommandKernel):
+        problem, all_blobs = kernel.problem(problem, workload, spec, baseline or {})
     helpers = {
         path: held for each in source.siblings() if (held := python_digest(path := str(each.__file__)))
     }
     own = {source.name: python_digest(source.name, source.text) or ""} if source.name and source.text else {}
     record = {
+        "sources": {
+            name: data.decode("latin-1") for name, data in analysis.files.items() if analysis.logs_files
+        },
         **analysis.record,
-        "sources": {name: data.decode("latin-1") for name, data in analysis.files.items()},
         "arguments": [msgspec.to_builtins(_outline(each)) for each in passed],
         "machine": problem.machine,
         "cpu_features": list(problem.cpu_features),
@@ -205,6 +210,8 @@ def _inputs_and_checking(workload: Workload, analysis: Analysis, spec: BuildSpec
     # TIR for a range takes each size once more, as a number after its tensors.
     further = [np.int64(sizes[name]) for name in spec.ranges if workload.kernel.kind == "tir"]
     inputs, own = workload.inputs or analysis.inputs, analysis.checking
+    if workload.kernel.kind == "command":
+        return lambda rng: [], own
     assert inputs is not None
 
     def draw(rng: np.random.Generator) -> list[Any]:
@@ -263,7 +270,7 @@ class _Without:
 
 
 def _sizes(workload: Workload, given: dict[str, Any]) -> dict[str, Any]:
-    defaults = workload.sizes
+    defaults = workload.kernel.own_sizes(given) | workload.sizes
     for name, value in given.items():
         if name not in defaults:
             raise unknown_name("size", name, defaults)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tunefarm.checking.arguments import Argument
-from tunefarm.kernels.c import CKernel
+from tunefarm.kernels.c import GIVEN_FLAGS, CKernel
 from tunefarm.kernels.cuda import CudaKernel
 from tunefarm.kernels.opencl import OpenCLKernel
 from tunefarm.kernels.python import PythonKernel
@@ -46,6 +46,8 @@ def _kernel(info: WorkloadInfo, recipe: dict[str, Any], has_code: bool) -> Kerne
             list if has_code and "make" not in record else pickle.loads(base64.b64decode(record["make"]))
         )
         return PythonKernel(make)
+    if info.kind == "command":
+        raise KeyError("The log does not hold a program's files.")
     named = (record["path"], record["function"])
     options = {"flags": record["flags"], "home": Path(record["home"])}
     if info.kind == "cuda":
@@ -54,4 +56,6 @@ def _kernel(info: WorkloadInfo, recipe: dict[str, Any], has_code: bool) -> Kerne
         return OpenCLKernel(
             *named, global_size=recipe["global_size"], local_size=recipe["local_size"] or None, **options
         )
-    return CKernel(*named, compiler=record["compiler"], **options)
+    options["flags"] = recipe.get(GIVEN_FLAGS, record["flags"])
+    paths = [record["path"], *record.get("others", ())]
+    return CKernel(paths, record["function"], compiler=record["compiler"], **options)

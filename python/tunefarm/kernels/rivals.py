@@ -18,6 +18,7 @@ class Rivals:
         task, kernel = candidate.task, candidate.workload and candidate.workload.kernel
         if (
             not isinstance(kernel, CKernel)
+            or kernel.is_project
             or candidate.config
             or task.baseline
             or not task.problem.has_answers

@@ -107,5 +107,7 @@ class MeasureInput:
         task, kind = self.task, self.info.kind
         python = {"knobs": self.config, "origin": self.info.source or "", "preload": task.imports}
         details: dict[str, Any] = python if kind == "python" else {"generated": kind == "tir"}
+        if kind == "command":
+            details = {"knobs": self.config}
         job = Job.of(task.problem, task.blobs, build.filename or "", build.time_cost, **details)
         return task.packer(self.config, job) if task.packer else job

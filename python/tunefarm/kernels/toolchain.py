@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from tunefarm.support.errors import SetupError
 from tunefarm.support.machine import find_command
@@ -42,12 +43,18 @@ def direct_linker(compiler: Command, with_libc: bool = False) -> tuple[Command, 
     return (), ()
 
 
+class ObjectCache(Protocol):
+    def made(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """The object that is kept under `key`, which is made first if need be."""
+
+
 @dataclass(frozen=True)
 class Toolchain:
     """Where objects become an artifact: `build_func` is "default", "ndk", or `f(output, objects)`."""
 
     build_func: BuildFunc = "default"
     cross_compiler: str | None = None
+    objects: ObjectCache | None = None  # For the parts that candidates share.
 
     def compiler(self, target: Target) -> Command:
         """The C compiler for `target`; Empty for another architecture that has none here."""

@@ -66,6 +66,7 @@ class Analysis:
     module: tuple[str, str] | None = None
     cpu_features: tuple[str, ...] = ()
     record: dict[str, Any] = field(default_factory=dict)  # With `files`, all that builds it again.
+    logs_files: bool = True  # Not if they may be the user's own data.
 
 
 class Origin(Protocol):
@@ -108,6 +109,10 @@ class Kernel(ABC):
     def size_functions(self) -> list[Callable[..., Any]]:
         """Its functions whose keyword arguments are sizes."""
         return []
+
+    def own_sizes(self, given: Sizes) -> Sizes:
+        """The defaults of sizes that no function names. One that has none is known once it is `given`."""
+        return {}
 
     def complete_target(self, target: Target) -> Target:
         return target
@@ -154,12 +159,13 @@ class Workload:
             raise InputError(f"A workload's name must be text, not {name!r}.")
         if not isinstance(kernel, Kernel):
             raise InputError(
-                f"kernel= takes a TirKernel, CKernel, CudaKernel, OpenCLKernel or PythonKernel, "
+                "kernel= takes a TirKernel, CKernel, CommandKernel, CudaKernel, "
+                "OpenCLKernel or PythonKernel, "
                 f"not {type(kernel).__name__}."
             )
         if not (space is None or isinstance(space, Space) or callable(space)):
             raise InputError(f"space= takes a Space, not {type(space).__name__}. Write Space({{...}}).")
-        if inputs is None and kernel.kind != "tir":
+        if inputs is None and kernel.kind not in ("tir", "command"):
             raise InputError("This kernel needs inputs=, a function inputs(rng) that returns its arguments.")
         for option, function in (("inputs", inputs), ("reference", reference)):
             if function is not None and not callable(function):
@@ -190,7 +196,7 @@ class Workload:
     def sizes(self) -> Sizes:
         """The sizes and their defaults."""
         functions = [*self.kernel.size_functions(), *filter(None, [self.inputs])]
-        return {
+        return self.kernel.own_sizes({}) | {
             name: parameter.default
             for function in reversed(functions)
             for name, parameter in inspect.signature(function).parameters.items()

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from tunefarm.checking.arguments import Argument, InputSet
+from tunefarm.protocol.command import Command
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import MeasureResult
 from tunefarm.timing.standings import Standing
@@ -39,9 +40,12 @@ class Problem(_Data, frozen=True, kw_only=True):
     strict: bool = True  # Failing on a stress input is a wrong answer.
     basis: str = ""  # Changes with the inputs, the reference and the tolerances.
     recipe: str | None = None  # A blob that stays on the host, from which it makes further inputs.
+    command: Command | None = None  # For a whole program, which has no arguments.
 
     @property
     def has_answers(self) -> bool:
+        if self.command:
+            return self.command.has_answers
         return any(part.expected for argument in self.arguments for part in argument.parts)
 
     @property
@@ -60,7 +64,8 @@ class Problem(_Data, frozen=True, kw_only=True):
 
     @property
     def blobs(self) -> set[str]:
-        return {name for argument in self.arguments for name in argument.blobs}
+        named = {name for argument in self.arguments for name in argument.blobs}
+        return named | self.command.blobs if self.command else named
 
 
 class Repacking(_Data, frozen=True, kw_only=True):
@@ -78,19 +83,24 @@ class Repacking(_Data, frozen=True, kw_only=True):
 
 class Program(_Data, frozen=True, kw_only=True):
     blob: str
-    # so, o, tar or opencl; py for a workload file, pickle for a Python kernel that has no file;
+    # so, o, tar, opencl or command; py for a workload file, pickle for a Python kernel that has no file;
     # code for an encoded order that any interpreter can load (see tunefarm.guest).
     format: str
     entry: str = "main"
     generated: bool = False  # Made by the compiler from a schedule: sure to end, and with no lazy set-up.
     repackings: tuple[Repacking, ...] = ()
-    knobs: dict[str, Any] = {}  # For a Python kernel.
+    knobs: dict[str, Any] = {}  # For a Python kernel or a command.
     origin: str = ""  # A workload file's path on the host, for its tracebacks and sibling imports.
     preload: tuple[str, ...] = ()  # Modules worth importing once for all candidates.
 
     @property
     def is_python(self) -> bool:
         return self.format in ("py", "pickle")
+
+    @property
+    def takes_knobs(self) -> bool:
+        """As it runs, so that one artifact serves many candidates."""
+        return self.is_python or self.format == "command"
 
     @property
     def blobs(self) -> set[str]:
@@ -349,7 +359,8 @@ def blobs_of(request: Request) -> set[str]:
     if isinstance(request, Describe):
         return set()
     further = request.set_blobs if isinstance(request, Check) else set()
-    return request.problem.blobs.union(further, *(program.blobs for program in request.programs))
+    problems = request.problems if isinstance(request, Compare) else (request.problem,)
+    return further.union(*(each.blobs for each in problems), *(each.blobs for each in request.programs))
 
 
 def elements_of(problem: Problem) -> int:

@@ -56,6 +56,7 @@ class Cause(StrEnum):
     TIMEOUT = "timeout"
     SLOW_BUILD = "slow_build"
     OUT_OF_MEMORY = "out_of_memory"
+    OVER_LIMIT = "over_limit"  # A whole program printed, wrote or forked too much.
     MISMATCH = "mismatch"
     NOT_A_NUMBER = "not_a_number"
     UNWRITTEN_OUTPUT = "unwritten_output"

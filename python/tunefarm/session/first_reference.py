@@ -21,6 +21,7 @@ from tunefarm.checking.sweeps import Stop
 from tunefarm.kernels.input_recipe import InputRecipe
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, MeasureInput, Task
 from tunefarm.records.failures import CandidateFailure
+from tunefarm.records.lines import digest
 from tunefarm.records.status import Cause
 from tunefarm.session.examiner import Sets
 from tunefarm.session.pipeline import Pipeline
@@ -35,7 +36,9 @@ def with_first_as_reference(task: Task, pipeline: Pipeline, seconds: float | Non
 
     `seconds` bounds the check of that.
     """
-    if task.problem.has_answers or not task.has_outputs or task.baseline is None:
+    command = task.problem.command  # Its check= or its metrics may want answers, even if none is compared.
+    needs_none = command.expected if command else task.problem.has_answers or not task.has_outputs
+    if needs_none or task.baseline is None:
         return task
     others = (each for each in task.space if each != task.baseline)
     for config in itertools.islice(itertools.chain([task.baseline], others), _CONFIGURATIONS):
@@ -43,7 +46,12 @@ def with_first_as_reference(task: Task, pipeline: Pipeline, seconds: float | Non
         if (build := pipeline.builder.submit(candidate.order).result()).error_no:
             continue
         with contextlib.suppress(CandidateFailure, InputError):
-            answered, sets = _answered(task, _OnDevice(candidate.job(build), pipeline), pipeline)
+            if command:
+                answered, sets = _with_outputs_of(task, candidate.job(build), pipeline), Sets()
+                if not command.compared:
+                    return answered
+            else:
+                answered, sets = _answered(task, _OnDevice(candidate.job(build), pipeline), pipeline)
             with pipeline.timing():
                 failure = pipeline.examiner.check(
                     MeasureInput(answered, config).job(build), None, sets, seconds
@@ -63,6 +71,20 @@ def with_first_as_reference(task: Task, pipeline: Pipeline, seconds: float | Non
                 )
                 break
     return task
+
+
+def _with_outputs_of(task: Task, job: Job, pipeline: Pipeline) -> Task:
+    """For a whole program."""
+    assert job.problem.command is not None
+    with pipeline.timing() as runner:
+        outputs = [data for _, _, data in runner.call(job).returned]
+    command = msgspec.structs.replace(job.problem.command, expected=tuple(map(digest, outputs)))
+    return replace(
+        task,
+        is_own_reference=not command.check,
+        problem=msgspec.structs.replace(task.problem, command=command),
+        blobs={**task.blobs, **dict(zip(command.expected, outputs, strict=True))},
+    )
 
 
 class _OnDevice:

@@ -219,7 +219,10 @@ class Measuring:
         return jobs
 
     def _may_run(self, trial: Trial) -> bool:
-        if self.pipeline.trust or not (has_code(trial.config) or trial.recipe.get(verdicts.UNLISTED)):
+        is_unlisted = trial.recipe.get(verdicts.UNLISTED) or (
+            self.task and verdicts.is_unlisted(trial.config, self.task)
+        )
+        if self.pipeline.trust or not (has_code(trial.config) or is_unlisted):
             return True
         is_own = self._own.holds(trial.config, self.ledger.with_code(trial).recipe.get("code"))
         if not (is_own or self.ledger.excluded):
@@ -280,7 +283,7 @@ class Measuring:
             job = candidate.job(build)
         except OSError as error:
             return self._record(submission, build, artifact_gone(error))
-        program = fingerprint(job.program.blob, job.program.knobs if job.program.is_python else None)
+        program = fingerprint(job.program.blob, job.program.knobs if job.program.takes_knobs else None)
         build = msgspec.structs.replace(build, recipe={**build.recipe, "program": program})
         twin = self.ledger.by_program.get(program) if submission.is_shared else None
         if twin and (twin.basis, twin.lenient) == (job.problem.basis, not job.problem.strict):

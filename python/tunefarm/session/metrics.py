@@ -31,10 +31,14 @@ def with_metrics(timed: Timed, task: Task, config: Config, job: Job, runner: Run
     if any(_takes(each, "expected") for each in task.metrics.values()):
         parts = (part for each in job.problem.arguments for part in each.parts)
         known["expected"] = [as_array(job.blobs[part.expected], part) for part in parts if part.expected]
+        if command := job.problem.command:
+            known["expected"] = [np.frombuffer(job.blobs[name], np.uint8) for name in command.expected]
     values: dict[str, float] = {}
     intervals: dict[str, tuple[float, float]] = {}
     for name, function in task.metrics.items():
-        ends: tuple[float | None, ...] = (timed.interval or (timed.seconds,)) if _takes(function, "seconds") else ()
+        ends: tuple[float | None, ...] = (
+            (timed.interval or (timed.seconds,)) if _takes(function, "seconds") else ()
+        )
         with users_code(f"The metric {name!r} failed on {config}", function), np.errstate(all="ignore"):
             found = [
                 float(call_with_known(function, known | {"seconds": each})) for each in (timed.seconds, *ends)

@@ -121,7 +121,7 @@ class Session:
             self.info = pipeline.place(workload.info, workload.former_key)
             self.task = dataclasses.replace(workload, info=self.info)
             keep_workload(self.task)
-            if takes_sources or workload.space.size > 1:
+            if takes_sources or workload.space.size > 1 or workload.problem.command:
                 self.task = with_first_as_reference(self.task, pipeline)
         else:
             self.info = pipeline.place(workload)

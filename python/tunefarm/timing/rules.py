@@ -9,6 +9,7 @@ from tunefarm.timing.statistics import Estimate, median_estimate, paired_ratio, 
 SAMPLE_SECONDS = 5e-4  # Far above the clock's resolution, and short enough to fit between interruptions.
 MAX_CALLS_PER_SAMPLE = 1_000_000
 WARMING_CALL_SECONDS = 0.002  # A second call this short may still take twice the kernel's settled time.
+STEADY_RUN_SECONDS = 0.01  # A whole program's first run, if it is this long, is as good as a later one.
 RESOLUTION = 0.01  # Two processes that run the same code can differ by nearly this much.
 NOISY_SPREAD = 0.10
 

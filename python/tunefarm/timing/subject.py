@@ -65,6 +65,8 @@ class Sampler:
         self._open, self._cold = open_subject, timing.cold
         self.subject = open_subject()
         self.predictable = self.subject.predictable
+        # Each call of a whole program is a new process: none warms the next, and none is too short to time.
+        self._starts_afresh: bool = getattr(self.subject, "starts_afresh", False)
         self.calls = 1
         self.first_seconds = 0.0
         self.settled = True
@@ -85,6 +87,9 @@ class Sampler:
     def calibrate(self) -> float:
         """Sizes the samples from warm calls, since the first call may have been far slower. Gives one."""
         seconds = self.first_seconds
+        if self._starts_afresh:
+            self.recent = [seconds]
+            return seconds if seconds > rules.STEADY_RUN_SECONDS else self.sample()
         if rules.calls_per_sample(seconds) == 1:
             seconds = self.sample()
             if seconds > rules.WARMING_CALL_SECONDS:
@@ -104,7 +109,7 @@ class Sampler:
         """Runs it for `least_seconds`, and on until its time stops falling. Cold timing has no warm-up."""
         samples: list[float] = []
         spent = self.calls * self.recent[-1]
-        while not self._cold and (
+        while not (self._cold or self._starts_afresh) and (
             spent < least_seconds
             or (not rules.has_settled(samples) and spent < rules.LONGEST_WARM_UP_SECONDS)
         ):

@@ -15,7 +15,7 @@ from tunefarm.support.errors import InputError
 from tunefarm.support.machine import architecture
 
 Target = dict[str, Any]
-KINDS = ("llvm", "cuda", "opencl", "c", "python")
+KINDS = ("llvm", "cuda", "opencl", "c", "python", "command")
 ACCELERATORS = ("cuda", "opencl")
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from tunefarm.checking.arguments import Blobs
 from tunefarm.device.arena import Arena
 from tunefarm.device.callers import Caller
-from tunefarm.protocol.requests import Program
+from tunefarm.protocol.requests import Problem, Program
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.subject import Subject, Timing
 
@@ -52,6 +52,10 @@ class Backend(ABC):
     def seek_races(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> str:
         """For races that repeated calls cannot show here. Raises CandidateFailure, or may give a doubt."""
         return ""
+
+    def just_returned(self, problem: Problem, program: Program) -> list[tuple[str, tuple[int, ...], bytes]]:
+        """What the program gave as it was last measured, if that was kept. It saves another call."""
+        return []
 
     def model(self) -> str:
         """An accelerator's."""

@@ -109,6 +109,7 @@ class StockDevice(RequestHandler, Backend):
     def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> "StockSubject":
         if program.format not in ("so", "o", "tar"):
             kernel = "A PythonKernel" if arena.problem.device_type == "cpu" else "An OpenCL kernel"
+            kernel = "A CommandKernel" if arena.problem.command else kernel
             raise SetupError(f"{kernel} needs `tunefarm device`, and {self.address} runs a stock server.")
         if arena.problem != self._problem:
             self._problem, self._memory = arena.problem, {}
