@@ -59,7 +59,8 @@ def _epilogue(node: Node, users: Users, order: dict[Node, int], taken: set[Node]
         if None in waiting:
             break
         step = min(filter(None, waiting), key=order.__getitem__)
-        if step in taken or step.size != node.size:
+        # Keys are integers, which a task's check compares exactly, though sums differ in their rounding.
+        if step in taken or step.size != node.size or step.op == "order_key":
             break
         if step.op not in ELEMENTWISE:
             is_read_through = all(user and user.op in CONTRACTIONS for user in users[step])
