@@ -48,12 +48,18 @@ class Build:
 
 
 class BuildJudge:
-    """`attempt` starts a build. `control` starts a control, whose value is what went wrong, if anything."""
+    """`attempt` starts a build. `control` starts a control, whose value is what went wrong, if anything.
+
+    If `patient`, it waits a while for a fault of the machine to pass.
+    """
 
     def __init__(
-        self, attempt: Callable[[Build], None], control: Callable[[Preload], "Future[str | None]"]
+        self,
+        attempt: Callable[[Build], None],
+        control: Callable[[Preload], "Future[str | None]"],
+        patient: bool = True,
     ) -> None:
-        self._attempt, self._control = attempt, control
+        self._attempt, self._control, self._patient = attempt, control, patient
         self.closed = threading.Event()
         self.lock = threading.RLock()  # Guards what follows.
         self.period = 0  # Changes with every failed control, and with the recovery.
@@ -72,7 +78,7 @@ class BuildJudge:
         if not (
             isinstance(failure, SetupError) or (isinstance(failure, BuildResult) and self._doubts(failure))
         ):
-            settle(build, failure)
+            settle(build.future, failure)
             return
         build.failure = failure
         with self.lock:
@@ -101,7 +107,7 @@ class BuildJudge:
                 with self.lock:
                     failed, self._failed = [*failed, *self._failed], []
                 for build in failed:
-                    settle(build, error)
+                    settle(build.future, error)
 
     def _judge(self, build: Build) -> None:
         failure = build.failure
@@ -113,7 +119,7 @@ class BuildJudge:
         elif build.repeated or (isinstance(failure, BuildResult) and self._once_is_enough(failure)):
             if isinstance(failure, BuildResult) and failure.cause == Cause.COMPILE_ERROR:
                 self._proven.add(failure.error_msg)
-            return settle(build, failure)
+            return settle(build.future, failure)
         else:
             build.repeated = True
         return self._attempt(build)
@@ -126,6 +132,8 @@ class BuildJudge:
         deadline, failures = time.monotonic() + surroundings.LASTING_SECONDS, 0
         while trouble := self._run_control(preload, needs_memory):
             self.period, self._passed_at, self._trouble = self.period + 1, -math.inf, trouble
+            if not self._patient:
+                raise self._lasting()
             if (failures := failures + 1) == 2:
                 notice = f"Waiting, since this machine fails to build a known-good program: {trouble}"
                 logging.getLogger("tunefarm").warning(printable(notice))
@@ -157,12 +165,12 @@ def _ran_out_of_memory(build: Build) -> bool:
     return isinstance(build.failure, BuildResult) and build.failure.cause == Cause.OUT_OF_MEMORY
 
 
-def settle(build: Build, outcome: BuildResult | BaseException) -> None:
+def settle(future: "Future[BuildResult]", outcome: BuildResult | BaseException) -> None:
     with contextlib.suppress(InvalidStateError):  # Cancelled or closed meanwhile.
         if isinstance(outcome, BaseException):
-            build.future.set_exception(outcome)
+            future.set_exception(outcome)
         else:
-            build.future.set_result(outcome)
+            future.set_result(outcome)
 
 
 def build_control(known_good: Order | None, toolchain: Toolchain, cache: ArtifactCache) -> str | None:

@@ -118,6 +118,8 @@ class BuildPool:
 class LocalBuilder(Builder):
     """Builds `n_parallel` candidates at a time (by default one a core), each within `timeout` seconds."""
 
+    _patient = True
+
     def __init__(
         self,
         timeout: float = DEFAULT_TIMEOUT_SECONDS,
@@ -135,7 +137,7 @@ class LocalBuilder(Builder):
         self.build_pool = BuildPool(n_parallel, cores)
         self.n_parallel = self.build_pool.size
         self._memory_limit_bytes = memory_limit_bytes or psutil.virtual_memory().total // 2
-        self._judge = BuildJudge(self._attempt, self.control)
+        self._judge = BuildJudge(self._attempt, self.control, self._patient)
         self._known_good: dict[tuple[str, ...], tuple[float, worker.Order]] = {}  # The quickest, by preload.
         self._open: set[Build] = set()
 
@@ -158,16 +160,19 @@ class LocalBuilder(Builder):
     def control(self, preload: tuple[str, ...]) -> "Future[str | None]":
         """Builds what is known to be good. The value is what went wrong, if anything."""
         known = self._known_good.get(preload)
-        arguments = (known and known[1], self.toolchain, self._cache)
+        return self.control_with(preload, known[1] if known else None)
+
+    def control_with(self, preload: tuple[str, ...], order: worker.Order | None) -> "Future[str | None]":
+        arguments = (order, self.toolchain, self._cache)
         return self.build_pool.submit(
             preload, build_control, arguments, max(self.timeout, DEFAULT_TIMEOUT_SECONDS)
         )
 
     def close(self) -> None:
-        judge, self._judge = self._judge, BuildJudge(self._attempt, self.control)
+        judge, self._judge = self._judge, BuildJudge(self._attempt, self.control, self._patient)
         judge.close()
         for build in list(self._open):
-            settle(build, TunefarmError("The builder was closed during the build."))
+            settle(build.future, TunefarmError("The builder was closed during the build."))
         self.build_pool.close()
         super().close()
 

@@ -16,6 +16,7 @@ import pytest
 from tunefarm import CKernel, InputError, LocalRunner, MeasureInput, SetupError, Space, Workload, load_task
 from tunefarm.builder import dask
 from tunefarm.builder.dask import DaskBuilder
+from tunefarm.builder.dask_blame import Workers
 from tunefarm.kernels.workload import Plan
 
 distributed = pytest.importorskip("distributed", reason="needs the dask extra")
@@ -68,15 +69,15 @@ class Cluster:
         with contextlib.suppress(OSError, ValueError):
             return json.loads((self.folder / "scheduler.json").read_text())["address"]
 
-    def _start(self, program, *arguments):
+    def _start(self, program, *arguments, **extra):
         own = self.folder / f"process{len(self.processes)}"  # No cache or scratch folder is shared.
         own.mkdir()
-        variables = os.environ | {"TUNEFARM_CACHE_DIR": str(own), "TMPDIR": str(own)}
+        variables = os.environ | {"TUNEFARM_CACHE_DIR": str(own), "TMPDIR": str(own)} | extra
         self.processes.append(subprocess.Popen([sys.executable, "-c", program, *arguments], env=variables))
         return self.processes[-1]
 
-    def add_worker(self):
-        return self._start(WORKER, self.address, self.folder)
+    def add_worker(self, **variables):
+        return self._start(WORKER, self.address, self.folder, **variables)
 
     def close(self):
         for process in self.processes:
@@ -145,6 +146,49 @@ def test_a_worker_of_another_release_is_named(cluster, monkeypatch):
         pytest.raises(SetupError, match=r"tuner has tunefarm 0\.0\.0"),
     ):
         builder.submit(order_that(int, "unused")).result()
+
+
+@pytest.mark.parametrize("refuses", ["*", "*-DSTEP*"], ids=["everything", "only this workload"])
+def test_one_broken_worker_of_three_is_set_aside_and_no_candidate_is_blamed(
+    cluster, tmp_path, caplog, refuses
+):
+    (tmp_path / "double.c").write_text(SOURCE)
+    compiler = tmp_path / "cc"
+    compiler.write_text(
+        f'#!/bin/sh\ncase "$*" in {refuses}) echo "error: sick" >&2; exit 1;; esac\nexec cc "$@"\n'
+    )
+    compiler.chmod(0o755)
+    space = Space({"STEP": [0, 1, 2, 4, 8], "UNUSED": [0, 1]})
+    task = load_task(
+        Workload(
+            "double", CKernel(tmp_path / "double.c"), space, lambda rng: [np.ones(64, "f"), np.empty(64, "f")]
+        )
+    )
+    sick = cluster.add_worker(CC=str(compiler))
+    try:
+        cluster.client.wait_for_workers(3, timeout=60)
+        with DaskBuilder(cluster.client, cache_dir=tmp_path) as builder:
+            for _ in range(2):
+                builds = builder.build([MeasureInput(task, config) for config in space])
+                failed = [each.error_msg for each in builds if each.error_no]
+                assert len(failed) == 2 and all("a step of zero" in each for each in failed)
+    finally:
+        sick.kill()
+        wait_for(lambda: len(cluster.client.nthreads()) == 2)
+    assert caplog.text.count("is set aside") == 1 and "sick" in caplog.text
+
+
+def test_workers_are_waited_for_only_while_a_fault_may_pass():
+    workers = Workers({"a": 1, "b": 1})
+    assert workers.places() is None and workers.places(["a"]) == {"b"}
+    assert not workers.stands(["a"], True, False) and workers.stands(["a"], True, True)
+    workers.failed_control("a", "another release", 0, may_pass=False)
+    assert workers.places(["b"]) == {"b"} and workers.lasting_fault(99) is None
+    workers.failed_control("b", "a full disk", 0, may_pass=True)
+    assert workers.places() == set() and (workers.due(1), workers.due(2)) == ([], ["a", "b"])
+    assert workers.lasting_fault(1) is None and "another release" in workers.lasting_fault(99)
+    workers.passed_control("b")
+    assert workers.places() == {"b"} and workers.lasting_fault(99) is None
 
 
 def test_a_worker_killed_mid_batch_loses_no_build(cluster, tmp_path):
