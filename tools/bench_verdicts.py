@@ -1,9 +1,13 @@
 """Whether verdicts can be trusted: ties, cold timing, and the answer check."""
 
+import contextlib
 import copy
 import os
 import runpy
+import subprocess
+import sys
 import tempfile
+import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -27,6 +31,14 @@ from tunefarm.kernels.spec import BUILT_INS
 
 KERNELS = Path(__file__).with_name("kernels")
 LABELLED = [Path(__file__).with_name("labelled") / name for name in ("kernels.py", "blind.py", "unseen.py")]
+STOCK_SERVER = """
+import os, sys
+import tvm.rpc
+tracker = ("127.0.0.1", int(sys.argv[1]))
+server = tvm.rpc.Server("127.0.0.1", 19090, 19190, tracker_addr=tracker, key="stock", silent=True)
+sys.stdin.read()
+os.killpg(0, 9)
+"""
 
 
 def ties(builder, comparisons, report):
@@ -102,19 +114,52 @@ def verdict(runner, candidate, build):
     job = candidate.job(build)
     if (result := runner.measure(job)).ok:
         result = deep_check(runner, job).applied_to(result)
+    assert not result.farm_fault, result.error_msg
     if not result.ok:
         return "wrong", result.error_msg
     if not (result.checked and result.seal):
-        return "unchecked", " ".join(job.problem.doubts)
+        return "unchecked", " ".join([*job.problem.doubts, result.doubt])
     return "limited" if result.caveats else "right", " ".join(result.caveats)
 
 
-def labelled(paths, seeds, verbose, report):
+@contextlib.contextmanager
+def on_this_machine():
+    with LocalRunner() as runner:
+        yield lambda candidate, build: verdict(runner, candidate, build)
+
+
+@contextlib.contextmanager
+def on_a_stock_server():
+    """TVM's own Python server, started again whenever a kernel has crashed it."""
+    with LocalFarm(0, "stock") as farm, RPCRunner(farm.key, farm.host, farm.port) as runner:
+
+        def start():
+            command = [sys.executable, "-c", STOCK_SERVER, str(farm.port)]
+            server = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            stack.callback(server.communicate)
+            while not any(each.state in ("free", "busy") for each in farm.status().devices):
+                assert server.poll() is None
+                time.sleep(0.1)
+
+        def judge(candidate, build):
+            found = verdict(runner, candidate, build)
+            if "must now be restarted" in found[1]:
+                stack.close()
+                start()
+            return found
+
+        with contextlib.ExitStack() as stack:
+            start()
+            yield judge
+
+
+def labelled(paths, seeds, verbose, report, stock=False):
     by_workload, counts = defaultdict(list), Counter()
     for path in paths:
         for workload, *rest in runpy.run_path(str(path.resolve()))["KERNELS"]:
-            by_workload[workload].append(rest)
-    with LocalBuilder() as builder, LocalRunner() as runner:
+            if not (stock and workload.kernel.kind in ("python", "opencl")):  # It refuses those.
+                by_workload[workload].append(rest)
+    with LocalBuilder() as builder, on_a_stock_server() if stock else on_this_machine() as judge:
         for seed in range(seeds):
             for workload, kernels in by_workload.items():
                 task = load_task(reseeded(workload, seed))
@@ -122,7 +167,7 @@ def labelled(paths, seeds, verbose, report):
                 for candidate, build, (config, label, why) in zip(
                     inputs, builder.build(inputs), kernels, strict=True
                 ):
-                    found, message = verdict(runner, candidate, build)
+                    found, message = judge(candidate, build)
                     counts.update([label, (label, found)])
                     if verbose or found != label.replace("limited", "wrong"):
                         print(f"  seed {seed}, {workload.name} {config}: {label} ({why}), called {found}.")
@@ -143,13 +188,15 @@ def main():
     parser.add_argument("--only", choices=["timing", "answers", "labelled"])
     parser.add_argument("--kernels", type=Path, help="only this file of kernels, like labelled/kernels.py")
     parser.add_argument("--verbose", action="store_true", help="print every labelled kernel's verdict")
+    parser.add_argument("--stock", action="store_true", help="the labelled kernels, on a stock TVM server")
     options = parser.parse_args()
-    only = "labelled" if options.kernels else options.only
+    only = "labelled" if options.kernels or options.stock else options.only
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNEFARM_CACHE_DIR"] = folder
         if only in (None, "labelled"):
             paths = [options.kernels] if options.kernels else LABELLED
-            labelled(paths, 1 if options.quick else 5, options.verbose, Report("labelled"))
+            report = Report("labelled-stock" if options.stock else "labelled")
+            labelled(paths, 1 if options.quick else 5, options.verbose, report, options.stock)
         if only in (None, "timing"):
             report = Report("verdicts")
             with LocalBuilder() as builder:

@@ -27,6 +27,10 @@ _RACE_REPEATS, _RACE_SECONDS = 400, 0.3
 _RECALL_FACTOR, _RECALL_SECONDS, _RECALL_SETS = 4.0, 2e-5, 4
 _MEMORY_FAULTS, _FROM_OUTSIDE = (signal.SIGSEGV, signal.SIGBUS), (signal.SIGKILL, signal.SIGTERM)
 _FRESH_RUNS, _USUAL_RUN_SECONDS = 2, 0.1  # Of a whole program.
+_UNFENCED_DOUBT = (
+    "The device has no C compiler, so the kernel was not tried against forbidden pages or at other "
+    "alignments. Install one there for the whole check."
+)
 _NEEDED_STEPS = 3  # For hand-written code, however slow. It also meets every draw.
 
 
@@ -47,7 +51,7 @@ class DeepCheck:
         self._probe: Probe | None = None
         self._placement: Placement = "end"
         self._caveats: list[str] = []
-        self._doubt = ""
+        self._doubt = "" if self._fenced or problem.device_type != "cpu" else _UNFENCED_DOUBT
         self._call_seconds = 0.0
         self._recalls: list[bool] = []
 
@@ -63,7 +67,7 @@ class DeepCheck:
                     and done >= needed
                     and self._clock() - began + self._call_seconds > limit
                 ):
-                    return Checked(caveats=tuple(self._caveats), complete=False)
+                    return Checked(caveats=tuple(self._caveats), complete=False, doubt=self._doubt)
                 step()
         except CandidateFailure as failure:
             return Measured(result=failure.result())
@@ -148,7 +152,7 @@ class DeepCheck:
 
     def _races(self) -> None:
         self._must_pass(self._first, "in a later call")
-        self._doubt = self._backend.seek_races(
+        self._doubt += self._backend.seek_races(
             self._arena, self._request.program, self._request.timing, self._blobs
         )
 

@@ -53,6 +53,8 @@ class PendingRequest:
         linking = _LINK_SECONDS * sum(program.format != "so" for program in request.programs)
         brief = isinstance(request, Measure) or (isinstance(request, Check) and request.seconds is not None)
         steps = 2 if brief else 2 + len(request.programs)
+        if isinstance(request, Check):  # The server compiles the harness.
+            linking, steps = linking + _LINK_SECONDS, steps + (not brief) * (len(request.input_sets) + 12)
         step_seconds = request.timing.timeout + elements_of(request.problem) / _SLOWEST_TRANSFER
         return steps * step_seconds + request.timing.cooldown_interval + linking + 2
 

@@ -1,7 +1,9 @@
 """The measuring routine, driven from the host for a device that runs a stock server. Runs in a worker."""
 
+import contextlib
 import io
 import itertools
+import os
 import tarfile
 import time
 from collections.abc import Callable
@@ -12,9 +14,11 @@ from typing import Any, TypeVar
 from tunefarm.checking.arguments import Blobs
 from tunefarm.checking.check import wrong_after_timing
 from tunefarm.device.arena import GUARD_BYTES, Arena, Buffer, as_tensor
-from tunefarm.device.backends.base import Backend
+from tunefarm.device.backends.base import Backend, Probe
 from tunefarm.device.callers import LINE_FLUSHES
 from tunefarm.device.handler import RequestHandler
+from tunefarm.kernels.toolchain import Toolchain
+from tunefarm.pool import Scratch
 from tunefarm.pool.stateful import EnvironmentInfo
 from tunefarm.protocol.requests import (
     Call,
@@ -34,14 +38,20 @@ from tunefarm.records.failures import CandidateFailure, timed_out
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.runner.rpc.failures import DeviceLost, StockSessionEnded, last_line
+from tunefarm.runner.rpc.stock_harness import HarnessProbe, harness_source
 from tunefarm.support import machine
 from tunefarm.support.errors import SetupError
 from tunefarm.support.surroundings import MachineFault
+from tunefarm.support.tools import CompileError, run_tool
 from tunefarm.timing.subject import Timing
 from tunefarm.tvm_api import rpc, runtime
 
 T = TypeVar("T")
 PARTIAL_FLUSH = "stock flush, which leaves the first argument in the cache"
+_GPU_DOUBT = (
+    "A stock server cannot show a GPU kernel's writes before the start of an array. "
+    "Run `tunefarm device` there for the whole check."
+)
 _LONG_CALL_SECONDS = 0.5  # Beside this, the network's share of a call timed from the host is negligible.
 
 
@@ -60,15 +70,56 @@ class StockDevice(RequestHandler, Backend):
         self._names = itertools.count()
         self._memory: dict[Buffer, Any] = {}
         self._problem: Problem | None = None
+        self._checking: Problem | None = None
+        self._harness: Any = None
         if not remote.has_stock_functions():
             raise SetupError(
                 f"The server at {address} does not act like TVM {machine.package_version('apache-tvm')}. "
                 "Install the same release on host and device."
             )
 
-    def load_remotely(self, data: bytes, suffix: str) -> Any:
+    def load_remotely(self, data: bytes, suffix: str) -> tuple[Any, str]:
+        """The module, and the name of the library that the server has loaded it from."""
         name = f"tunefarm-{id(self):x}-{next(self._names)}.{suffix}"
-        return self.remote.load_module(name, data)
+        return self.remote.load_module(name, data), name if suffix == "so" else f"{name}.so"
+
+    def _compiled_remotely(self, source: bytes) -> Any:
+        """None if the server has no compiler."""
+        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
+            member = tarfile.TarInfo("tunefarm.c")
+            member.size = len(source)
+            tar.addfile(member, io.BytesIO(source))
+        return self._loaded_if_possible(archive.getvalue(), "tar")
+
+    def _compiled_here(self, source: bytes, architecture: str) -> Any:
+        """None unless this host has a compiler whose code the server can load."""
+        tools = Toolchain("ndk" if os.environ.get("TVM_NDK_CC") else "default")
+        with contextlib.suppress(SetupError, CompileError), Scratch() as scratch:
+            if compiler := tools.compiler({"mtriple": architecture}):
+                (scratch.path / "own.c").write_bytes(source)
+                run_tool(compiler, "-shared", "-fPIC", "-o", "own.so", "own.c", cwd=scratch.path)
+                return self._loaded_if_possible((scratch.path / "own.so").read_bytes(), "so")
+        return None
+
+    def _loaded_if_possible(self, data: bytes, suffix: str) -> Any:
+        try:
+            return self.load_remotely(data, suffix)[0]
+        except Exception:
+            self.remote.path_of("")  # Raises if the session itself has gone.
+            return None
+
+    def moves_arguments(self, program: Program) -> bool:
+        if not (self._checking and self._checking.device_type == "cpu"):
+            return False
+        if self._harness is None:
+            source = harness_source()
+            self._harness = self._compiled_remotely(source)
+            if self._harness is None:
+                self._harness = self._compiled_here(source, self._checking.machine)
+        return self._harness is not None
+
+    def seek_races(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> str:
+        return "" if arena.problem.device_type == "cpu" else _GPU_DOUBT
 
     def memory(self, buffer: Buffer, device_type: str) -> Any:
         """The buffer's bytes on the device, then a guard. Kernels refuse the offset that one before needs."""
@@ -99,6 +150,7 @@ class StockDevice(RequestHandler, Backend):
 
     def perform(self, request: Work) -> Reply:
         self.suspect = request.program if isinstance(request, Measure | Check | Call) else None
+        self._checking = request.problem if isinstance(request, Check) else None
         try:
             reply = super().perform(request)
         except _Expired:
@@ -115,8 +167,14 @@ class StockDevice(RequestHandler, Backend):
             self._problem, self._memory = arena.problem, {}
         return StockSubject(self, arena, program, timing)
 
-    def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> "StockProbe":
-        return StockProbe(self.subject(arena, program, timing, blobs), lambda: self._forget(arena))
+    def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> Probe:
+        subject = self.subject(arena, program, timing, blobs)
+        if not self.moves_arguments(program):
+            return StockProbe(subject, lambda: self._forget(arena))
+        path, device = self.remote.path_of(subject.load()), self.remote.device("cpu")
+        return HarnessProbe(
+            self._harness, device, subject.of_our_own, arena, path, program.entry, timing.timeout
+        )
 
     def _forget(self, arena: Arena) -> None:
         for buffer in arena.buffers.values():
@@ -128,12 +186,8 @@ class StockDevice(RequestHandler, Backend):
         source = (
             f'#define OUTPUT "{output}"\n'.encode() + Path(__file__).with_name("stock_probe.c").read_bytes()
         )
-        with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w:gz") as tar:
-            member = tarfile.TarInfo("probe.c")
-            member.size = len(source)
-            tar.addfile(member, io.BytesIO(source))
         try:
-            self.load_remotely(archive.getvalue(), "tar")
+            self._compiled_remotely(source)
             text = self.remote.download("tunefarm-cpu.txt")
         except Exception:
             self.remote.path_of("")  # Raises if the session itself has gone.
@@ -177,6 +231,19 @@ class StockSubject:
         device.inputs_are_pristine = True
         return seconds if seconds > _LONG_CALL_SECONDS else self.sample(1, warm_up=True)
 
+    def load(self) -> str:
+        """Gives the library's name on the device. Each is new, and so has no state from earlier calls."""
+        data, suffix = self._device.blobs[self._program.blob], self._program.format
+        self._module, name = self._guarded(lambda: self._device.load_remotely(data, suffix))
+        return name
+
+    def of_our_own(self, action: Callable[[], T]) -> T:
+        """Runs a remote call whose failure is not the kernel's."""
+        try:
+            return self._guarded(action)
+        except CandidateFailure as failure:
+            raise MachineFault(f"The deep check cannot run on {self._device.address}: {failure}") from None
+
     def call(self, send_inputs: bool) -> float:
         """Sends the arena over, calls once, and brings the arena back."""
         device = self._device
@@ -198,9 +265,7 @@ class StockSubject:
                 runtime.copy(host[index], memory[index])
         device.inputs_are_pristine = False
         if self._module is None:
-            self._module = self._guarded(
-                lambda: device.load_remotely(device.blobs[self._program.blob], self._program.format)
-            )
+            self.load()
         function = self._guarded(lambda: self._module.get_function(self._program.entry))
         self._stage = Stage.RUN
         began = time.perf_counter()
@@ -276,7 +341,7 @@ class StockSubject:
 
 
 class StockProbe:
-    """The deep check's calls. The server shows neither its threads nor its pages."""
+    """Calls without the harness, in the server's own process, which shows neither threads nor pages."""
 
     def __init__(self, subject: StockSubject, release: Callable[[], None]) -> None:
         self._subject, self._release = subject, release
