@@ -51,7 +51,8 @@ class DeepCheck:
         self._probe: Probe | None = None
         self._placement: Placement = "end"
         self._caveats: list[str] = []
-        self._doubt = "" if self._fenced or problem.device_type != "cpu" else _UNFENCED_DOUBT
+        lacks_fences = problem.device_type == "cpu" and not (self._fenced or problem.command)
+        self._doubt = _UNFENCED_DOUBT if lacks_fences else ""
         self._call_seconds = 0.0
         self._recalls: list[bool] = []
 

@@ -72,6 +72,13 @@ class DeviceKind(msgspec.Struct, frozen=True, omit_defaults=True):
         return " on ".join(filter(None, [self.key, self.model]))
 
 
+class Peaks(msgspec.Struct, frozen=True):
+    """The most that a kind of device was seen to do, on a workload's number of threads."""
+
+    flops_per_second: dict[str, float]  # By the type of the numbers. A multiply-add counts as two.
+    bytes_per_second: list[tuple[int, float]]  # By the bytes in use, which decide the cache; fewest first.
+
+
 class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
     """A kernel at given sizes on one kind of device. `key` covers all that affects its time.
 
@@ -98,6 +105,7 @@ class WorkloadInfo(_Line, frozen=True, kw_only=True, tag="workload"):
     files: dict[str, str] = {}  # The digests of the user's files that it was loaded from, by path.
     kernel: dict[str, Any] = {}  # What builds it with no Python file: its sources, flags and arguments.
     objective: Objective = FASTEST  # That of the latest run.
+    peaks: Peaks | None = None
     ranges: dict[
         str, tuple[int, int, int]
     ] = {}  # The least, most and step of the sizes that its code takes at run time.

@@ -18,9 +18,11 @@ from tunefarm.records.naming import Target, time_text
 from tunefarm.records.output import refuse_overwriting
 from tunefarm.records.pareto import pareto_front
 from tunefarm.records.queries import Best, Summary, group_failures
+from tunefarm.records.roofline import bound_of
 from tunefarm.report import analysis, columns, plots
 from tunefarm.report.markup import Markup, bar, card, element, figure, note, numeral, table
 from tunefarm.report.tables import (
+    bound_text,
     config_text,
     counted,
     failure_text,
@@ -160,6 +162,9 @@ def _workload(
     if len(timed) > 1:
         cards += [_intervals(top), _prediction(trials, times)]
     cards += [_front(info, trials)]
+    if top and timed and (bound := bound_of(info, top[0].seconds)) and bound.share:
+        chart = figure(plots.roofline(bound, timed), "The trials beneath the device's peaks")
+        cards.append(card("How much is left", note(f"{bound_text(bound)}."), chart))
     cards += [_top(top) if top else None, _knobs(trials, timed) if len(timed) >= _FEWEST_TO_ANALYSE else None]
     return element(
         "article",

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from tunefarm.records.naming import time_text
+from tunefarm.records.roofline import Bound
 from tunefarm.report.analysis import KnobEffect
 from tunefarm.support.text import printable
 
@@ -135,6 +136,26 @@ def by_size(name: str, points: Sequence[tuple[int, float, int]]) -> str:
         axes.set_xlabel(printable(name))
         _time_axis(axes)
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.99), ncols=6, borderpad=0)
+    return svg.getvalue()
+
+
+def roofline(bound: Bound, times: Sequence[float]) -> str:
+    """The trials all do the same work on the same bytes, so they stand in one column."""
+    intensity, peak = bound.flops / bound.bytes, bound.peak_flops_per_second / 1e9
+    ridge = bound.peak_flops_per_second / bound.peak_bytes_per_second
+    span = [min(intensity, ridge) / 8, ridge, max(intensity, ridge) * 8]
+    rates = [bound.flops / seconds / 1e9 for seconds in thinned(times, 200)]
+    best = (bound.share or 0) * bound.flops / bound.seconds / 1e9
+    with _chart(4.9, 2.7) as (axes, svg):
+        axes.loglog(span, [peak * span[0] / ridge, peak, peak], color=_INK, label="bound")
+        axes.scatter([intensity] * len(rates), rates, s=12, color=_POINT, linewidths=0, label="candidate")
+        axes.plot(intensity, best, "o", color=_ACCENT, label="best")
+        axes.set(xlabel="operations per byte", ylabel="GFLOP/s")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 3), numticks=12))
+            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+            axis.set_minor_locator(NullLocator())
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 0.99), ncols=3, borderpad=0)
     return svg.getvalue()
 
 

@@ -10,6 +10,7 @@ from tunefarm.records.convert import Written
 from tunefarm.records.naming import label, target_text, time_text, value_text
 from tunefarm.records.queries import Best, FailureGroup, Summary
 from tunefarm.records.results import Config
+from tunefarm.records.roofline import Bound
 from tunefarm.records.status import MeasureErrorNo
 from tunefarm.support.text import table as table
 
@@ -24,6 +25,16 @@ OUTCOMES = {
     MeasureErrorNo.RUN_TIMEOUT: "run timeout",
     MeasureErrorNo.UNKNOWN_ERROR: "unknown error",
 }
+
+
+def bound_text(bound: Bound) -> str:
+    peak = f"{bound.peak_flops_per_second / 1e9:.3g} GFLOP/s"
+    if bound.limited_by == "memory":
+        peak = f"{bound.peak_bytes_per_second / 1e9:.3g} GB/s for arguments of this size"
+    return (
+        f"Roofline: {bound.share or 0:.0%} of the {bound.limited_by} bound, "
+        f"which is {time_text(bound.seconds)} at {peak}"
+    )
 
 
 def counted(count: int, noun: str) -> str:

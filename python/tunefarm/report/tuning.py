@@ -8,6 +8,7 @@ from typing import Any
 from tunefarm.records.naming import label, sizes_text, target_text, time_text
 from tunefarm.report.tables import (
     OUTCOMES,
+    bound_text,
     config_text,
     counted,
     interval_text,
@@ -34,7 +35,7 @@ def tuning_json(result: TuneResult) -> dict[str, Any]:
     info = result.workload
     named = {"workload": info.name, "key": info.key, "sizes": info.sizes, "target": target_text(info.target)}
     fields = {name: value for name, value in vars(result).items() if name not in ("results", "compromise")}
-    return {**fields, **named, "device": info.device, "speedup": result.speedup}
+    return {**fields, **named, "device": info.device, "speedup": result.speedup, "roofline": result.roofline}
 
 
 def tuning_text(result: TuneResult) -> str:
@@ -69,6 +70,7 @@ def tuning_text(result: TuneResult) -> str:
         )
     elif best and best.confirmed and not result.serving:
         lines.append("No speed-up is given, because the untuned kernel failed or timed out.")
+    lines += [bound_text(bound)] if (bound := result.roofline) else []
     lines += _front_lines(result)
     for kind in result.failures:
         message = next(iter(kind.message.splitlines()), "")

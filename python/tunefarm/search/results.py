@@ -6,6 +6,7 @@ from tunefarm.records.dispatch import SizeTime
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.pareto import FrontPoint
 from tunefarm.records.results import Config
+from tunefarm.records.roofline import Bound, bound_of
 from tunefarm.search.tally import FailureKind
 from tunefarm.session.session import Winner
 
@@ -53,6 +54,10 @@ class TuneResult:
     times: list[SizeTime] = field(default_factory=list)  # Of a range: at each size that was timed.
     results: "list[TuneResult]" = field(default_factory=list)  # Of several kinds of device: one for each.
     compromise: Compromise | None = None
+
+    @property
+    def roofline(self) -> Bound | None:
+        return bound_of(self.workload, self.best.seconds) if self.best else None
 
     @property
     def speedup(self) -> float | None:

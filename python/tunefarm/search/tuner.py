@@ -14,6 +14,7 @@ from tunefarm.search.loop import Budget, Measurer, Outcome, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
 from tunefarm.search.strategies import Strategy
 from tunefarm.search.tally import Tally
+from tunefarm.session.peaks import with_peaks
 from tunefarm.session.session import Session
 
 
@@ -76,8 +77,9 @@ class Tuner:
             if trial.result.cause != Cause.WITHDRAWN:
                 final.add(trial.result)
         confirmation = session.board.confirmation if best and best.confirmed else None
+        info = self.task.info
         return TuneResult(
-            workload=self.task.info,
+            workload=with_peaks(session.pipeline, info, best.seconds) if best and confirmation else info,
             trials=final.trials,
             statuses=final.statuses,
             errors={int(error): count for error, count in sorted(final.errors.items())},

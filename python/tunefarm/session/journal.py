@@ -60,6 +60,7 @@ class Journal:
         self._readers = [] if self.log is None else [self.log]
         self._announced: set[str] = set()
         self._workloads: dict[str, WorkloadInfo] = {}  # As the log has them.
+        self._described: dict[str, WorkloadInfo] = {}
         self._runs: dict[str, Run] = {}
         self._witnesses: dict[str, Trial] = {}  # Each workload's latest trial that names its device.
         self._unseen: dict[str, PackedLines] = defaultdict(PackedLines)
@@ -96,7 +97,7 @@ class Journal:
                     )
                 if is_same:
                     placed = msgspec.structs.replace(
-                        placed, key=logged.key, device=kind if device else logged.device
+                        placed, key=logged.key, device=kind if device else logged.device, peaks=logged.peaks
                     )
                     if self.log is not None:
                         self.log.write(placed)  # Only if the workload has changed.
@@ -127,9 +128,16 @@ class Journal:
             if not self._announced:
                 self.log.write(self.run)
             if info.key not in self._announced:
-                self.log.write(info)
+                self.log.write(self._described.get(info.key, info))
                 self._announced.add(info.key)
             self.log.write(line)
+
+    def describe(self, info: WorkloadInfo) -> None:
+        """Replaces the workload's line."""
+        with self._lock:
+            self._described[info.key] = info
+            if self.log is not None:
+                self.log.write(info)
 
     def close(self) -> None:
         self.codes.close()

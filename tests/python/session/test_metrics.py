@@ -61,8 +61,7 @@ def test_the_fastest_within_a_limit_wins_and_the_log_can_be_asked_again(folder):
         assert log.best(**choice).trial.config == {"TERMS": terms}
     assert export(log, folder / "k.so", objective="max:terms").config == {"TERMS": 4}
     assert (
-        "error is 1.5"
-        in run_cli("log", "best", "w.jsonl", "--limit", "error<0", cwd=folder, expect=1).stderr
+        "error is 1.5" in run_cli("log", "best", "w.jsonl", "--limit", "error<0", cwd=folder, expect=1).stderr
     )
     again = tune(folder / "w.py", log=log, objective="error")
     assert (again.best.config, again.trials) == ({"TERMS": 4}, 4)
