@@ -115,10 +115,13 @@ def stock_tracker():
     return _stock(f"tracker.Tracker({HOST!r}, {port}, {port + 50}, silent=True)")
 
 
-def stock_device(tracker_port, key):
+def stock_device(tracker_port, key, offering=None):
+    """`offering` names a further function for it to have."""
     port = unused_port()
-    tracker = (HOST, tracker_port)
-    return _stock(f"Server({HOST!r}, {port}, {port + 50}, tracker_addr={tracker}, key={key!r}, silent=True)")
+    options = f"tracker_addr={(HOST, tracker_port)}, key={key!r}, silent=True"
+    if offering:
+        options += f", server_init_callback=lambda: tvm.register_global_func({offering!r}, print)"
+    return _stock(f"Server({HOST!r}, {port}, {port + 50}, {options})")
 
 
 class RawPeer:

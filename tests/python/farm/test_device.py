@@ -10,7 +10,7 @@ import textwrap
 import psutil
 import pytest
 
-from farm.peers import HOST, hangs_up, is_running, ours, states, stock_environment, until
+from farm.peers import HOST, hangs_up, is_running, ours, program, states, stock_environment, until
 from support import run_cli
 from tunefarm.cli.local_farm import LocalFarm
 from tunefarm.farm import wire
@@ -175,3 +175,47 @@ def test_shares():
 def test_wrong_flags(flags, message):
     done = run_cli("device", "--no-tracker", "--key", "k", "--port", 0, *flags, expect=2, timeout=60)
     assert message in done.stderr
+
+
+def greeted(port):
+    connection = socket.create_connection((HOST, port), 30)
+    connection.sendall(wire.greeting("client:k"))
+    return connection
+
+
+DIRECT = ("device", "--no-tracker", "--key", "k", "--port", 0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to connect as another user")
+@pytest.mark.parametrize("insecure", [False, True])
+def test_on_loopback_another_user_is_served_only_if_that_is_asked_for(insecure):
+    client = (
+        "import os, socket, sys, encodings.idna; os.setuid(65534); "
+        "connection = socket.create_connection(('127.0.0.1', int(sys.argv[1])), 30); "
+        "connection.sendall(bytes.fromhex(sys.argv[2])); print(connection.recv(4).hex())"
+    )
+    with ours(*DIRECT, *["--insecure"] * insecure) as server:
+        port = server.ready["devices"][0]["port"]
+        command = [sys.executable, "-c", client, str(port), wire.greeting("client:k").hex()]
+        answer = subprocess.run(command, capture_output=True, text=True).stdout
+        assert (wire.DEVICE_MAGIC.hex() in answer) is insecure
+        with greeted(port) as own:
+            assert own.recv(4) == wire.DEVICE_MAGIC
+        server.terminate()
+        assert server.wait() == 0
+
+
+def test_a_stalled_upload_ends_its_session_and_frees_the_device():
+    start = (
+        "from tunefarm.farm.server import relay; relay.STALLED_UPLOAD_SECONDS = 0.2; "
+        "from tunefarm.cli.app import main; main()"
+    )
+    with program([sys.executable, "-c", start, *DIRECT, "--json"]) as server:
+        port = server.ready["devices"][0]["port"]
+        with greeted(port) as stalled, stalled.makefile("rb") as replies:
+            stalled.sendall(wire.PACKET_LENGTH.pack(1000) + b"half")
+            assert b"An upload stalled" in replies.read()
+        with greeted(port) as later:
+            assert later.recv(4) == wire.DEVICE_MAGIC
+        server.terminate()
+        assert server.wait() == 0
