@@ -14,7 +14,7 @@ ifneq ($(wildcard $(POCL)/etc/OpenCL/vendors/*.icd),)
 export OCL_ICD_VENDORS ?= $(abspath $(POCL))/etc/OpenCL/vendors
 endif
 
-.PHONY: pocl gpu-check demo test lint bench bench-full bytecode
+.PHONY: board board-check board-install pocl gpu-check demo test lint bench bench-full bytecode
 
 demo: $(VENV)/installed
 	$(BIN)/tunefarm tune matmul --trials 32 --log demo.jsonl
@@ -27,6 +27,18 @@ pocl: $(POCL)/etc/OpenCL/vendors/pocl.icd
 $(POCL)/etc/OpenCL/vendors/pocl.icd:
 	$(if $(CONDA),,$(error Installing PoCL takes micromamba, mamba or conda, and none is on PATH))
 	$(CONDA) create --yes --quiet --prefix $(abspath $(POCL)) --override-channels --channel conda-forge pocl-cpu
+
+# An emulated AArch64 board: see docs/farm.md.
+board: board-install $(VENV)/installed
+	$(BIN)/python tools/board.py start
+
+board-check: board-install $(VENV)/installed-dev
+	$(BIN)/python tools/board_check.py
+
+board-install: .board/installed
+
+.board/installed: configs/farm/device-requirements.txt | $(BIN)/pip
+	$(BIN)/python tools/board.py install
 
 gpu-check: $(VENV)/installed-dev bytecode
 	$(BIN)/python tools/gpu_check.py

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from tunefarm.support.errors import unknown_name
+from tunefarm.support.errors import InputError, unknown_name
 from tunefarm.support.machine import architecture, cpu_info
 
 LIMIT_VARIABLE = "TUNEFARM_ISA"  # A level of x86-64. This process then shows no feature beyond it.
@@ -160,11 +160,19 @@ def model() -> str:
     """A virtual machine may give several generations one name, so their numbers are added."""
     info = cpu_info()
     name = info.get("model name") or info.get("CPU part") or this_machine()
-    return (
-        f"{name} (family {info['cpu family']}, model {info['model']})"
-        if {"cpu family", "model"} <= info.keys()
-        else name
-    )
+    if {"cpu family", "model"} <= info.keys():
+        name = f"{name} (family {info['cpu family']}, model {info['model']})"
+        if this_machine() == "aarch64":  # Only x86 has families, so the file is an emulator's host's.
+            return f"aarch64 emulated by {name}"
+    return f"{level} subset of {name}" if (level := os.environ.get(LIMIT_VARIABLE)) else name
+
+
+def limit_to(level: str) -> None:
+    """From now on, this process and its children show no feature beyond a level of x86-64."""
+    if missing := [name for name in of_level(level) if name not in here()]:
+        raise InputError(f"This CPU cannot stand for {level}: it lacks {', '.join(missing)}.")
+    os.environ[LIMIT_VARIABLE] = level
+    here.cache_clear()
 
 
 def of_level(level: str) -> list[str]:

@@ -53,7 +53,7 @@ def default_for(kind: str, device: Description | None) -> Target:
     here = architecture(platform.machine())
     if kind == "cuda" and device and (named := re.search(r"\((sm_\d+)\)", device.accelerator)):
         return {"kind": kind, "arch": named[1]}
-    if device is None or kind not in ("llvm", "c") or not device.cpu_features:
+    if device is None or kind not in ("llvm", "c") or not device.machine:
         return {"kind": kind}
     offered = cpu.llvm_names(device.machine, device.cpu_features)
     runs_ours = device.machine == here and set(cpu.llvm_names(here, cpu.here())) <= set(offered)

@@ -16,6 +16,7 @@ from drill_kit import CRASH, GOOD, HANG, SLEEP, WRONG, build_jobs
 from farm.peers import HOST, RawPeer, ours, states, status_of, stock_device, stock_tracker, until, unused_port
 from tunefarm import InputError, MeasureErrorNo, MeasureResult, RPCRunner, SetupError, TunefarmError
 from tunefarm.cli.local_farm import LocalFarm
+from tunefarm.farm import wire
 from tunefarm.farm.certs import make_certificates
 from tunefarm.runner.blame import Failure, attempts_to_blame
 from tunefarm.runner.rpc import client as rpc_client
@@ -24,6 +25,7 @@ from tunefarm.runner.rpc.doctor import round_trips
 from tunefarm.runner.rpc.pending import PendingRequest, may_retry
 from tunefarm.support import cpu, machine
 from tunefarm.timing.subject import Timing
+from tunefarm.tvm_api.targets import default_for
 
 
 @pytest.fixture(scope="module")
@@ -246,3 +248,20 @@ def test_an_empty_farm_is_named_and_a_wait_for_a_device_is_announced_once(jobs, 
             caplog.clear()
             assert measure(runner, [jobs[GOOD]])[0].cause == "no_device"
     assert caplog.text.count("Waiting up to 3 s for a device with key 'local'") == 1
+
+
+def test_a_device_of_an_older_release_is_told_to_upgrade(farm, jobs):
+    with stock_device(farm.port, "old", offering=wire.OLD_DEVICES_FUNCTION):
+        until(lambda: "old" in farm.status().queues)
+        with RPCRunner("old", HOST, farm.port) as runner, pytest.raises(SetupError, match="Upgrade it"):
+            measure(runner, [jobs[GOOD]])
+
+
+@pytest.mark.skipif("avx2" not in cpu.here(), reason="needs an x86-64 CPU beyond level 2")
+def test_a_device_can_stand_for_an_older_cpu():
+    with LocalFarm(1, device_arguments=["--isa", "x86-64-v2"]) as farm, runner_on(farm) as runner:
+        device = runner.describe()
+    assert set(device.cpu_features) == set(cpu.of_level("x86-64-v2")) and device.model != cpu.model()
+    assert default_for("c", device) == {"kind": "c", "mcpu": "x86-64-v2"}
+    plain_arm = msgspec.structs.replace(device, machine="aarch64", cpu_features=())
+    assert default_for("llvm", plain_arm)["mtriple"] == "aarch64-linux-gnu"

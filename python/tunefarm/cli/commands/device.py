@@ -8,6 +8,7 @@ import typer
 from tunefarm.cli.options import JsonOption, emit_json, say
 from tunefarm.cli.placement import AddressOption, HostOption, ServerTlsOption, SilentOption
 from tunefarm.farm.address import LOOPBACK, parse_address, tracker_address
+from tunefarm.support import cpu
 
 
 def device(
@@ -30,6 +31,10 @@ def device(
     ] = None,
     gpu: Annotated[
         list[int] | None, typer.Option(min=0, metavar="N", help="Repeat it to offer several devices.")
+    ] = None,
+    isa: Annotated[
+        str | None,
+        typer.Option(metavar="LEVEL", help="Offer only an older instruction set, such as x86-64-v2."),
     ] = None,
     load_library: Annotated[
         list[str] | None,
@@ -56,6 +61,8 @@ def device(
     from tunefarm.farm.server.service import run_devices
     from tunefarm.farm.server.settings import DeviceSettings, shares_of
 
+    if isa:
+        cpu.limit_to(isa)
     settings = DeviceSettings(
         key=key,
         tracker=None if no_tracker else parse_address(tracker) if tracker else tracker_address(),
