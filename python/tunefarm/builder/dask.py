@@ -121,7 +121,7 @@ class DaskBuilder(Builder):
             self._withdraw(build)
             build.places = self._workers.places(build.tried)
             if build.future.done() or build.places == set():
-                return None
+                return
             try:
                 task = build.task = self._client.submit(
                     _building(), build.message, key=f"tunefarm-{uuid.uuid4().hex}", workers=build.places
