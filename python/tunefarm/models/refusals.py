@@ -9,6 +9,10 @@ _MOST_NAMED = 5  # Nodes, for each operator and reason.
 UNKNOWN = "there is no converter for it"
 
 
+class Refused(InputError):
+    nodes: list[str]
+
+
 class Refusals:
     """The import goes on past an operator that it refuses, so that one run shows all there is to mend."""
 
@@ -31,4 +35,6 @@ class Refusals:
             lines.append(f"  {operator} ({names}): {reason}.")
         if lines:
             advice = "Export the model without them, or with constants for the inputs that decide shapes."
-            raise InputError("\n".join([f"These operators of {model} are not supported:", *lines, advice]))
+            error = Refused("\n".join([f"These operators of {model} are not supported:", *lines, advice]))
+            error.nodes = [name for each in self._nodes.values() for name in each]
+            raise error

@@ -58,11 +58,6 @@ def read(source: Source) -> Imported:
     return Imported(graph, names, Reference("PyTorch", run, exposing), [fitted], named)
 
 
-def graph_of(program: Any, sizes: Mapping[str, Extent], name: str = "the module") -> Graph:
-    """`sizes` has an extent for each symbol in the shapes of the program's inputs, such as "s77"."""
-    return _translated(decomposed(program), sizes, name)[0]
-
-
 def _translated(
     program: Any, sizes: Mapping[str, Extent], name: str
 ) -> tuple[Graph, dict[str, tuple[str, Node]]]:

@@ -155,7 +155,8 @@ class Translator:
                 return self._branched(*arguments)
             return self._converted(node, arguments, keywords)
         except Exception as error:
-            self.refusals.add(str(node.target), node.name, error)
+            origin = node.meta.get("custom", {}).get("origin", node.name)  # In a graph from torch.compile.
+            self.refusals.add(str(node.target), origin, error)
             return _REFUSED
 
     def _reason(self, node: Any) -> str:

@@ -1,0 +1,1 @@
+"""torch.compile(f, backend="tunefarm"). Importing any of its modules loads PyTorch."""
