@@ -1,6 +1,6 @@
 """One library for a range of sizes, raced against onnxruntime and OpenVINO on the same dynamic model.
 
-All run in float32 on one thread, from NumPy to NumPy, in alternating calls at seeded sizes. The quick form
+All run in float32 on one thread, from NumPy to NumPy, in alternating calls at seeded sizes, by CPU time. The quick form
 uses the small example and no search. --full tunes MiniLM, ResNet-50 and distilgpt2 for 180 s each.
 """
 
@@ -70,9 +70,9 @@ def medians(calls: dict, seconds: float) -> dict[str, float]:
     while len(times["ours"]) < 3 or time.monotonic() < deadline:
         for name, call in calls.items():
             call()
-            began = time.perf_counter()
+            began = time.process_time()
             call()
-            times[name].append(time.perf_counter() - began)
+            times[name].append(time.process_time() - began)
     return {name: statistics.median(each) for name, each in times.items()}
 
 

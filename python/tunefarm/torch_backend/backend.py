@@ -1,4 +1,5 @@
-"""Splits a graph from TorchDynamo into runs of operators that we compile, and those that stay with PyTorch."""
+"""Splits a graph from TorchDynamo into runs of operators that we compile, and those that stay with PyTorch.
+"""
 
 import itertools
 import operator
@@ -12,13 +13,19 @@ from tunefarm.torch_backend.libraries import OPTIONS
 from tunefarm.torch_backend.subgraphs import Subgraph, storage_of, value_of
 
 _KNOWN_MODULES = ("torch", "_operator", "math", "builtins")
-_IN_PLACE = ("setitem", *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")))
+_IN_PLACE = (
+    "setitem",
+    *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")),
+)
 
 
 def compile_graph(
     module: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Callable[..., Any]:
-    """The entry point. A library is built at the first call that needs it. `mode` is Inductor's, and ignored."""
+    """The entry point.
+
+    A library is built at the first call that needs it. `mode` is Inductor's, and ignored.
+    """
     for name in options or ():
         if name not in OPTIONS:
             raise unknown_name("option", name, OPTIONS)
@@ -36,21 +43,35 @@ def compile_graph(
 
 def _is_weight(node: Any) -> bool:
     is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return isinstance(value := value_of(node), torch.Tensor) and bool(is_static or isinstance(value, torch.nn.Parameter))
+    return isinstance(value := value_of(node), torch.Tensor) and bool(
+        is_static or isinstance(value, torch.nn.Parameter)
+    )
 
 
-def _split(module: Any, refused: Collection[str], weights: set[str], options: dict[str, Any]) -> Callable[..., Any]:
+def _split(
+    module: Any, refused: Collection[str], weights: set[str], options: dict[str, Any]
+) -> Callable[..., Any]:
     """A subgraph that turns out to hold operators that we refuse is split again."""
     given = module.graph.find_nodes(op="placeholder")
     inputs = {storage_of(each) for each in given}
     written = {storage_of(each.args[0]) for each in module.graph.nodes if _writes(each)} & inputs - {None}
     weights = weights - {each.name for each in given if storage_of(each) in written}
     # Dynamo passes a Python float that may change as a tensor. These are read first, and split nothing.
-    floats = [each for node in given if storage_of(node) not in written for each in node.users if each.target == "item"]
-    calls = [each for each in module.graph.nodes if each.op not in ("placeholder", "output") and each not in floats]
+    floats = [
+        each
+        for node in given
+        if storage_of(node) not in written
+        for each in node.users
+        if each.target == "item"
+    ]
+    calls = [
+        each for each in module.graph.nodes if each.op not in ("placeholder", "output") and each not in floats
+    ]
     staying: set[Any] = set()
     for node in calls:
-        is_item = node.target is operator.getitem and node.args[0] in staying and storage_of(node.args[0]) is None
+        is_item = (
+            node.target is operator.getitem and node.args[0] in staying and storage_of(node.args[0]) is None
+        )
         writes_input = _writes(node) and storage_of(node.args[0]) in written
         if node.name in refused or is_item or writes_input or not _is_plain(node):
             staying.add(node)
@@ -62,9 +83,13 @@ def _split(module: Any, refused: Collection[str], weights: set[str], options: di
             values.update((each, graph.node_copy(each, values.__getitem__)) for each in run)
             continue
         own, taken, made = _extracted(module, run)
-        subgraph = Subgraph(own, weights, options, lambda inner, names: _split(inner, names, weights, options))
+        subgraph = Subgraph(
+            own, weights, options, lambda inner, names: _split(inner, names, weights, options)
+        )
         call = graph.call_function(_as_function(subgraph), tuple(values[each] for each in taken))
-        values.update((each, graph.call_function(operator.getitem, (call, at))) for at, each in enumerate(made))
+        values.update(
+            (each, graph.call_function(operator.getitem, (call, at))) for at, each in enumerate(made)
+        )
     return torch.fx.GraphModule(module, graph).forward  # type: ignore[no-any-return]
 
 
@@ -93,12 +118,16 @@ def _extracted(module: Any, run: list[Any]) -> tuple[Any, list[Any], list[Any]]:
 
 def _writes(node: Any) -> bool:
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
-    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
+    is_in_place = (
+        name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")) or node.kwargs.get("inplace")
+    )
     return bool(is_in_place and node.args and isinstance(node.args[0], torch.fx.Node))
 
 
 def _is_plain(node: Any) -> bool:
-    """Whether its text says all that it does, as the cache assumes, and it is about ordinary tensors on the CPU."""
+    """Whether its text says all that it does, as the cache assumes, and it is about ordinary tensors on the
+    CPU.
+    """
     values = [each for each in map(value_of, (node, *node.all_input_nodes)) if isinstance(each, torch.Tensor)]
     if any(each.device.type != "cpu" or each.layout != torch.strided or each.is_complex() for each in values):
         return False
@@ -108,5 +137,10 @@ def _is_plain(node: Any) -> bool:
         return bool(node.op == "call_method")
     home = getattr(node.target, "__module__", None) or "torch"
     is_foreign = home.startswith("torch._ops.") and home not in ("torch._ops.aten", "torch._ops.prims")
-    sets_state = not values and value_of(node) is None and home.startswith("torch._C") and "log" not in str(node.target)
+    sets_state = (
+        not values
+        and value_of(node) is None
+        and home.startswith("torch._C")
+        and "log" not in str(node.target)
+    )
     return home.partition(".")[0] in _KNOWN_MODULES and not is_foreign and not sets_state

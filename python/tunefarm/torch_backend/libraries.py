@@ -46,9 +46,15 @@ class Refusal(msgspec.Struct, frozen=True):
 
 
 def variants(
-    inputs: Sequence[Any], arguments: Sequence[Any], frozen: Mapping[int, str], tensors: Sequence[int], threads: int
+    inputs: Sequence[Any],
+    arguments: Sequence[Any],
+    frozen: Mapping[int, str],
+    tensors: Sequence[int],
+    threads: int,
 ) -> list[Variant]:
-    """Those to try for a call: for ranges of the dimensions that Dynamo made dynamic, and then for its own sizes."""
+    """Those to try for a call: for ranges of the dimensions that Dynamo made dynamic, and then for its own
+    sizes.
+    """
     stand_ins = [each.meta["example_value"] for each in inputs]
     dynamic = {
         (at, axis): size.node.expr
@@ -62,7 +68,11 @@ def variants(
         scalars = [at for at in range(len(arguments)) if at not in frozen and at not in tensors]
         extents = {at: places[formula] for at in scalars if (formula := _formula(stand_ins[at])) in places}
         shapes = [
-            (at, str(arguments[at].dtype), tuple(_span(n) if (at, axis) in ranged else n for axis, n in enumerate(arguments[at].shape)))
+            (
+                at,
+                str(arguments[at].dtype),
+                tuple(_span(n) if (at, axis) in ranged else n for axis, n in enumerate(arguments[at].shape)),
+            )
             for at in tensors
         ]
         return Variant(
@@ -89,7 +99,11 @@ def _span(size: int) -> range:
 
 
 def library(
-    module: Any, outputs: Sequence[Any], arguments: Sequence[Any], variant: Variant, options: Mapping[str, Any]
+    module: Any,
+    outputs: Sequence[Any],
+    arguments: Sequence[Any],
+    variant: Variant,
+    options: Mapping[str, Any],
 ) -> Model | Refusal:
     software = __version__, str(torch.__version__), str(torch.get_default_dtype()), cpu.model(), cpu.here()
     layouts = [(list(arguments[at].shape), str(arguments[at].dtype)) for at, _ in variant.frozen]
@@ -103,7 +117,9 @@ def library(
         return msgspec.json.decode(path.with_suffix(".json").read_bytes(), type=Refusal)
     try:
         with torch.inference_mode(False), torch.no_grad():
-            refusal = _built(_Exportable(module, outputs, arguments, variant), arguments, variant, options, path)
+            refusal = _built(
+                _Exportable(module, outputs, arguments, variant), arguments, variant, options, path
+            )
         if refusal is None:
             return load_model(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -112,14 +128,21 @@ def library(
         refusal = Refusal(str(error))
     finally:
         ArtifactCache(path.parent, _MOST_CACHED_BYTES).trim()
-    _logger.log(logging.INFO if refusal.nodes else logging.WARNING, "This stays with PyTorch: %s", refusal.reason)
+    _logger.log(
+        logging.INFO if refusal.nodes else logging.WARNING, "This stays with PyTorch: %s", refusal.reason
+    )
     return refusal
 
 
 class _Exportable(torch.nn.Module):  # type: ignore[misc]
-    """Takes only the tensors that are not frozen. Each operator that it runs is marked with its node's name."""
+    """Takes only the tensors that are not frozen.
 
-    def __init__(self, module: Any, outputs: Sequence[Any], arguments: Sequence[Any], variant: Variant) -> None:
+    Each operator that it runs is marked with its node's name.
+    """
+
+    def __init__(
+        self, module: Any, outputs: Sequence[Any], arguments: Sequence[Any], variant: Variant
+    ) -> None:
         super().__init__()
         self._parts = module, outputs, variant, {at: arguments[at] for at, _ in variant.constants}
         for at, _ in variant.frozen:
@@ -150,13 +173,18 @@ def _built(
     from tunefarm.models.tuning import tune_model
 
     examples = tuple(arguments[at].detach().clone() for at, _, _ in variant.tensors)
-    spans = [{axis: each for axis, each in enumerate(shape) if isinstance(each, range)} for *_, shape in variant.tensors]
+    spans = [
+        {axis: each for axis, each in enumerate(shape) if isinstance(each, range)}
+        for *_, shape in variant.tensors
+    ]
     dynamic = tuple(dict.fromkeys(each, torch.export.Dim.AUTO) for each in spans)
     try:
         with torch.fx.traceback.preserve_node_meta(), warnings.catch_warnings(action="ignore"):
             program = torch.export.export(module, examples, dynamic_shapes=(dynamic,) if any(spans) else None)
         budget = options if options.keys() & {"time", "trials", "plateau"} else {**options, "trials": 0}
-        tune_model(program, sizes=_sizes(program, spans), threads=variant.threads, output=path, force=True, **budget)
+        tune_model(
+            program, sizes=_sizes(program, spans), threads=variant.threads, output=path, force=True, **budget
+        )
     except (OSError, SetupError):
         raise
     except Exception as error:

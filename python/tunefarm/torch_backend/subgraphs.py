@@ -37,7 +37,10 @@ def storage_of(node: Any) -> int | None:
 
 @dataclass(frozen=True)
 class _Plan:
-    """For arguments of one layout. `results` make each result from the arguments and the library's outputs."""
+    """For arguments of one layout.
+
+    `results` make each result from the arguments and the library's outputs.
+    """
 
     model: Model
     tensors: list[int]
@@ -46,7 +49,8 @@ class _Plan:
 
 
 class Subgraph:
-    """Its results have PyTorch's strides, and share memory with each other and with inputs as PyTorch's do."""
+    """Its results have PyTorch's strides, and share memory with each other and with inputs as PyTorch's do.
+    """
 
     def __init__(
         self,
@@ -56,14 +60,23 @@ class Subgraph:
         split: Callable[[Any, Collection[str]], Callable[..., Any]],
     ) -> None:
         self._module, self._options, self._split = module, options, split
-        self._inputs, self._results = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
+        self._inputs, self._results = (
+            module.graph.find_nodes(op="placeholder"),
+            module.graph.output_node().args[0],
+        )
         self._weights = [at for at, each in enumerate(self._inputs) if each.name in weights]
         self._others = [at for at, each in enumerate(self._inputs) if each.name not in weights]
         self._owners = {storage_of(each): each for each in reversed(module.graph.nodes)}
         shared = collections.Counter(map(storage_of, (*self._inputs, *self._results)))
         # A result that shares memory is made as a view of the first tensor that had it.
-        self._bases = [self._owners[own] if own and shared[own] > 1 else each for each in self._results for own in [storage_of(each)]]
-        self._outputs = list(dict.fromkeys(each for each in self._bases if each.op != "placeholder" and storage_of(each)))
+        self._bases = [
+            self._owners[own] if own and shared[own] > 1 else each
+            for each in self._results
+            for own in [storage_of(each)]
+        ]
+        self._outputs = list(
+            dict.fromkeys(each for each in self._bases if each.op != "placeholder" and storage_of(each))
+        )
         self._frozen: set[tuple[str, ...]] = set()
         self._models: dict[Variant, Model | Refusal] = {}
         self._plans: dict[Any, _Plan | None] = {}
@@ -95,19 +108,28 @@ class Subgraph:
         if len(self._frozen) > _MOST_FROZEN and digests:
             digests, self._models, self._plans = (), {}, {}
         frozen = dict(zip(self._weights, digests, strict=False))
-        tensors = [at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor) and at not in frozen]
+        tensors = [
+            at for at, each in enumerate(arguments) if isinstance(each, torch.Tensor) and at not in frozen
+        ]
         try:
             number = _evaluator([value_of(each) for each in self._inputs], arguments)
-            results = [self._result(each, base, number) for each, base in zip(self._results, self._bases, strict=True)]
+            results = [
+                self._result(each, base, number)
+                for each, base in zip(self._results, self._bases, strict=True)
+            ]
             strides = [_strides(value_of(each), number, each not in self._results) for each in self._outputs]
         except (TypeError, ValueError) as error:
             _logger.info("A graph stays with PyTorch: %s", error)
             return None
         threads = min(torch.get_num_threads(), len(os.sched_getaffinity(0)))
-        variants = libraries.variants(self._inputs, arguments, frozen, tensors, threads) if self._outputs else []
+        variants = (
+            libraries.variants(self._inputs, arguments, frozen, tensors, threads) if self._outputs else []
+        )
         for variant in variants:
             if variant not in self._models and len(self._models) < _MOST_VARIANTS:
-                self._models[variant] = libraries.library(self._module, self._outputs, arguments, variant, self._options)
+                self._models[variant] = libraries.library(
+                    self._module, self._outputs, arguments, variant, self._options
+                )
             if isinstance(model := self._models.get(variant), Model):
                 return _Plan(model, tensors, results, strides)
             if model and not {each.name for each in self._module.graph.nodes}.isdisjoint(model.nodes):
@@ -115,7 +137,9 @@ class Subgraph:
                 break
         return None
 
-    def _result(self, node: Any, base: Any, number: Callable[[Any], int]) -> Callable[[Sequence[Any], list[Any]], Any]:
+    def _result(
+        self, node: Any, base: Any, number: Callable[[Any], int]
+    ) -> Callable[[Sequence[Any], list[Any]], Any]:
         value, whole = value_of(node), value_of(base)
         if not isinstance(value, torch.Tensor):
             scalar = number(value)
@@ -149,7 +173,9 @@ def _evaluator(stand_ins: Sequence[Any], arguments: Sequence[Any]) -> Callable[[
     for stand_in, argument in zip(stand_ins, arguments, strict=True):
         pairs = [(stand_in, argument)]
         if isinstance(argument, torch.Tensor):
-            pairs = list(zip(*([*each.shape, *each.stride(), each.storage_offset()] for each in pairs[0]), strict=True))
+            pairs = list(
+                zip(*([*each.shape, *each.stride(), each.storage_offset()] for each in pairs[0]), strict=True)
+            )
         known |= {size.node.expr: value for size, value in pairs if isinstance(size, torch.SymInt)}
 
     def number(size: Any) -> int:
@@ -161,7 +187,10 @@ def _evaluator(stand_ins: Sequence[Any], arguments: Sequence[Any]) -> Callable[[
 
 
 def _strides(value: Any, number: Callable[[Any], int], is_needed: bool) -> tuple[int, ...] | None:
-    """None where C order will do. It also stands in for a layout with gaps or repeats, unless that is needed."""
+    """None where C order will do.
+
+    It also stands in for a layout with gaps or repeats, unless that is needed.
+    """
     shape, strides = ([number(each) for each in part] for part in (value.shape, value.stride()))
     like = torch.empty_strided(shape, strides, device="meta")
     is_dense = like.permute(sorted(range(like.ndim), key=like.stride, reverse=True)).is_contiguous()
@@ -178,5 +207,11 @@ def _as_array(tensor: Any) -> Array:
 
 def _as_tensor(array: Array, strides: tuple[int, ...] | None) -> Any:
     is_brain = array.dtype.itemsize == 2 and array.dtype.name == "bfloat16"
-    tensor = torch.from_numpy(array.view("int16")).view(torch.bfloat16) if is_brain else torch.from_numpy(array)
-    return tensor if strides is None else torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+    tensor = (
+        torch.from_numpy(array.view("int16")).view(torch.bfloat16) if is_brain else torch.from_numpy(array)
+    )
+    return (
+        tensor
+        if strides is None
+        else torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+    )

@@ -27,13 +27,20 @@ _UNWRITTEN = bytes(each for each in range(256) if each & 0x20 or not each & 0xC0
 
 
 def digest_of(tensor: Any) -> str:
-    storage, layout = tensor.untyped_storage(), (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
+    storage, layout = (
+        tensor.untyped_storage(),
+        (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype),
+    )
     with _lock:
         if (known := _known.get(storage)) is None or not known[0](tensor):
             known = _known[storage] = _watch(tensor), {}
         if layout not in known[1]:
-            copy = tensor.detach().clone(memory_format=torch.contiguous_format)  # Reading it in place would clear the mark.
-            known[1][layout] = hashlib.sha256(np.from_dlpack(copy.view(-1).view(torch.uint8)).data).hexdigest()
+            copy = tensor.detach().clone(
+                memory_format=torch.contiguous_format
+            )  # Reading it in place would clear the mark.
+            known[1][layout] = hashlib.sha256(
+                np.from_dlpack(copy.view(-1).view(torch.uint8)).data
+            ).hexdigest()
         return known[1][layout]
 
 
@@ -44,7 +51,11 @@ def _watch(tensor: Any) -> Watch:
             torch._lazy_clone(tensor.detach())
             return torch._C._is_cow_tensor  # type: ignore[no-any-return]
     start = storage.data_ptr()
-    return partial(_is_unwritten, start) if _is_private_file(start, start + storage.nbytes()) else lambda _: False
+    return (
+        partial(_is_unwritten, start)
+        if _is_private_file(start, start + storage.nbytes())
+        else lambda _: False
+    )
 
 
 def _is_private_file(start: int, end: int) -> bool:

@@ -90,7 +90,9 @@ def test_any_write_changes_a_weights_digest(kind, tmp_path):
         array = np.zeros(100_000, "float32")
         weight = torch.from_numpy(array) if kind == "numpy" else torch.load(tmp_path / "weight.pt", mmap=True)
     digests = [weights.digest_of(weight), weights.digest_of(weight)]
-    assert weights._known[weight.untyped_storage()][0](weight) == (kind != "numpy")  # It need not be read again.
+    assert weights._known[weight.untyped_storage()][0](weight) == (
+        kind != "numpy"
+    )  # It need not be read again.
     for place in (70_000, 5):
         (array if kind == "numpy" else weight.data)[place] = 1
         digests.append(weights.digest_of(weight))

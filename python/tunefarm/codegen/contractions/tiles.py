@@ -30,7 +30,7 @@ from tunefarm.ir.expressions import (
     substitute,
 )
 from tunefarm.ir.ranges import at
-from tunefarm.ir.sizes import Extent, ceiling, most, typical
+from tunefarm.ir.sizes import Extent, ceiling, most, round_up, smaller, typical
 from tunefarm.ir.statements import Body
 
 MOST_ROWS = 12
@@ -105,6 +105,8 @@ class Lookahead:
     ) -> "Lookahead":
         """One tile's part of `size` consecutive elements."""
         each = ceiling(size, steps * tiles)
+        # With fewer tiles than is typical, the rest is left to the CPU, whose prefetcher gaps would mislead.
+        each = smaller(each, round_up(max(typical(each), 1), costs.LINE_BYTES // size_of(buffer.dtype)))
         return cls(buffer, start + tile * (steps * each), each, each)
 
 
