@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Benchmarks get an environment without PyTorch, which stock TVM would otherwise import in every worker.
 BENCH_VENV ?= .venv-bench
 BENCHES ?= $(filter-out replay transfer,$(patsubst tools/bench_%.py,%,$(sort $(wildcard tools/bench_*.py))))
-WITH_TORCH := studies
+WITH_TORCH := model_ranges studies torch_compile
 LOGS ?=
 
 # PoCL runs OpenCL on the CPU. Once `make pocl` has installed it, the tests and benchmarks use it.
@@ -73,7 +73,7 @@ $(VENV)/installed-dev: setup.cfg | $(BIN)/pip
 	touch $@
 
 $(VENV)/installed-torch: setup.cfg | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[torch]'
+	$(BIN)/pip install --quiet --editable '.[torch,bench]' transformers
 	touch $@
 
 $(BENCH_VENV)/installed-bench: setup.cfg | $(BENCH_VENV)/bin/pip

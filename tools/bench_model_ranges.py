@@ -1,7 +1,8 @@
 """One library for a range of sizes, raced against onnxruntime and OpenVINO on the same dynamic model.
 
-All run in float32 on one thread, from NumPy to NumPy, in alternating calls at seeded sizes, by CPU time. The quick form
-uses the small example and no search. --full tunes MiniLM, ResNet-50 and distilgpt2 for 180 s each.
+All run in float32 on one thread, from NumPy to NumPy, in alternating calls at seeded sizes, by CPU time.
+The quick form uses the small example and no search. --full tunes MiniLM, ResNet-50 and distilgpt2 for 180 s
+each, and needs torch and transformers to export them.
 """
 
 import os

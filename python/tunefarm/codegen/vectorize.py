@@ -242,7 +242,8 @@ class _Vectorizer:
                 return self.pick(buffer, start, [steps[n] - steps[origin] for n in self.filled(wanted)])
         if self.mask is self.tail:  # Lanes beyond a run-time count read what the last one reads.
             places = [at(offset, {self.lane: smaller(each, self.count - 1)}) for each in range(self.lanes)]
-            return concatenate([Read(buffer, self.value(place)) for place in places])
+            # A place that holds a choice comes as a vector, whose first lane is always wanted.
+            return concatenate([Read(buffer, shuffle([self.value(place)], [0])) for place in places])
         return self.gather(buffer, self.value(offset), is_safe)
 
     def filled(self, wanted: list[int]) -> list[int]:

@@ -14,10 +14,10 @@ import msgspec
 from tunefarm.checking.check import Array
 from tunefarm.codegen.spaces import Match
 from tunefarm.ir.graph import VIEWS, Graph
-from tunefarm.ir.sizes import Extent
+from tunefarm.ir.sizes import Extent, symbols
 from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.tir.kernel import UNTUNED
-from tunefarm.models.kernel import at_typical_sizes, space_of
+from tunefarm.models.kernel import at_typical_sizes, space_of, without
 from tunefarm.models.parts import Part
 from tunefarm.models.passes.grouping import find_groups
 from tunefarm.records.results import Config
@@ -28,6 +28,9 @@ from tunefarm.support.tools import Command
 from tunefarm.tvm_api import compiler, relax_graph, scheduling, sizes, targets
 from tunefarm.tvm_api.functions import estimate_flops, normalised
 from tunefarm.tvm_api.graph_kernels import Group, function_of
+
+_MOST_GROWTH = 0.17  # Of a ranged model's weights, by packing.
+_FREE_GROWTH_BYTES = 4 << 20
 
 
 class ModelBuilder:
@@ -43,6 +46,7 @@ class ModelBuilder:
         self._parts: dict[str, Part] = {}
         self._by_hash: dict[tuple[int, tuple[int, ...]], list[tuple[Any, Part]]] = defaultdict(list)
         self._sizes: dict[str, list[Extent]] = {}  # What each part takes after its tensors.
+        self._left_out: dict[str, tuple[str, ...]] = {}
         self._calls: dict[Graph, list[tuple[Part, Group]]] = {}
         self._objects: dict[tuple[str, int, bytes], list[Path]] = {}
 
@@ -52,8 +56,11 @@ class ModelBuilder:
             groups = [each for each in find_groups(graph) if each.nodes[-1].op not in VIEWS]
             parts = {name: self._part(each) for name, each in {n.name: n for n in groups}.items()}
             self._calls[graph] = [(parts[each.name], each) for each in groups]
+            if len(self._calls) == 1 and symbols(*(extent for node in graph.inputs for extent in node.shape)):
+                self._limit_growth(self._calls[graph])
         return [
-            replace(part, weight=n) for part, n in Counter(part for part, _ in self._calls[graph]).items()
+            replace(part, weight=n, left_out=self._left_out.get(part.name, ()))
+            for part, n in Counter(part for part, _ in self._calls[graph]).items()
         ]
 
     def build(
@@ -111,6 +118,23 @@ class ModelBuilder:
         alike.append((function, part))
         return part
 
+    def _limit_growth(self, calls: Sequence[tuple[Part, Group]]) -> None:
+        """Winograd's method makes weights up to four times as large. Small ones go first, and gain most."""
+        arrays = {part: {at: group.parameters[at].data for at in part.constants} for part, group in calls}
+        sizes = {part: sum(each.nbytes for each in own.values()) for part, own in arrays.items()}
+        counts = Counter(part for part, _ in calls)
+        room = max(_MOST_GROWTH * sum(sizes[part] for part, _ in calls), _FREE_GROWTH_BYTES)
+        for part in sorted(sizes, key=sizes.__getitem__):
+            space, growth = self._space(part.name, 0), {}
+            methods = space.knobs.get("method", []) if space else []
+            for method in (each for each in methods if "winograd" in each):
+                config = {generated.GENERATOR: generated.GENERATOR_VERSION, "method": method}
+                packed = sum(self._pack(part.name, config, 0, *each).nbytes for each in arrays[part].items())
+                growth[method] = counts[part] * (packed - sizes[part])
+            taken = next((growth.get(each, 0) for each in methods if growth.get(each, 0) <= room), 0)
+            self._left_out[part.name] = tuple(each for each in growth if growth[each] > taken)
+            room -= taken
+
     def _steps(
         self, graph: Graph, choices: Mapping[str, Config], level: int, weights: networks.Weights
     ) -> list[networks.Step]:
@@ -135,7 +159,8 @@ class ModelBuilder:
 
     def _space(self, name: str, level: int) -> Match | None:
         part = self._parts[name]
-        return space_of(part.function, part.constants, msgspec.json.encode(self.targets[level]))
+        space = space_of(part.function, part.constants, msgspec.json.encode(self.targets[level]))
+        return without(space, self._left_out.get(name, ()))
 
     def _scheduled(self, name: str, config: Config | None, level: int) -> Any:
         space, function = self._space(name, level), pickle.loads(self._parts[name].function)

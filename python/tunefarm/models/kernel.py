@@ -28,9 +28,17 @@ class ModelKernel(TirKernel):
     One that serves a range of sizes is timed at the typical ones.
     """
 
-    def __init__(self, function: bytes, constants: tuple[int, ...], *, with_rivals: bool = False) -> None:
+    def __init__(
+        self,
+        function: bytes,
+        constants: tuple[int, ...],
+        left_out: tuple[str, ...] = (),
+        *,
+        with_rivals: bool = False,
+    ) -> None:
         super().__init__(partial(_typical, function))
         self._function, self._constants, self._with_rivals = function, constants, with_rivals
+        self._left_out = left_out
 
     def analyse(self, spec: Spec) -> Analysis:
         from tunefarm.tvm_api.sizes import sizes_of
@@ -41,7 +49,7 @@ class ModelKernel(TirKernel):
                 raise InputError("only our generators serve a range of sizes, and none handles this")
             return analysis
         space = space if self._with_rivals and not ranges else ScheduleSpace([], space.generated, space.first)
-        identity = analysis.identity, self._constants, *ranges
+        identity = analysis.identity, self._constants, *ranges, *self._left_out
         return replace(analysis, identity=identity, space=space, baseline=space.first)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
@@ -58,7 +66,19 @@ class ModelKernel(TirKernel):
         return building.plan(module, spec.target, toolchain, {"packed": True})
 
     def _match(self, spec: Spec) -> "Match | None":
-        return space_of(self._function, self._constants, msgspec.json.encode(spec.target))
+        return without(
+            space_of(self._function, self._constants, msgspec.json.encode(spec.target)), self._left_out
+        )
+
+
+def without(space: "Match | None", methods: tuple[str, ...]) -> "Match | None":
+    """The analytic choice becomes the most promising method that is left."""
+    kept = (
+        [each for each in space.knobs.get("method", ()) if each not in methods] if space and methods else []
+    )
+    if not (space and kept):
+        return space
+    return replace(space, knobs=space.knobs | {"method": kept}, first=space.first | {"method": kept[0]})
 
 
 @lru_cache(maxsize=64)

@@ -19,9 +19,12 @@ class Part:
     constants: tuple[int, ...]  # The positions of its arguments that never change.
     flops: float
     function: bytes = field(repr=False)
+    left_out: tuple[str, ...] = ()  # Methods whose packed weights would be too large.
 
     def workload(self, *, with_rivals: bool = False) -> Workload:
-        return Workload(self.name, ModelKernel(self.function, self.constants, with_rivals=with_rivals))
+        return Workload(
+            self.name, ModelKernel(self.function, self.constants, self.left_out, with_rivals=with_rivals)
+        )
 
 
 @dataclass(frozen=True)

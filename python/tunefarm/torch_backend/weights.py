@@ -1,8 +1,8 @@
 """A digest of a weight's values that costs little for as long as nothing has written to it.
 
-A tensor's version counter misses writes through `.data`, so its memory is watched. PyTorch's own memory is marked
-copy-on-write, a mark which any access for writing clears. A checkpoint is often a private mapping of its file, where
-Linux shows which pages have been written. Any other memory is read in full each time.
+A tensor's version counter misses writes through `.data`, so its memory is watched. PyTorch's own memory is
+marked copy-on-write, a mark which any access for writing clears. A checkpoint is often a private mapping of
+its file, where Linux shows which pages have been written. Any other memory is read in full each time.
 """
 
 import contextlib
