@@ -7,7 +7,6 @@ from pathlib import Path
 from tunefarm.checking.check import Array
 from tunefarm.ir.graph import Graph
 from tunefarm.ir.sizes import symbols
-from tunefarm.kernels.ranges import Point
 from tunefarm.kernels.tir import building
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.models.building import ModelBuilder
@@ -20,6 +19,7 @@ from tunefarm.models.samples import Sample
 from tunefarm.models.sources import Source
 from tunefarm.models.verifying import Verifier
 from tunefarm.protocol.requests import Problem
+from tunefarm.records.dispatch import Point
 from tunefarm.records.lines import fingerprint
 from tunefarm.records.results import Config
 from tunefarm.shipping.networks import interface_of

@@ -18,6 +18,7 @@ from tunefarm.support.errors import InputError
 
 if TYPE_CHECKING:
     from tunefarm.codegen.spaces import Match
+    from tunefarm.tvm_api.scheduling import Scheduler
 
 _logger = logging.getLogger("tunefarm")
 
@@ -59,15 +60,15 @@ class ModelKernel(TirKernel):
         is_ranged = sizes.sizes_of(_unpickled(self._function))
         if not ((self._constants or is_ranged) and generated.is_generated(config)):
             return super().plan(spec, config, toolchain)
-        module = generated.generate(self._match(spec), config)
+        module = generated.generate(self._match(self.scheduler(spec)), config)
         if any(map(sizes.is_scalar, module["main"].params)):  # A task is called with tensors alone.
             module = compiler.as_module(at_typical_sizes(module["main"]))
         # The program is of no use without its packed weights, so the log keeps only its knobs.
         return building.plan(module, spec.target, toolchain, {"packed": True})
 
-    def _match(self, spec: Spec) -> "Match | None":
+    def _match(self, scheduler: "Scheduler") -> "Match | None":
         return without(
-            space_of(self._function, self._constants, msgspec.json.encode(spec.target)), self._left_out
+            space_of(self._function, self._constants, msgspec.json.encode(scheduler.target)), self._left_out
         )
 
 

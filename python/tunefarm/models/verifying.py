@@ -8,13 +8,14 @@ from time import monotonic
 from tunefarm.checking.check import Answer, Array, check_output
 from tunefarm.ir.graph import Graph
 from tunefarm.ir.sizes import Size, symbols, typical, value_at
-from tunefarm.kernels.ranges import Point, Ranges
+from tunefarm.kernels.ranges import Ranges
 from tunefarm.models.differences import first_difference
 from tunefarm.models.exercising import at_sizes
 from tunefarm.models.imported import Imported, Run
 from tunefarm.models.samples import Sample, by_stretches, drawn_samples, exposed_run, own_samples, roughly
 from tunefarm.models.signature import Input, in_order
 from tunefarm.models.stretches import stretches_of
+from tunefarm.records.dispatch import Point
 from tunefarm.records.failures import CandidateFailure
 from tunefarm.support.errors import InputError
 

@@ -78,7 +78,7 @@ def variants(
         return Variant(
             tuple(frozen.items()),
             tuple(shapes),
-            tuple((at, *place) for at, place in extents.items()),
+            tuple((at, tensor, axis) for at, (tensor, axis) in extents.items()),
             tuple((at, repr(arguments[at])) for at in scalars if at not in extents),
             threads,
         )
@@ -194,7 +194,7 @@ def _built(
 
 def _sizes(program: Any, spans: Sequence[Mapping[int, range]]) -> dict[str, range]:
     """A range for each symbol, as far as the program allows it."""
-    names, found = program.graph_signature.user_inputs, {}
+    names, found = program.graph_signature.user_inputs, dict[Any, tuple[str, range]]()
     values = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     for name, own in zip(names, spans, strict=True):
         for axis, span in own.items():

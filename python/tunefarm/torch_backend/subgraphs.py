@@ -49,8 +49,7 @@ class _Plan:
 
 
 class Subgraph:
-    """Its results have PyTorch's strides, and share memory with each other and with inputs as PyTorch's do.
-    """
+    """Its results have PyTorch's strides, and share memory with each other and with inputs as PyTorch's do."""
 
     def __init__(
         self,
@@ -89,7 +88,7 @@ class Subgraph:
         is_frozen = len(self._frozen) <= _MOST_FROZEN
         digests = tuple([digest_of(arguments[at]) for at in self._weights]) if is_frozen else ()
         key = digests, torch.get_num_threads(), *[_layout(arguments[at]) for at in self._others]
-        if (plan := self._plans.get(key, False)) is False:
+        if (plan := self._plans.get(key)) is None and key not in self._plans:
             with self._lock:
                 if len(self._plans) >= _MOST_PLANS:
                     self._plans.clear()
@@ -169,7 +168,7 @@ def _layout(argument: Any) -> Any:
 
 def _evaluator(stand_ins: Sequence[Any], arguments: Sequence[Any]) -> Callable[[Any], int]:
     """Gives the value of a symbolic size in this call. It raises TypeError for anything else."""
-    known = {}
+    known: dict[Any, int] = {}
     for stand_in, argument in zip(stand_ins, arguments, strict=True):
         pairs = [(stand_in, argument)]
         if isinstance(argument, torch.Tensor):
