@@ -1,6 +1,7 @@
 """One program for a range of sizes against the program for each size alone. Both are analytic choices.
 
-The operators are those of MiniLM, of distilgpt2 with a cache, and of ResNet-50, with constant weights.
+The operators are those of MiniLM, of distilgpt2 with a cache, and of ResNet-50, with constant weights,
+and the built-in ones.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from tvm import te, topi
 
 from tunefarm.codegen.spaces import match
 from tunefarm.ir.sizes import symbol
+from tunefarm.tvm_api import operators
 from tunefarm.tvm_api.compiler import checked_target
 from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.sizes import is_scalar, ranged, specialised
@@ -38,19 +40,13 @@ def dense(k, n, gelu=False):
 
 
 def attention(width):
-    def scores(b, s, p=0):
-        q, k = te.placeholder((b, 12, s, width)), te.placeholder((b, 12, p + s, width))
-        return [q, k, product(q, k, True) * 0.125]
+    def make(b, s, p=0):
+        q, k, v = (te.placeholder((b, 12, n, width)) for n in (s, p + s, p + s))
+        mask = te.placeholder((b, 1, s, p + s))
+        weights = topi.nn.softmax(product(q, k, True) * 0.125 + mask)
+        return [q, k, v, mask, topi.transpose(product(weights, v), (0, 2, 1, 3))]
 
-    def softmax(b, s, p=0):
-        x = te.placeholder((b, 12, s, p + s))
-        return [x, topi.nn.softmax(x)]
-
-    def values(b, s, p=0):
-        x, v = te.placeholder((b, 12, s, p + s)), te.placeholder((b, 12, p + s, width))
-        return [x, v, topi.transpose(product(x, v), (0, 2, 1, 3))]
-
-    return {"scores": (scores, 1), "softmax": (softmax, 1), "values": (values, 1)}
+    return make
 
 
 def layer_norm(n):
@@ -95,7 +91,7 @@ MODELS = {
             "up": (dense(384, 1536, gelu=True), 1),
             "down": (dense(1536, 384), 1),
             "layer_norm": (layer_norm(384), 2),
-            **attention(32),
+            "attention": (attention(32), 1),
         },
     ),
     "distilgpt2": (
@@ -107,7 +103,18 @@ MODELS = {
             "down": (dense(3072, 768), 1),
             "layer_norm": (layer_norm(768), 2),
             "cache": (cache, 2),
-            **attention(64),
+            "attention": (attention(64), 1),
+        },
+    ),
+    "built-ins": (
+        {"n": symbol("n", 1, 512)},
+        [(1,), (5,), (14,), (33,), (64,), (100,), (250,), (512,)],
+        {
+            "matmul": (lambda n: operators.matmul(n), 1),
+            "matmul by rows": (lambda n: operators.matmul(256, n), 1),
+            "softmax": (lambda n: operators.softmax(n=n), 1),
+            "softmax by rows": (lambda n: operators.softmax(rows=n), 1),
+            "conv2d": (lambda n: operators.conv2d(size=(n + 7) // 8), 1),
         },
     ),
     "resnet50": (
@@ -147,15 +154,15 @@ class Program:
 
 
 def race(calls, seconds):
-    """The best time of each, from rounds in which they take turns."""
+    """The best CPU time of each, from rounds in which they take turns."""
     best, repeats, end = [math.inf] * len(calls), 1, time.process_time() + seconds
     while time.process_time() < end:
         for n, call in enumerate(calls):
             call()
-            start = time.perf_counter()
+            start = time.process_time()
             for _ in range(repeats):
                 call()
-            best[n] = min(best[n], (time.perf_counter() - start) / repeats)
+            best[n] = min(best[n], (time.process_time() - start) / repeats)
         repeats = math.ceil(1e-4 / min(best))
     return best
 
@@ -172,19 +179,20 @@ def main():
         np.random.default_rng(0),
     )
     for model in options.models:
-        ranges, points, operators = MODELS[model]
+        ranges, points, layers = MODELS[model]
         print(f"{model}: time over that of the fixed shape, at {', '.join(ranges)} =", *points)
         totals = np.zeros((len(points), 2))
-        for name, (make, count) in ((name, each) for name, each in operators.items() if options.only in name):
+        for name, (make, count) in ((name, each) for name, each in layers.items() if options.only in name):
+            constants = [] if model == "built-ins" or name in ("attention", "cache", "pool") else [1, 2]
             start, function = time.process_time(), ranged(make, ranges)
-            general = Program(function, target, [1, 2] if len(make(**dict.fromkeys(ranges, 64))) > 3 else [])
+            general = Program(function, target, constants)
             compile_seconds, cells = time.process_time() - start, []
             for total, point in zip(totals, points, strict=True):
                 sizes = dict(zip(ranges, point, strict=True))
                 one = specialised(function, sizes)
                 shapes = [tuple(map(int, each.ty.shape)) for each in one.params]
                 tensors = [tvm.runtime.tensor(rng.random(shape, "float32") - 0.5) for shape in shapes]
-                fixed = Program(one, target, [1, 2] if len(shapes) > 3 else [])
+                fixed = Program(one, target, constants)
                 calls, answers = [each.bound(tensors, sizes) for each in (general, fixed)], []
                 for call in calls:
                     call()

@@ -108,6 +108,17 @@ def unflatten(index: Expr, axes: Sequence[Var]) -> Point:
     return {**point, axes[0]: index} if axes else {}
 
 
+def point_at(place: Expr, offset: Expr, size: Extent) -> Point | None:
+    """Where `place` is `offset`, if its variables walk each of `size` elements once."""
+    form, point = linear(place), dict[Expr, Expr]()
+    step: Extent = 1
+    while isinstance(
+        term := next((t for t, n in form.terms.items() if n == step and t not in point), None), Var
+    ):
+        point[term], step = offset // step % term.extent, step * term.extent
+    return point if form.constant == 0 and step == size and len(point) == len(form.terms) else None
+
+
 def flat_index(axes: Sequence[Var]) -> Expr:
     return dot(axes, row_major([axis.extent for axis in axes]))
 
@@ -153,6 +164,17 @@ def merge_axes(
     return merged, current, old
 
 
+def cases(body: Body, condition: Expr) -> Iterator[bool]:
+    """True inside the branch where it holds, and False inside the other. An impossible one is left out."""
+    if isinstance(decided := simplify(condition), Const):
+        yield bool(decided.value)
+        return
+    with body.when(decided):
+        yield True
+    with body.otherwise():
+        yield False
+
+
 def if_any(body: Body, count: Extent) -> Iterator[Extent]:
     """The count, where it is not 0."""
     if least(count) > 0:
@@ -181,6 +203,9 @@ def chunk_at(body: Body, index: Expr, extent: Extent, width: Extent) -> Iterator
     whole, rest = extent // width, extent % width
     if whole == 0 or rest == 0:
         yield index * width, width if rest == 0 else rest
+        return
+    if isinstance(width, Size):
+        yield index * width, body.size(minimum(extent - index * width, width), 1, most(width), typical(width))
         return
     with body.when(index < whole):
         yield index * width if whole != 1 else Const(0), width
@@ -222,8 +247,8 @@ def even_chunks(body: Body, extent: Extent, limit: int) -> Iterator[tuple[Expr, 
 
 
 def row_tiles(body: Body, extent: Extent, limit: int) -> Iterator[tuple[Expr, int]]:
-    """Even chunks, unless they would need code for every size."""
-    if isinstance(extent, Size):
+    """Even chunks, unless code for every size would seldom matter, as with many run-time rows."""
+    if isinstance(extent, Size) and most(extent) > 2 * limit:
         return unrolled_chunks(body, extent, limit)
     return ((start, size) for _, start, size in even_chunks(body, extent, limit))
 

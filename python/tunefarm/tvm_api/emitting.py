@@ -146,7 +146,7 @@ def _sequence(statements: list[Any]) -> Any:
 
 class _Emitter:
     def __init__(self, body: Body, original: Any) -> None:
-        self.limits, self.is_ranged = body.limits, bool(sizes_of(original))
+        self.limits, self.is_ranged = body.limits, bool(body.limits or sizes_of(original))
         self.variables = {name: each.astype(INDEX) for name, each in size_variables(original).items()}
         self.prologue: list[Any] = []
         self.buffers: dict[Buffer, Any] = {}

@@ -64,6 +64,37 @@ def cached_attention(a, b, c, d):
     return [q, k, past, product(topi.nn.softmax(product(q, keys, True) * 0.125), keys)], reference
 
 
+def masked_attention(name, mask):
+    """Two heads share each head of keys and values, and the tokens come before the heads."""
+
+    def make(a, b, c, d):
+        q, k, v = (te.placeholder((a, n, heads, b)) for n, heads in [(c * 3, 4), (d, 2), (d, 2)])
+        bias, r, t = te.placeholder((a, c * 3, d)), te.reduce_axis((0, b)), te.reduce_axis((0, d))
+        dots = te.compute((a, 4, c * 3, d), lambda n, h, i, j: te.sum(q[n, i, h, r] * k[n, j, h // 2, r], r))
+        p = topi.nn.softmax(
+            te.compute(
+                dots.shape,
+                lambda n, h, i, j: mask(te.if_then_else, dots[n, h, i, j] / 3, bias[n, i, j], i, j),
+            )
+        )
+        y = te.compute((a, c * 3, 4, b), lambda n, i, h, x: te.sum(p[n, h, i, t] * v[n, t, h // 2, x], t))
+
+        def reference(q, k, v, bias):
+            dots = np.einsum("nihr,njhr->nhij", q, k.repeat(2, 2))
+            scores = mask(np.where, dots / 3, bias[:, None], *np.ogrid[: c * 3, :d])
+            return np.einsum("nhij,njhx->nihx", np.exp(log_softmax(scores, 3)), v.repeat(2, 2))
+
+        return [q, k, v, bias, y], reference
+
+    CASES[name] = make
+
+
+masked_attention("causal_attention", lambda where, x, bias, i, j: where(j <= i, x + bias, -1e30))
+masked_attention(
+    "sparse_attention", lambda where, x, bias, i, j: x + where(where(j < 1, 2.0, bias) > 1.5, 0.0, -np.inf)
+)
+
+
 @case
 def quantized(a, b, c, d):
     x, w = te.placeholder((a, b, c), "uint8"), te.placeholder((c, d), "int8")

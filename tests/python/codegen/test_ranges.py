@@ -32,7 +32,7 @@ CONTRACTIONS = [
     *(("transposed_matmul", "", "", method) for method in ("packed", "packed_swapped", "dots")),
     ("dense_tanh", "ab", "cd", "packed"),
     ("heads", "ad", "bc", "packed"),
-    ("cached_attention", "bd", "", None),
+    *((name, "", "", "attention") for name in ("cached_attention", "causal_attention", "sparse_attention")),
     ("quantized", "", "", "packed"),
     ("bytes_by_rows", "b", "cd", "stream"),
     *(("conv_3", "", "b", method) for method in ("packed", "winograd4", "winograd6")),
@@ -62,7 +62,7 @@ def check(name, rng, always="", never="", method=None, empty=""):
     with stressed(rng, target, check_bounds=ROUNDS > 1 and rng.random() < 0.5):
         space = match(function, target, constants)
         config = {knob: values[rng.integers(len(values))] for knob, values in space.knobs.items()}
-        config |= {"method": method} if method in space.knobs.get("method", ()) else {}
+        config |= {knob: method for knob, values in space.knobs.items() if method in values}
         print(name, {n: (least(s), most(s)) for n, s in sizes.items()}, target, constants, config, flush=True)
         built = tvm.tirx.build(space.build(config), tvm.target.Target(target))
 
@@ -111,7 +111,7 @@ def test_contractions(name, always, never, method, number):
 @pytest.mark.parametrize("number", range(ROUNDS))
 @pytest.mark.parametrize(("name", "empty"), [("cached_attention", "d"), ("matmul", "bc"), ("pad", "d")])
 def test_sizes_that_may_be_zero(name, empty, number):
-    check(name, generator(name, number), always=empty, empty=empty)
+    check(name, generator(name, number), always=empty, method="attention", empty=empty)
 
 
 def test_weights_are_packed_once_for_every_size():

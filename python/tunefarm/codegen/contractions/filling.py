@@ -1,6 +1,5 @@
 """Evaluates an expression over a box of indices in vectors, transposing in registers where that is needed."""
 
-import contextlib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
@@ -9,6 +8,7 @@ from tunefarm.codegen import costs
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import (
     block_start,
+    cases,
     chunks,
     divisions,
     first_step,
@@ -37,7 +37,7 @@ from tunefarm.ir.expressions import (
     variables,
 )
 from tunefarm.ir.ranges import at
-from tunefarm.ir.sizes import Extent, Size, ceiling, fixed, least, most, smaller, typical
+from tunefarm.ir.sizes import Extent, Size, ceiling, fixed, most, smaller, typical
 from tunefarm.ir.statements import Body
 
 LARGEST_TRANSPOSE = 16
@@ -129,7 +129,7 @@ def fill(
                 ]
                 rows += [Const(0, target.dtype, size)] * (size - len(rows))
                 for n, column in enumerate(transpose(body, rows)[: most(depth)]):
-                    with body.when(as_index(depth) > n) if least(depth) <= n else contextlib.nullcontext():
+                    for _ in filter(None, cases(body, as_index(depth) > n)):
                         store({**point, across: first + n}, start, count, column)
 
 

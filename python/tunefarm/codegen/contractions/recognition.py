@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunefarm.codegen.contractions.operands import Operand, inline, is_window, read_operand, window_indices
-from tunefarm.codegen.loops import divisions, merge_axes, split_divided, work
+from tunefarm.codegen.loops import divisions, merge_axes, point_at, split_divided, work
 from tunefarm.ir.dataflow import Program, Stage, element
 from tunefarm.ir.expressions import (
     BITS,
@@ -27,8 +27,7 @@ from tunefarm.ir.expressions import (
     uses,
     variables,
 )
-from tunefarm.ir.ranges import at, exact_range, linear, may_fault, simplify
-from tunefarm.ir.sizes import Extent
+from tunefarm.ir.ranges import at, exact_range, may_fault, simplify
 
 MOST_FACTORS = 6
 
@@ -197,16 +196,8 @@ def _consumer_point(stage: Stage, consumer: Stage, value: Expr) -> Point | None:
         axis, outer, inner = found
         offset = at(offset, {axis: outer * inner.extent + inner})
         pieces = {old: at(new, {axis: outer * inner.extent + inner}) for old, new in pieces.items()}
-    form, source = linear(offset), element(sums, stage.axes).offset
-    point: Point = {}
-    step: Extent = 1
-    while isinstance(
-        term := next((t for t, n in form.terms.items() if n == step and t not in point), None), Var
-    ):
-        point[term], step = source // step % term.extent, step * term.extent
-    if form.constant != 0 or step != sums.size or len(point) < len(form.terms):
-        return None
-    return {axis: at(piece, point) for axis, piece in pieces.items()}
+    point = point_at(offset, element(sums, stage.axes).offset, sums.size)
+    return None if point is None else {axis: at(piece, point) for axis, piece in pieces.items()}
 
 
 def _contraction(

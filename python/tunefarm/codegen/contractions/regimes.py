@@ -5,8 +5,6 @@ elif there are few rows: a GEMV-like method, unless the main one has packed its 
 else:                    the main method, planned for many rows
 """
 
-import contextlib
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
@@ -16,13 +14,12 @@ from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.loops import planned, volume
+from tunefarm.codegen.loops import cases, planned, volume
 from tunefarm.ir.expressions import Const, Var, as_index, substitute
 from tunefarm.ir.sizes import Extent, Size, least, most, smaller, typical
 from tunefarm.ir.statements import Body
 
-_FEW_ROWS = (8, 4, 2, 1)
-_LEAST_GAIN = 1.2  # For which a second method is worth its code.
+_FEW_ROWS = (12, 8, 6, 4, 2, 1)
 
 Planner = Callable[[Contraction], list[Method]]  # The most promising first.
 
@@ -48,30 +45,33 @@ def over_range(problem: Contraction, cpu: Cpu, planner: Planner) -> list[Method]
         if axis is None or main.packs or not least(axis.extent) <= few < most(axis.extent):
             return False
         found = for_few(Body(), few)
-        own = next((each.cost for each in found if each.name == main.name), math.inf)
-        return not found[0].packs and found[0].cost * _LEAST_GAIN < own
+        return not found[0].packs and found[0].name != main.name
 
     def emit_rows(main: Method, body: Body, settings: Settings) -> None:
         if axis is None:
             main.emit(body, settings)
             return
         few = next((n for n in _FEW_ROWS if is_outrun(main, n)), 0)
-        with body.when(as_index(axis.extent) > few) if few else contextlib.nullcontext():
-            next(each for each in for_many(body, few) if each.name == main.name).emit(body, settings)
-        if few:
-            with body.otherwise():
+        for is_many in cases(body, as_index(axis.extent) > few) if few else [True]:
+            if is_many:
+                next(each for each in for_many(body, few) if each.name == main.name).emit(body, settings)
+            else:
                 for_few(body, few)[0].emit(body, Settings())
 
     def emit(main: Method, body: Body, settings: Settings) -> None:
         shortest = reduce(smaller, (each.extent for each in (*problem.axes, *problem.reduced)))
-        if least(shortest) > 0:
-            emit_rows(main, body, settings)
-            return
-        with body.when(as_index(shortest) > 0):
-            emit_rows(main, body, settings)
-        with body.otherwise():
-            empty = substitute(problem.result, {problem.total: 0})
-            fill(body, cpu, problem.axes, empty, problem.output, problem.place)
+        for has_terms in cases(body, as_index(shortest) > 0):
+            if has_terms:
+                emit_rows(main, body, settings)
+            else:
+                fill(
+                    body,
+                    cpu,
+                    problem.axes,
+                    substitute(problem.result, {problem.total: 0}),
+                    problem.output,
+                    problem.place,
+                )
 
     return [replace(each, emit=partial(emit, each)) for each in for_many(Body(), 0)]
 

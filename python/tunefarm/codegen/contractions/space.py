@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from functools import partial
 
+from tunefarm.codegen.contractions.attention import attention_method, is_worth_fusing
+from tunefarm.codegen.contractions.attention_pattern import Attention, find_attention
 from tunefarm.codegen.contractions.bands import in_bands
 from tunefarm.codegen.contractions.direct import direct_methods
 from tunefarm.codegen.contractions.dots import dot_methods
@@ -40,10 +42,13 @@ def contraction_part(
         return None
     steps = _steps(program, found)
     parts = []
-    for step in steps:
+    fused: dict[int, range] = {}  # For a step that attention can end in, the steps that it does the work of.
+    for n, step in enumerate(steps):
         elsewhere = {each for other in steps if other is not step for each in _inputs(other)}
         if isinstance(step, Contraction):
-            parts.append(_part(step, cpu, set(constants) - elsewhere))
+            attention = _attention(program, steps, n)
+            fused |= {n: range(n - 2, n)} if attention else {}
+            parts.append(_part(step, cpu, set(constants) - elsewhere, attention))
         else:
             written = [each for stage in step for each in stage.outputs]
             outside = [each for each in _inputs(step) if each not in written]
@@ -59,10 +64,13 @@ def contraction_part(
     named = list(zip(prefixes, parts, strict=True))
 
     def emit(body: Body, config: Config) -> None:
+        skipped = [m for n in fused if config[prefixes[n] + "method"] == "attention" for m in fused[n]]
         for buffer in shared:
-            body.allocate(buffer)
-        for prefix, part in named:
-            part.emit(body, {name: config[prefix + name] for name in part.knobs})
+            if not any(buffer in _outputs(steps[n]) for n in skipped):
+                body.allocate(buffer)
+        for n, (prefix, part) in enumerate(named):
+            if n not in skipped:
+                part.emit(body, {name: config[prefix + name] for name in part.knobs})
 
     knobs = {prefix + name: values for prefix, part in named for name, values in part.knobs.items()}
     return Part(
@@ -101,6 +109,20 @@ def _steps(program: Program, found: list[Fused]) -> list[Contraction | list[Stag
     return steps
 
 
+def _attention(program: Program, steps: list[Contraction | list[Stage]], last: int) -> Attention | None:
+    """If it ends in this step, and nothing else needs its scores or weights."""
+    match steps[: last + 1]:
+        case [*_, Contraction() as first, list() as between, Contraction() as second]:
+            if found := find_attention(first, between, second):
+                needed = {
+                    *program.parameters,
+                    *found.inputs,
+                    *(b for step in steps[last + 1 :] for b in _inputs(step)),
+                }
+                return found if needed.isdisjoint([first.output, *_outputs(between)]) else None
+    return None
+
+
 def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> list[Method]:
     """The most promising first."""
     packable = set(constants) - {each.buffer for each in reads(problem.result)}
@@ -116,9 +138,12 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
     return sorted(found, key=lambda method: method.cost)
 
 
-def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Part:
+def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer], attention: Attention | None) -> Part:
     found = over_range(problem, cpu, partial(methods_for, cpu=cpu, constants=constants))
     methods = {each.name: each for each in found if not each.cost > SLOWEST_RIVAL * found[0].cost}
+    if attention:
+        whole = {"attention": attention_method(attention, cpu, partial(methods_for, cpu=cpu, constants=()))}
+        methods = whole | methods if is_worth_fusing(attention) else methods | whole
 
     def emit(body: Body, config: Config) -> None:
         methods[config["method"]].emit(body, Settings(**{name: config[name] for name in KNOBS}))

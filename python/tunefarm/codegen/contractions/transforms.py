@@ -39,7 +39,7 @@ def _combination(terms: Sequence[tuple[float, Expr]]) -> Expr:
     return total
 
 
-def expand(body: Body, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
+def spread(body: Body, matrix: Matrix, values: Sequence[Expr]) -> list[Expr]:
     """The product with B or G, where the rows for opposite points differ in the sign of their odd terms."""
     terms = [list(zip(row, values, strict=True)) for row in matrix]
     results = [_combination(terms[0])]

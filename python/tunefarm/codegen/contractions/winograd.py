@@ -137,7 +137,7 @@ def _transform_weights(
         result = Read(target.buffer, target.offset + channel * width + n * lanes, lanes)
         transforms.transform(
             body,
-            lambda dimension, line: transforms.expand(body, matrices[dimension], line),
+            lambda dimension, line: transforms.spread(body, matrices[dimension], line),
             (source, taps, row_major(taps, width)),
             (result, sizes, row_major(sizes, conv.channel.extent * width)),
         )
@@ -192,7 +192,7 @@ def _transform_inputs(
         row = dot(patch, row_major(patches, pitch))
         transforms.transform(
             body,
-            lambda _, line: transforms.expand(body, matrix, line),
+            lambda _, line: transforms.spread(body, matrix, line),
             (Read(staged, corner + n * lanes, lanes), sizes, strides[count:]),
             (Read(inputs, row + n * lanes, lanes), sizes, row_major(sizes, inputs.shape[1])),
         )

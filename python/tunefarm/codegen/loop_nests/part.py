@@ -22,7 +22,7 @@ from tunefarm.codegen.parts import Config, Part
 from tunefarm.ir.dataflow import Program
 from tunefarm.ir.expressions import Buffer, Expr, Read, Var, reads, size_of
 from tunefarm.ir.ranges import Linear, linear, stride
-from tunefarm.ir.sizes import Extent, ceiling, most
+from tunefarm.ir.sizes import Extent, Size, ceiling, larger, most, smaller
 from tunefarm.ir.statements import Body
 
 
@@ -83,10 +83,19 @@ def _block_sizes(group: Group, cpu: Cpu, choices: Choices, threads: int) -> dict
     element = max(size_of(each.dtype) for each in (*heaviest.inputs, *heaviest.outputs))
     rows = power_of_two_below(cpu.l1_bytes / 4 / element / group.row_work)
     along = heaviest.axes[group.stages[heaviest][group.rows[-1]]]
-    if any(stride(read.offset, along) in (1, 2) for read in reads(*nest_of(heaviest).values)):
+    if is_across := any(stride(read.offset, along) in (1, 2) for read in reads(*nest_of(heaviest).values)):
         rows = max(rows, 4 * cpu.vector_bytes // element)  # Vectors will run across the rows.
     rows = min(choices.scaled("block_scale", rows), ceiling(most(volume(group.rows)), threads))
-    sizes = {}
+    sizes: dict[Var, Extent] = {}
+    if (
+        isinstance(length := volume((*heaviest.axes, *heaviest.reduced)) // volume(group.rows), Size)
+        and not is_across
+    ):
+        fitting = larger(rows * group.row_work // larger(length, 1), 1)  # Longer rows make lower blocks.
+        fitting = smaller(
+            larger(fitting // costs.FMA_CHAINS * costs.FMA_CHAINS, smaller(fitting, 4)), 4 * rows
+        )
+        return dict.fromkeys(group.rows[:-1], 1) | {group.rows[-1]: fitting}
     for row in reversed(group.rows):
         extent = most(row.extent)
         is_whole = rows * 3 >= extent * 2 and (threads == 1 or rows >= extent)

@@ -89,10 +89,10 @@ def _with_scaled_terms(stage: Stage) -> Stage:
     op, term = (len(totals) == 1 and term_of(stage.values[0], totals[0], totals)) or (None, Const(0))
     if op is not Op.ADD or not stage.reduced:
         return stage
-    return stage if (scaled := _as_product(term)) is None else replace(stage, values=(totals[0] + scaled,))
+    return stage if (scaled := as_product(term)) is None else replace(stage, values=(totals[0] + scaled,))
 
 
-def _as_product(quotient: Expr) -> Expr | None:
+def as_product(quotient: Expr) -> Expr | None:
     """x / c -> x * (1 / c)"""
     if (
         quotient.op is not Op.DIV
@@ -234,7 +234,7 @@ def _with_reciprocals(stage: Stage, program: Program) -> Stage:
     """Multiplies in place of dividing, but only where nothing can magnify the last bit's difference."""
 
     def inside_function(node: Expr) -> Expr | None:
-        scaled = _as_product(node.args[0]) if node.detail in _SMOOTH_FUNCTIONS else None
+        scaled = as_product(node.args[0]) if node.detail in _SMOOTH_FUNCTIONS else None
         return None if scaled is None else node.with_args([scaled])
 
     if all(is_float(each.dtype) for other in program.stages for each in other.outputs):

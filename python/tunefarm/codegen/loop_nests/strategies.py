@@ -12,8 +12,8 @@ from tunefarm.codegen.loop_nests.combiners import Combiner, find_combiner
 from tunefarm.codegen.loop_nests.in_order import emit_in_order
 from tunefarm.codegen.loop_nests.nests import Nest, with_simplest_axes
 from tunefarm.codegen.loop_nests.transposes import emit_transposed, transpose_fits, transposed_axis
-from tunefarm.codegen.loops import Blocking, planned, shares
-from tunefarm.ir.expressions import Const, Expr, Op, Read, Var, nodes, reads
+from tunefarm.codegen.loops import Blocking, cases, planned, shares
+from tunefarm.ir.expressions import Expr, Op, Read, Var, nodes, reads
 from tunefarm.ir.ranges import stride
 from tunefarm.ir.sizes import Extent, ceiling, larger, round_up, typical
 from tunefarm.ir.statements import Body
@@ -23,14 +23,13 @@ _EVEN = 1.15  # The largest share may be this many times the mean.
 
 def emit_nest(body: Body, nest: Nest, cpu: Cpu, choices: Choices) -> None:
     nest = with_simplest_axes(nest)
-    if (across := transposed_axis(nest)) is None:
-        _emit_vectors(body, nest, cpu, choices)
-    elif (fits_tile := transpose_fits(nest, across, cpu, choices)) == Const(1, "bool"):
-        emit_transposed(body, nest, across, cpu, choices)
-    else:
-        with body.when(fits_tile):
+    across = transposed_axis(nest)
+    for is_transposed in (
+        [False] if across is None else cases(body, transpose_fits(nest, across, cpu, choices))
+    ):
+        if across is not None and is_transposed:
             emit_transposed(body, nest, across, cpu, choices)
-        with body.otherwise():
+        else:
             _emit_vectors(body, nest, cpu, choices)
 
 

@@ -61,7 +61,7 @@ def _side(nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> int:
 
 def transpose_fits(nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> Expr:
     """Whether the extents hold a whole tile."""
-    return simplify(minimum(across.extent, nest.axes[-1].extent) >= _side(nest, across, cpu, choices))
+    return minimum(across.extent, nest.axes[-1].extent) >= _side(nest, across, cpu, choices)
 
 
 def emit_transposed(body: Body, nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> None:

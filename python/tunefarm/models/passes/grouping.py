@@ -2,7 +2,7 @@
 
 A contraction takes the element-wise work after it, and reads through the transposes and casts before it.
 Any other node joins its users' kernel if they all have the same one. So a layer norm, a softmax or a GELU
-is one kernel however it was spelt, and each kernel has one output.
+is one kernel however it was spelt, as attention is, and each kernel has one output.
 """
 
 from collections import Counter, defaultdict
@@ -47,8 +47,33 @@ def find_groups(graph: Graph) -> list[Group]:
         if last.op in _FUSIBLE and last.op != "reshape" and node not in read_through:
             last_of[node] = last
 
+    _join_attention(members, users)
     runs = [sorted(set(run), key=order.__getitem__) for run in members.values()]
     return _named(_needed(graph, [part for run in runs for part in _without_views(run)], order))
+
+
+def _join_attention(members: dict[Node, list[Node]], users: Users) -> None:
+    """A softmax between two matmuls shares their kernel, which then never stores the scores."""
+
+    def only_source(node: Node) -> list[Node]:
+        """The lasts of the runs that end in `node`, back to the first that is no view."""
+        if node not in members or len(users[node]) != 1:
+            return []
+        return (
+            [node, *only_source(node.inputs[0])]
+            if members[node] == [node] and node.op == "reshape"
+            else [node]
+        )
+
+    for run in list(members.values()):
+        weights = only_source(run[0].inputs[0]) if run[0].op == "matmul" else []
+        softmax = members[weights[-1]] if weights else []
+        if not any(node.op == "nn.softmax" and node.attrs["axis"] in (-1, node.rank - 1) for node in softmax):
+            continue
+        for each in _outside(softmax):
+            if (scores := only_source(each)) and members[scores[-1]][0].op == "matmul":
+                run += [node for last in (*weights, *scores) for node in members.pop(last)]
+                break
 
 
 def _epilogue(node: Node, users: Users, order: dict[Node, int], taken: set[Node]) -> list[Node]:
