@@ -10,27 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunefarm.codegen import costs
-from tunefarm.ir.expressions import (
-    FLOORED,
-    INDEX,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Var,
-    as_extent,
-    as_index,
-    cast,
-    dot,
-    equal,
-    minimum,
-    nodes,
-    rewrite,
-    row_major,
-    substitute,
-    uses,
-    variables,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Op, Point, Var
 from tunefarm.ir.ranges import at, bounds, linear, simplify, stride
 from tunefarm.ir.sizes import (
     Extent,
@@ -93,10 +74,10 @@ def first_step(index: Expr, axis: Var) -> int | None:
     if (known := stride(index, axis)) is not None:
         return known if isinstance(known, int) else max(abs(typical(known)), costs.LINE_BYTES)
     usual, origin = (
-        rewrite(index, {Op.SIZE: lambda size: Const(typical(size.detail))}),
-        dict.fromkeys(variables(index), 0),
+        ir.rewrite(index, {Op.SIZE: lambda size: Const(typical(size.detail))}),
+        dict.fromkeys(ir.variables(index), 0),
     )
-    low, high = bounds(substitute(usual, {**origin, axis: 1}) - substitute(usual, origin))
+    low, high = bounds(ir.substitute(usual, {**origin, axis: 1}) - ir.substitute(usual, origin))
     return int(low) if low == high and math.isfinite(low) else None
 
 
@@ -120,11 +101,11 @@ def point_at(place: Expr, offset: Expr, size: Extent) -> Point | None:
 
 
 def flat_index(axes: Sequence[Var]) -> Expr:
-    return dot(axes, row_major([axis.extent for axis in axes]))
+    return ir.dot(axes, ir.row_major([axis.extent for axis in axes]))
 
 
 def divisions(values: Sequence[Expr]) -> Iterator[Expr]:
-    return (node for node in nodes(*values) if node.op in FLOORED)
+    return (node for node in ir.nodes(*values) if node.op in ir.FLOORED)
 
 
 def split_axis(axis: Var, inner: Extent) -> tuple[Var, Var] | None:
@@ -137,7 +118,7 @@ def split_axis(axis: Var, inner: Extent) -> tuple[Var, Var] | None:
 def split_divided(axes: Sequence[Var], values: Sequence[Expr]) -> tuple[Var, Var, Var] | None:
     """An axis that an index divides by one of its factors, and the outer and inner axes to replace it."""
     for node in divisions(values):
-        if (divisor := as_extent(node.args[1])) is not None and least(divisor) > 0:
+        if (divisor := ir.as_extent(node.args[1])) is not None and least(divisor) > 0:
             for axis, step in linear(node.args[0]).terms.items():
                 inner = divisor // common_factor(step, divisor)
                 if isinstance(axis, Var) and axis in axes and (pair := split_axis(axis, inner)):
@@ -158,9 +139,9 @@ def merge_axes(
         both = Var(pair[0].name + pair[1].name, volume(pair))
         point = unflatten(both, pair)
         tried = [at(value, point) for value in current]
-        if not any(uses(node, both) for node in divisions(tried)):
+        if not any(ir.uses(node, both) for node in divisions(tried)):
             merged[n : n + 2], current = [both], tried
-            old = {axis: substitute(value, point) for axis, value in old.items()}
+            old = {axis: ir.substitute(value, point) for axis, value in old.items()}
     return merged, current, old
 
 
@@ -180,14 +161,14 @@ def if_any(body: Body, count: Extent) -> Iterator[Extent]:
     if least(count) > 0:
         yield count
     elif most(count) > 0:
-        with body.when(as_index(count) > 0):
+        with body.when(ir.as_index(count) > 0):
             yield body.size(count, 1, most(count), typical(count))
 
 
 def remainder(body: Body, extent: Extent, width: int) -> Iterator[tuple[Expr, Extent]]:
     """The start and size of what whole chunks leave, if anything."""
     for rest in if_any(body, extent % width):
-        yield as_index(extent // width * width), rest
+        yield ir.as_index(extent // width * width), rest
 
 
 def chunks(body: Body, extent: Extent, width: int) -> Iterator[tuple[Expr, Extent]]:
@@ -205,12 +186,15 @@ def chunk_at(body: Body, index: Expr, extent: Extent, width: Extent) -> Iterator
         yield index * width, width if rest == 0 else rest
         return
     if isinstance(width, Size):
-        yield index * width, body.size(minimum(extent - index * width, width), 1, most(width), typical(width))
+        yield (
+            index * width,
+            body.size(ir.minimum(extent - index * width, width), 1, most(width), typical(width)),
+        )
         return
     with body.when(index < whole):
         yield index * width if whole != 1 else Const(0), width
     with body.otherwise():
-        yield as_index(whole * width), body.size(rest, max(least(rest), 1), most(rest), typical(rest))
+        yield ir.as_index(whole * width), body.size(rest, max(least(rest), 1), most(rest), typical(rest))
 
 
 def unrolled_chunks(body: Body, extent: Extent, width: int) -> Iterator[tuple[Expr, int]]:
@@ -220,7 +204,7 @@ def unrolled_chunks(body: Body, extent: Extent, width: int) -> Iterator[tuple[Ex
             yield start, count
             continue
         for size in (1 << n for n in reversed(range(most(count).bit_length()))):
-            with body.when(equal(count // size % 2, 1)):
+            with body.when(ir.equal(count // size % 2, 1)):
                 yield start + count // (2 * size) * (2 * size), size
 
 
@@ -237,12 +221,12 @@ def even_chunks(body: Body, extent: Extent, limit: int) -> Iterator[tuple[Expr, 
     low = max(least(extent), 1)
     samples = range(low, min(most(extent), low + limit**2) + 1)
     sizes = {each for n in samples for each in (n // ceiling(n, limit), ceiling(n, ceiling(n, limit)))}
-    each, more = body.let(as_index(small)), body.let(as_index(larger))
+    each, more = body.let(ir.as_index(small)), body.let(ir.as_index(larger))
     with body.loop(count) as index:
-        start = body.let(index * each + minimum(index, more), extent=extent)
-        rows = body.let(each + cast(index < more, INDEX))
+        start = body.let(index * each + ir.minimum(index, more), extent=extent)
+        rows = body.let(each + ir.cast(index < more, ir.INDEX))
         for size in sorted(sizes, reverse=True):
-            with body.when(equal(rows, size)):
+            with body.when(ir.equal(rows, size)):
                 yield index, start, size
 
 
@@ -259,7 +243,9 @@ def vector_cases(body: Body, count: Extent, lanes: int) -> Iterator[list[tuple[i
     for number in numbers:
         last = (number - 1) * lanes
         with (
-            body.when(equal(ceiling(count, lanes), number)) if len(numbers) > 1 else contextlib.nullcontext()
+            body.when(ir.equal(ceiling(count, lanes), number))
+            if len(numbers) > 1
+            else contextlib.nullcontext()
         ):
             rest = body.size(count - last, max(least(count) - last, 1), min(most(count) - last, lanes), lanes)
             yield [*((n, lanes) for n in range(0, last, lanes)), (last, rest)]
@@ -267,7 +253,7 @@ def vector_cases(body: Body, count: Extent, lanes: int) -> Iterator[list[tuple[i
 
 def block_start(index: Expr, size: Extent, extent: Extent) -> Expr:
     """The last block steps back so as to be whole, and repeats some of the one before. It must fit."""
-    return index * size if extent % size == 0 else simplify(minimum(index * size, extent - size))
+    return index * size if extent % size == 0 else simplify(ir.minimum(index * size, extent - size))
 
 
 @dataclass(frozen=True)
@@ -316,7 +302,7 @@ class Blocking:
             n * ceiling(self.extent, self.step) // self.count * self.step for n in (index, index + 1)
         )
         start = body.let(first, extent=self.extent)
-        return start, body.size(minimum(following, self.extent) - start, 1, self.limit, self.typical_size)
+        return start, body.size(ir.minimum(following, self.extent) - start, 1, self.limit, self.typical_size)
 
 
 def shares(

@@ -10,19 +10,8 @@ from collections.abc import Callable, Sequence
 from tunefarm.codegen.polynomials import at_least, at_most, polynomial
 from tunefarm.codegen.vectors import fold_lanes
 from tunefarm.codegen.wide_math import FLOAT64
-from tunefarm.ir.expressions import (
-    Const,
-    Expr,
-    Op,
-    Read,
-    call_llvm,
-    call_math,
-    cast,
-    equal,
-    fma,
-    reinterpret,
-    select,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Op, Read
 from tunefarm.ir.statements import Body
 
 _EXP = (1.0, 0.9999997, 0.4999915, 0.16667636, 0.04189793, 0.008290315)
@@ -59,18 +48,18 @@ _LARGEST_MULTIPLIED_POWER = 4
 
 
 def _bits(x: Expr) -> Expr:
-    return reinterpret(x, "int32")
+    return ir.reinterpret(x, "int32")
 
 
 def _float(bits: Expr) -> Expr:
-    return reinterpret(bits, "float32")
+    return ir.reinterpret(bits, "float32")
 
 
 def _split_exponent(body: Body, x: Expr, bias: int) -> tuple[Expr, Expr]:
     """(n + bias in the low bits, r), where x = n ln 2 + r."""
-    rounded = body.let(fma(x, 1 / math.log(2), _ROUNDER + bias))
+    rounded = body.let(ir.fma(x, 1 / math.log(2), _ROUNDER + bias))
     n = body.let(rounded - (_ROUNDER + bias))
-    return _bits(rounded), body.let(fma(n, -_LN2[1], fma(n, -_LN2[0], x)))
+    return _bits(rounded), body.let(ir.fma(n, -_LN2[1], ir.fma(n, -_LN2[0], x)))
 
 
 def _scaled(body: Body, value: Expr, exponent: Expr) -> Expr:
@@ -100,18 +89,18 @@ def _exp2(body: Body, x: Expr) -> Expr:
 def _split_power(body: Body, x: Expr) -> tuple[Expr, Expr]:
     """(n, f), where x = 2 ** n * (1 + f), with 1 + f between the square roots of 1/2 and 2."""
     is_denormal = body.let(x < 2.0**-126)
-    bits = body.let(_bits(select(is_denormal, x * 2.0**23, x)))
+    bits = body.let(_bits(ir.select(is_denormal, x * 2.0**23, x)))
     power = body.let((bits - 0x3F3504F3) >> 23)
-    whole = cast(power, "float32") - select(is_denormal, Const(23, "float32"), 0)
+    whole = ir.cast(power, "float32") - ir.select(is_denormal, Const(23, "float32"), 0)
     return whole, body.let(_float(bits - (power << 23)) - 1)
 
 
 def _logarithm(body: Body, x: Expr, base: float) -> Expr:
     whole, f = _split_power(body, x)
-    fraction = fma(f * f, polynomial(f, _LOG[1:]), f)
+    fraction = ir.fma(f * f, polynomial(f, _LOG[1:]), f)
     scaled = fraction if base == math.e else fraction * (1 / math.log(base))
-    finite = select(x < math.inf, fma(whole, math.log(2, base), scaled), x)
-    return select(x > 0, finite, select(equal(x, 0), -math.inf, _not_a_number(x.lanes)))
+    finite = ir.select(x < math.inf, ir.fma(whole, math.log(2, base), scaled), x)
+    return ir.select(x > 0, finite, ir.select(ir.equal(x, 0), -math.inf, _not_a_number(x.lanes)))
 
 
 def _not_a_number(lanes: int) -> Expr:
@@ -121,8 +110,8 @@ def _not_a_number(lanes: int) -> Expr:
 def _log1p(body: Body, x: Expr) -> Expr:
     rounded = body.let(x + 1)
     logarithm = body.let(_logarithm(body, rounded, math.e))
-    lost = select((rounded > 0) & (rounded < 2.0**24), (x - (rounded - 1)) / rounded, 0)
-    return select(equal(rounded, 1), x, logarithm + lost)
+    lost = ir.select((rounded > 0) & (rounded < 2.0**24), (x - (rounded - 1)) / rounded, 0)
+    return ir.select(ir.equal(rounded, 1), x, logarithm + lost)
 
 
 def _saturating(body: Body, x: Expr, reach: float, ratio: tuple[Sequence[float], Sequence[float]]) -> Expr:
@@ -142,16 +131,16 @@ def _sine(body: Body, x: Expr, name: str) -> Expr:
     """Needs a fused multiply-add. A vector with a large angle in it goes to the C library."""
     size = body.let(_float(_bits(x) & ~_SIGN))
     shift = 0.5 if name == "cos" else 0.0
-    rounded = body.let(fma(size, 1 / math.pi, shift) + _ROUNDER)
+    rounded = body.let(ir.fma(size, 1 / math.pi, shift) + _ROUNDER)
     half_turns = body.let(rounded - _ROUNDER - shift)
     rest = size
     for part in _pi_in_parts():
-        rest = body.let(fma(half_turns, -part, rest))
+        rest = body.let(ir.fma(half_turns, -part, rest))
     square = body.let(rest * rest)
     sine = rest * polynomial(square, _SIN)
     sign = _bits(rounded) << 31 if name == "cos" else (_bits(rounded) << 31) ^ (_bits(x) & _SIGN)
     result = body.register(_float(_bits(sine) ^ sign))
-    is_large = cast(size > _LARGEST_QUICK_ANGLE, "int32")
+    is_large = ir.cast(size > _LARGEST_QUICK_ANGLE, "int32")
     with body.when(fold_lanes(body, is_large, lambda a, b: a | b) > 0):
         body.assign(result, per_lane(body, name, [x], "float32"))
     return result
@@ -159,7 +148,7 @@ def _sine(body: Body, x: Expr, name: str) -> Expr:
 
 def _power(body: Body, x: Expr, exponent: float) -> Expr | None:
     if exponent == 0.5:  # Unlike a square root, it is positive for -0 and -infinity.
-        return select(equal(x, -math.inf), math.inf, _magnitude(_square_root(x)))
+        return ir.select(ir.equal(x, -math.inf), math.inf, _magnitude(_square_root(x)))
     if exponent == -1:
         return 1 / x
     if exponent in range(1, _LARGEST_MULTIPLIED_POWER + 1):
@@ -170,22 +159,24 @@ def _power(body: Body, x: Expr, exponent: float) -> Expr | None:
 def _any_power(body: Body, x: Expr, y: Expr) -> Expr:
     """The logarithm is in float64, since the exponential magnifies its error."""
     size = body.let(_magnitude(x))
-    whole, f = (body.let(cast(each, "float64")) for each in _split_power(body, size))
+    whole, f = (body.let(ir.cast(each, "float64")) for each in _split_power(body, size))
     ratio = body.let(f / (f + 2))
     series = polynomial(body.let(ratio * ratio), [2 / math.log(2) / n for n in range(1, 13, 2)])
-    wide = body.let(cast(size, "float64"))
-    logarithm = select(wide < math.inf, select(wide > 0, fma(ratio, series, whole), -math.inf), wide)
-    exponent = at_most(body, at_least(body, logarithm * cast(y, "float64"), -160), 129)
-    rounded = body.let(cast(exponent, "float32") + (_ROUNDER + 254))
-    rest = body.let(cast(exponent - cast(body.let(rounded - (_ROUNDER + 254)), "float64"), "float32"))
-    power = select(equal(size, 1), 1, _scaled(body, polynomial(rest, _EXP2), _bits(rounded)))
+    wide = body.let(ir.cast(size, "float64"))
+    logarithm = ir.select(wide < math.inf, ir.select(wide > 0, ir.fma(ratio, series, whole), -math.inf), wide)
+    exponent = at_most(body, at_least(body, logarithm * ir.cast(y, "float64"), -160), 129)
+    rounded = body.let(ir.cast(exponent, "float32") + (_ROUNDER + 254))
+    rest = body.let(ir.cast(exponent - ir.cast(body.let(rounded - (_ROUNDER + 254)), "float64"), "float32"))
+    power = ir.select(ir.equal(size, 1), 1, _scaled(body, polynomial(rest, _EXP2), _bits(rounded)))
 
     def is_whole(value: Expr) -> Expr:
-        return equal(call_math("trunc", value), value)
+        return ir.equal(ir.call_math("trunc", value), value)
 
-    sign = select(is_whole(y) & ~is_whole(body.let(y * 0.5)), _bits(x) & _SIGN, 0)
-    is_undefined = (x < 0) & (x > -math.inf) & (~is_whole(y) | call_math("isnan", y))
-    return select(equal(y, 0), 1, select(is_undefined, _not_a_number(x.lanes), _float(_bits(power) | sign)))
+    sign = ir.select(is_whole(y) & ~is_whole(body.let(y * 0.5)), _bits(x) & _SIGN, 0)
+    is_undefined = (x < 0) & (x > -math.inf) & (~is_whole(y) | ir.call_math("isnan", y))
+    return ir.select(
+        ir.equal(y, 0), 1, ir.select(is_undefined, _not_a_number(x.lanes), _float(_bits(power) | sign))
+    )
 
 
 def _with_sign_of(x: Expr, size: Expr) -> Expr:
@@ -200,22 +191,22 @@ def _hyperbolic(body: Body, x: Expr, name: str) -> Expr:
     if name == "cosh":
         return half + 0.25 / half
     series = size * polynomial(body.let(x * x), [1 / math.factorial(n) for n in range(1, 11, 2)])
-    return _with_sign_of(x, select(size < 1, series, half - 0.25 / half))
+    return _with_sign_of(x, ir.select(size < 1, series, half - 0.25 / half))
 
 
 def _arctangent(body: Body, x: Expr) -> Expr:
     size = body.let(_magnitude(x))
-    small = body.let(select(size > 1, 1 / size, size))
+    small = body.let(ir.select(size > 1, 1 / size, size))
     angle = body.let(small * polynomial(body.let(small * small), _ATAN))
-    return _with_sign_of(x, select(size > 1, math.pi / 2 - angle, angle))
+    return _with_sign_of(x, ir.select(size > 1, math.pi / 2 - angle, angle))
 
 
 def _square_root(x: Expr) -> Expr:
-    return call_llvm("llvm.sqrt", x.dtype, x.lanes, x)
+    return ir.call_llvm("llvm.sqrt", x.dtype, x.lanes, x)
 
 
 def _magnitude(x: Expr) -> Expr:
-    return call_llvm("llvm.fabs", x.dtype, x.lanes, x)
+    return ir.call_llvm("llvm.fabs", x.dtype, x.lanes, x)
 
 
 _FLOAT32: dict[str, Callable[[Body, Expr], Expr]] = {
@@ -243,7 +234,7 @@ def expand(body: Body, name: str, args: Sequence[Expr], dtype: str, has_fma: boo
     args = [body.let(each) for each in args]
     x = args[0]
     if name in _NATIVE:
-        return call_math(name, *args)
+        return ir.call_math(name, *args)
     if name == "pow" and isinstance(args[1], Const) and (power := _power(body, x, args[1].value)) is not None:
         return power
     if x.dtype == "float32" and name == "pow":

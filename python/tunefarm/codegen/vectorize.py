@@ -12,34 +12,8 @@ from tunefarm.codegen import costs
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.vector_math import expand
 from tunefarm.codegen.vectors import lane_mask, lanes_of
-from tunefarm.ir.expressions import (
-    CHOICES,
-    COMPARISONS,
-    HALF_FLOATS,
-    INDEX,
-    LEAVES,
-    Buffer,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Read,
-    Var,
-    as_index,
-    binary,
-    broadcast,
-    cast,
-    concatenate,
-    flatten,
-    maximum,
-    minimum,
-    nodes,
-    ramp,
-    reinterpret,
-    select,
-    shuffle,
-    substitute,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import at, bounds, is_inside, linear, may_fault, may_trap, simplify, stride
 from tunefarm.ir.sizes import Extent, fixed, least, smaller
 from tunefarm.ir.statements import Body
@@ -62,18 +36,18 @@ def vectorize_all(
     names = {old: Var("known", dtype=old.dtype) for old in known or {}}
     vectors: dict[Expr, Expr] = {names[old]: body.let(new) for old, new in (known or {}).items()}
     only_lane = {lane: 0} if lane.extent == 1 else {}
-    values = [simplify(flatten(substitute(value, {**names, **only_lane}))) for value in values]
+    values = [simplify(ir.flatten(ir.substitute(value, {**names, **only_lane}))) for value in values]
     if (tail := lane_mask(count := lane.extent)) is not None:
         whole = Var("lane", lanes_of(count))
-        values, lane = [substitute(value, {lane: whole}) for value in values], whole
+        values, lane = [ir.substitute(value, {lane: whole}) for value in values], whole
     vectorizer = _Vectorizer(body, cpu, lane, vectors, values, count, tail)
-    return [broadcast(vectorizer.value(value), vectorizer.lanes) for value in values]
+    return [ir.broadcast(vectorizer.value(value), vectorizer.lanes) for value in values]
 
 
 def _fits_int32(index: Expr) -> bool:
     return all(
-        node.dtype == INDEX and not isinstance(node, Read) and max(map(abs, bounds(node))) < 2**31
-        for node in nodes(index)
+        node.dtype == ir.INDEX and not isinstance(node, Read) and max(map(abs, bounds(node))) < 2**31
+        for node in ir.nodes(index)
     )
 
 
@@ -107,7 +81,7 @@ class _Vectorizer:
         tail: Expr | None,
     ) -> None:
         self.body, self.cpu, self.lane, self.lanes, self.known = body, cpu, lane, fixed(lane.extent), known
-        self.uses = Counter([*roots, *(arg for node in nodes(*roots) for arg in node.args)])
+        self.uses = Counter([*roots, *(arg for node in ir.nodes(*roots) for arg in node.args)])
         self.count, self.tail = count, tail
         self.mask = tail  # The lanes whose value is wanted, where not all are.
         self.wanted = list(range(self.lanes)) if tail is None else None  # Those lanes, if they are known now.
@@ -122,78 +96,79 @@ class _Vectorizer:
         return inner
 
     def varies(self, node: Expr) -> bool:
-        return any(each is self.lane or each in self.known for each in nodes(node))
+        return any(each is self.lane or each in self.known for each in ir.nodes(node))
 
     def value(self, node: Expr) -> Expr:
         if node not in self.done:
             made = self.convert(node)
-            is_shared = self.uses[node] > 1 and node.dtype != INDEX
+            is_shared = self.uses[node] > 1 and node.dtype != ir.INDEX
             self.done[node] = self.body.let(made) if is_shared else made
         return self.done[node]
 
     def wide(self, node: Expr) -> Expr:
         """The value, as float32 if it is a 16-bit float."""
-        if node.dtype not in HALF_FLOATS:
+        if node.dtype not in ir.HALF_FLOATS:
             return self.value(node)
         if node not in self.widened:
             # TVM rounds float16 after every operation, but bfloat16 only when it is stored.
             unrounded = node.dtype == "bfloat16" and node.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MATH)
-            made = self.arithmetic(node) if unrounded else cast(self.value(node), "float32")
+            made = self.arithmetic(node) if unrounded else ir.cast(self.value(node), "float32")
             self.widened[node] = self.body.let(made)
         return self.widened[node]
 
     def convert(self, node: Expr) -> Expr:
         if node is self.lane:
-            return ramp(self.lanes)
+            return ir.ramp(self.lanes)
         if isinstance(node, Read):
             return self.read(node)
-        if node.op in LEAVES:
+        if node.op in ir.LEAVES:
             return node
-        if node.op in CHOICES:
+        if node.op in ir.CHOICES:
             return self.choose(*node.args)
         if node.op is Op.REINTERPRET:
-            return reinterpret(self.value(node.args[0]), node.dtype)
-        if node.op in (*COMPARISONS, Op.CAST) and self.varies(node) and all(map(_fits_int32, node.args)):
+            return ir.reinterpret(self.value(node.args[0]), node.dtype)
+        if node.op in (*ir.COMPARISONS, Op.CAST) and self.varies(node) and all(map(_fits_int32, node.args)):
             args = [self.narrow(each) for each in node.args]
-            return cast(args[0], node.dtype) if node.op is Op.CAST else binary(node.op, *args)
-        return cast(self.wide(node.args[0]) if node.op is Op.CAST else self.arithmetic(node), node.dtype)
+            return ir.cast(args[0], node.dtype) if node.op is Op.CAST else ir.binary(node.op, *args)
+        return ir.cast(self.wide(node.args[0]) if node.op is Op.CAST else self.arithmetic(node), node.dtype)
 
     def narrow(self, index: Expr) -> Expr:
         """An index in int32, for which vector units have more instructions."""
         if index is self.lane:
-            return ramp(self.lanes, "int32")
+            return ir.ramp(self.lanes, "int32")
         if isinstance(index, Const):
             return Const(index.value, "int32")
-        if not self.varies(index) or index.op in LEAVES or may_trap(index):
-            return cast(self.value(index), "int32")
-        return binary(index.op, *map(self.narrow, index.args))
+        if not self.varies(index) or index.op in ir.LEAVES or may_trap(index):
+            return ir.cast(self.value(index), "int32")
+        return ir.binary(index.op, *map(self.narrow, index.args))
 
     def arithmetic(self, node: Expr) -> Expr:
         args = [self.wide(each) for each in node.args]
-        if self.mask is not None and may_trap(node):
-            args[1] = select(self.mask, args[1], 1)
+        # A run-time tail has a first lane, so what is the same in every lane needs no mask.
+        if self.mask is not None and may_trap(node) and (self.mask is not self.tail or self.varies(node)):
+            args[1] = ir.select(self.mask, args[1], 1)
         lanes = max(each.lanes for each in args)
-        args = [broadcast(each, lanes) for each in args]
+        args = [ir.broadcast(each, lanes) for each in args]
         if node.op is Op.MATH:
             if isinstance(last := node.args[-1], Const):
                 args[-1] = Const(last.value, args[-1].dtype, lanes)
-            dtype = "float32" if node.dtype in HALF_FLOATS else node.dtype
+            dtype = "float32" if node.dtype in ir.HALF_FLOATS else node.dtype
             return expand(self.body, node.detail, args, dtype, self.cpu.fma)
-        return ~args[0] if node.op is Op.NOT else binary(node.op, *args)
+        return ~args[0] if node.op is Op.NOT else ir.binary(node.op, *args)
 
     def choose(self, condition: Expr, then: Expr, otherwise: Expr) -> Expr:
         if not (may_fault(then) or may_fault(otherwise)):
-            return select(self.value(condition), self.value(then), self.value(otherwise))
+            return ir.select(self.value(condition), self.value(then), self.value(otherwise))
         shared = [each for each in _conjuncts(condition) if not self.varies(each)]
         by_lane = [each for each in _conjuncts(condition) if self.varies(each)]
         if not shared:
             return self.choose_by_lane(condition, then, otherwise)
         if by_lane:
-            then = select(reduce(operator.and_, by_lane), then, otherwise, lazy=True)
+            then = ir.select(reduce(operator.and_, by_lane), then, otherwise, lazy=True)
         test = self.value(reduce(operator.and_, shared))
         if test.lanes > 1:  # It was computed under a mask.
             return self.choose_by_lane(reduce(operator.and_, shared), then, otherwise)
-        is_vector = self.mask is not None or self.varies(then) or self.varies(otherwise)
+        is_vector = self.mask is not self.tail or self.varies(then) or self.varies(otherwise)
         result = self.body.register(Const(0, then.dtype, self.lanes if is_vector else 1))
         with self.body.when(test):
             self.body.assign(result, self.nested(self.mask, self.wanted).value(then))
@@ -208,7 +183,7 @@ class _Vectorizer:
         test = self.body.let(self.value(condition))
         masks = [self.body.let(each if self.mask is None else each & self.mask) for each in (test, ~test)]
         first, second = map(self.nested, masks, sides or (None, None))
-        return select(test, first.value(then), second.value(otherwise))
+        return ir.select(test, first.value(then), second.value(otherwise))
 
     def settled(self, condition: Expr) -> tuple[list[int], list[int]] | None:
         """The wanted lanes in which it holds and those in which it does not, if that is known now."""
@@ -230,7 +205,7 @@ class _Vectorizer:
         wanted = list(range(self.lanes)) if is_safe else self.wanted
         if not self.varies(offset):
             return self.gather(buffer, self.value(offset), wanted is not None or self.mask is self.tail)
-        if any(each in self.known for each in nodes(offset)):
+        if any(each in self.known for each in ir.nodes(offset)):
             return self.gather(buffer, self.value(offset), is_safe)
         if (steps := self.steps(offset)) is not None:
             origin = wanted[0] if wanted else 0
@@ -242,8 +217,7 @@ class _Vectorizer:
                 return self.pick(buffer, start, [steps[n] - steps[origin] for n in self.filled(wanted)])
         if self.mask is self.tail:  # Lanes beyond a run-time count read what the last one reads.
             places = [at(offset, {self.lane: smaller(each, self.count - 1)}) for each in range(self.lanes)]
-            # A place that holds a choice comes as a vector, whose first lane is always wanted.
-            return concatenate([Read(buffer, shuffle([self.value(place)], [0])) for place in places])
+            return ir.concatenate([Read(buffer, self.value(place)) for place in places])
         return self.gather(buffer, self.value(offset), is_safe)
 
     def filled(self, wanted: list[int]) -> list[int]:
@@ -254,7 +228,7 @@ class _Vectorizer:
         """Each lane's distance from the first, if those are constants."""
         if isinstance(step := stride(offset, self.lane), int):
             return [step * each for each in range(self.lanes)]
-        forms = [linear(substitute(offset, {self.lane: each})) for each in range(self.lanes)]
+        forms = [linear(ir.substitute(offset, {self.lane: each})) for each in range(self.lanes)]
         steps = [form.plus(forms[0], -1) for form in forms]
         is_known = all(not each.terms and isinstance(each.constant, int) for each in steps)
         return [fixed(each.constant) for each in steps] if is_known else None
@@ -269,16 +243,18 @@ class _Vectorizer:
             vectors = [Read(buffer, simplify(start + each.start), len(each)) for each in loaded]
             places = {step: place for place, step in enumerate(chain(*loaded))}
             if len(places) == 1:
-                pieces.append(broadcast(vectors[0], len(wanted)))
+                pieces.append(ir.broadcast(vectors[0], len(wanted)))
             else:
-                pieces.append(self.body.let(shuffle(vectors, [places[step] for step in wanted])))
-        return concatenate(pieces)
+                pieces.append(self.body.let(ir.shuffle(vectors, [places[step] for step in wanted])))
+        return ir.concatenate(pieces)
 
     def gather(self, buffer: Buffer, offsets: Expr, is_safe: bool) -> Expr:
         if not is_safe:  # Lanes that are not wanted read whichever element is nearest.
-            offsets = maximum(minimum(offsets, buffer.size - 1), 0)
-        exists = None if is_safe or least(buffer.size) > 0 else as_index(buffer.size) > 0
+            offsets = ir.maximum(ir.minimum(offsets, buffer.size - 1), 0)
+        exists = None if is_safe or least(buffer.size) > 0 else ir.as_index(buffer.size) > 0
         if offsets.lanes == 1:
             return Read(buffer, offsets, 1, exists)
         offsets = self.body.let(offsets)
-        return concatenate([Read(buffer, shuffle([offsets], [n]), 1, exists) for n in range(offsets.lanes)])
+        return ir.concatenate(
+            [Read(buffer, ir.shuffle([offsets], [n]), 1, exists) for n in range(offsets.lanes)]
+        )

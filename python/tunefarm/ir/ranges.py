@@ -8,31 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tunefarm.ir.expressions import (
-    BITS,
-    CHOICES,
-    COMPARISONS,
-    DIVISIONS,
-    FLOORED,
-    INDEX,
-    INDEX_ARITHMETIC,
-    Const,
-    Expr,
-    Op,
-    Operand,
-    Read,
-    Rules,
-    Var,
-    as_extent,
-    binary,
-    dot,
-    flatten,
-    is_float,
-    nodes,
-    rewrite,
-    substitute,
-    uses,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Op, Operand, Read, Rules, Var
 from tunefarm.ir.sizes import Extent, common_factor, larger, least, most, smaller, split, typical
 
 Range = tuple[Any, Any]  # The least and the greatest value. Each is an `Extent`, or infinite if unknown.
@@ -54,7 +31,7 @@ class Linear:
 
     def expression(self) -> Expr:
         ordered = sorted(self.terms, key=lambda term: -abs(typical(self.terms[term])))
-        return dot(ordered, map(self.terms.__getitem__, ordered)) + self.constant
+        return ir.dot(ordered, map(self.terms.__getitem__, ordered)) + self.constant
 
     def span(self) -> Range:
         """In terms of the sizes, so that it can be compared with an extent."""
@@ -98,9 +75,9 @@ def _is_divisor(extent: Extent) -> bool:
 @lru_cache(maxsize=16384)
 def linear(index: Expr) -> Linear:
     """Divisions and remainders by extents are resolved where the variables' extents allow it."""
-    if (known := as_extent(index)) is not None:
+    if (known := ir.as_extent(index)) is not None:
         return Linear({}, known)
-    if index.op not in INDEX_ARITHMETIC or index.dtype != INDEX or index.lanes != 1:
+    if index.op not in ir.INDEX_ARITHMETIC or index.dtype != ir.INDEX or index.lanes != 1:
         return Linear({index: 1})
     a, b = map(linear, index.args)
     if index.op in (Op.ADD, Op.SUB):
@@ -111,9 +88,9 @@ def linear(index: Expr) -> Linear:
         low, high = a.plus(b, -1).bounds()
         if high <= 0 or low >= 0:
             return a if (high <= 0) == (index.op is Op.MIN) else b
-    elif not b.terms and _is_divisor(b.constant) and (index.op in FLOORED or a.bounds()[0] >= 0):
+    elif not b.terms and _is_divisor(b.constant) and (index.op in ir.FLOORED or a.bounds()[0] >= 0):
         return _divided(a, b.constant)[index.op in (Op.MOD, Op.FLOORMOD)]
-    term = binary(index.op, a.expression(), b.expression())
+    term = ir.binary(index.op, a.expression(), b.expression())
     return Linear({term: 1}) if term.args else linear(term)
 
 
@@ -159,7 +136,7 @@ def _recombined(form: Linear) -> Linear:
 
 
 def _divisor_of(division: Expr) -> Extent | None:
-    divisor = as_extent(division.args[1])
+    divisor = ir.as_extent(division.args[1])
     return divisor if divisor is not None and _is_divisor(divisor) else None
 
 
@@ -171,7 +148,7 @@ def _term_span(term: Expr) -> Range:
         pairs = zip(*(linear(each).span() for each in term.args), strict=True)
         low, high = (_extreme(term.op, *pair) for pair in pairs)
         return low, high
-    if term.op in FLOORED and (divisor := _divisor_of(term)) is not None:
+    if term.op in ir.FLOORED and (divisor := _divisor_of(term)) is not None:
         if term.op is Op.FLOORMOD:
             return 0, divisor - 1
         low, high = (end if _is_unknown(end) else end // divisor for end in linear(term.args[0]).span())
@@ -191,20 +168,20 @@ def bounds(index: Expr) -> tuple[float, float]:
 
 
 def type_range(dtype: str) -> Range:
-    bits = 1 if dtype == "bool" else BITS[dtype]
+    bits = 1 if dtype == "bool" else ir.BITS[dtype]
     return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if dtype.startswith("int") else (0, 2**bits - 1)
 
 
 # What each opcode makes of the ends of its operands' ranges.
 _ENDS: dict[Op, Callable[..., Any]] = {Op.ADD: operator.add, Op.SUB: operator.sub, Op.MUL: operator.mul}
-_ENDS |= {Op.MIN: min, Op.MAX: max, Op.CAST: int, **dict.fromkeys(CHOICES, lambda c, a, b: a if c else b)}
+_ENDS |= {Op.MIN: min, Op.MAX: max, Op.CAST: int, **dict.fromkeys(ir.CHOICES, lambda c, a, b: a if c else b)}
 
 
 def exact_range(value: Expr) -> Range | None:
     """Of integer data, which unlike an index may wrap around. None where it may, or is not understood."""
     if isinstance(value, Const):
         return value.value, value.value
-    if value.op not in _ENDS or is_float(value.args[-1].dtype):
+    if value.op not in _ENDS or ir.is_float(value.args[-1].dtype):
         return None
     ranges = (exact_range(each) or type_range(each.dtype) for each in value.args)
     ends = list(itertools.starmap(_ENDS[value.op], itertools.product(*ranges)))
@@ -218,9 +195,9 @@ def fits(value: Expr, dtype: str) -> bool:
 
 
 def may_trap(node: Expr) -> bool:
-    if node.op not in DIVISIONS or is_float(node.dtype):
+    if node.op not in ir.DIVISIONS or ir.is_float(node.dtype):
         return False
-    return (divisor := as_extent(node.args[1])) is None or least(divisor) <= 0
+    return (divisor := ir.as_extent(node.args[1])) is None or least(divisor) <= 0
 
 
 def is_inside(read: Read) -> bool:
@@ -230,31 +207,32 @@ def is_inside(read: Read) -> bool:
 def may_fault(value: Expr) -> bool:
     """Whether it has a read that may be out of bounds, or a division that may trap."""
     return any(
-        not is_inside(each) if isinstance(each, Read) else may_trap(each) for each in nodes(flatten(value))
+        not is_inside(each) if isinstance(each, Read) else may_trap(each)
+        for each in ir.nodes(ir.flatten(value))
     )
 
 
 def stride(index: Expr, axis: Var) -> Extent | None:
     """How much the index grows with each step of the axis, or None if that varies."""
     form = linear(index)
-    if any(term is not axis and uses(term, axis) for term in form.terms):
+    if any(term is not axis and ir.uses(term, axis) for term in form.terms):
         return None
     return form.terms.get(axis, 0)
 
 
 def _decided(comparison: Expr) -> Expr | None:
-    if comparison.lanes != 1 or comparison.args[0].dtype != INDEX:
+    if comparison.lanes != 1 or comparison.args[0].dtype != ir.INDEX:
         return None
     low, high = bounds(comparison.args[0] - comparison.args[1])
     if max(abs(low), abs(high)) > 2**62:
         return None
     samples = {low, high, 0} if low <= 0 <= high else {low, high}
-    answers = {binary(comparison.op, int(each), 0) for each in samples}
+    answers = {ir.binary(comparison.op, int(each), 0) for each in samples}
     return answers.pop() if len(answers) == 1 else None
 
 
 def _canonical(index: Expr) -> Expr | None:
-    if index.lanes != 1 or index.dtype != INDEX:
+    if index.lanes != 1 or index.dtype != ir.INDEX:
         return None
     form = linear(index)
     is_small = all(abs(typical(n)) < 2**62 for n in (form.constant, *form.terms.values()))
@@ -262,14 +240,14 @@ def _canonical(index: Expr) -> Expr | None:
 
 
 _SIMPLIFICATIONS: Rules = {
-    **dict.fromkeys(COMPARISONS, _decided),  # i < 8 -> true, for i in range(8)
-    **dict.fromkeys(INDEX_ARITHMETIC, _canonical),  # (4 * i + j) // 4 -> i, for j in range(4)
+    **dict.fromkeys(ir.COMPARISONS, _decided),  # i < 8 -> true, for i in range(8)
+    **dict.fromkeys(ir.INDEX_ARITHMETIC, _canonical),  # (4 * i + j) // 4 -> i, for j in range(4)
 }
 
 
 def simplify(value: Expr) -> Expr:
-    return rewrite(value, _SIMPLIFICATIONS)
+    return ir.rewrite(value, _SIMPLIFICATIONS)
 
 
 def at(value: Expr, point: Mapping[Any, Operand]) -> Expr:
-    return simplify(substitute(value, point))
+    return simplify(ir.substitute(value, point))

@@ -5,20 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunefarm.ir.expressions import (
-    Buffer,
-    Const,
-    Expr,
-    Op,
-    Operand,
-    Point,
-    Read,
-    Var,
-    as_extent,
-    as_index,
-    broadcast,
-    row_major,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Operand, Point, Read, Var
 from tunefarm.ir.sizes import Extent, Size, most, product, symbol, value_at
 
 
@@ -109,7 +97,7 @@ class Body:
         self, count: Operand, name: str = "i", *, parallel: bool = False, extent: Extent = 0
     ) -> Iterator[Expr]:
         """Gives the index, which is a constant if it runs once. `extent` bounds a count that is computed."""
-        known = as_extent(count := as_index(count))
+        known = ir.as_extent(count := ir.as_index(count))
         if known == 1:
             yield Const(0)
             return
@@ -130,7 +118,7 @@ class Body:
             fused = stack.enter_context(self.loop(product(extents), parallel=True))
             yield [
                 Const(0) if extent == 1 else self.let(fused // stride % extent, extent=extent)
-                for extent, stride in zip(extents, row_major(extents), strict=True)
+                for extent, stride in zip(extents, ir.row_major(extents), strict=True)
             ]
 
     @contextlib.contextmanager
@@ -166,12 +154,12 @@ class Body:
         size = symbol(name, low, max(most(limit), low), max(min(usual, most(limit)), low))
         if isinstance(size, Size):
             self.limits[name] = value_at(limit, self.limits)
-            self.statements.append(Let(as_index(size), as_index(value)))
+            self.statements.append(Let(ir.as_index(size), ir.as_index(value)))
         return size
 
     def store(self, buffer: Buffer, offset: Operand, value: Expr, mask: Expr | None = None) -> None:
         """Writes the value's lanes to consecutive elements from a flat offset."""
-        self.statements.append(Store(buffer, as_index(offset), value, mask))
+        self.statements.append(Store(buffer, ir.as_index(offset), value, mask))
 
     def allocate(self, buffer: Buffer) -> Buffer:
         """Uninitialised and aligned to 64 bytes. Inside a parallel loop, each thread has its own.
@@ -192,7 +180,7 @@ class Body:
         return Read(buffer, 0, initial.lanes)
 
     def assign(self, register: Read, value: Expr) -> None:
-        self.store(register.buffer, 0, broadcast(value, register.lanes))
+        self.store(register.buffer, 0, ir.broadcast(value, register.lanes))
 
     def prefetch(self, buffer: Buffer, offset: Operand, level: int = 1) -> None:
         """Asks for a line in the cache of that level. It never faults, whatever the offset."""

@@ -5,24 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from tunefarm.ir.expressions import (
-    FLOORED,
-    FORMULA,
-    INDEX,
-    Buffer,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Read,
-    Var,
-    as_formula,
-    as_index,
-    is_float,
-    nodes,
-    reads,
-    size_of,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Read, Var
 from tunefarm.ir.ranges import bounds
 from tunefarm.ir.sizes import Extent, Size, larger, most, round_up, symbols, value_at
 from tunefarm.ir.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
@@ -147,7 +131,7 @@ def _sequence(statements: list[Any]) -> Any:
 class _Emitter:
     def __init__(self, body: Body, original: Any) -> None:
         self.limits, self.is_ranged = body.limits, bool(body.limits or sizes_of(original))
-        self.variables = {name: each.astype(INDEX) for name, each in size_variables(original).items()}
+        self.variables = {name: each.astype(ir.INDEX) for name, each in size_variables(original).items()}
         self.prologue: list[Any] = []
         self.buffers: dict[Buffer, Any] = {}
         self.registers: set[Buffer] = set()
@@ -175,7 +159,7 @@ class _Emitter:
         self.workspace, self.workspace_bytes = outer
         if not parts:
             return made
-        size, memory = self.value(as_index(sum(parts))), tirx.Var("memory", "handle")
+        size, memory = self.value(ir.as_index(sum(parts))), tirx.Var("memory", "handle")
         kind, message = map(tvm.ir.StringImm, ("MemoryError", "There is no memory for a kernel's scratch."))
         return [
             tirx.Bind(memory, tirx.TVMBackendAllocWorkspace(_CPU, 0, tirx.Cast("uint64", size), 1, 8)),
@@ -186,8 +170,8 @@ class _Emitter:
         ]
 
     def in_workspace(self, buffer: Buffer, size: Extent) -> Any:
-        dtype, start = _stored(buffer.dtype), self.value(as_index(sum(self.workspace_bytes)))
-        size = size * size_of(dtype)
+        dtype, start = _stored(buffer.dtype), self.value(ir.as_index(sum(self.workspace_bytes)))
+        size = size * ir.size_of(dtype)
         self.workspace_bytes.append(round_up(most(size) if most(size) <= _LARGEST_FIXED_BYTES else size, 64))
         self.buffers[buffer] = tirx.decl_buffer((_index(2**58),), dtype, buffer.name, layout=None)
         return tirx.DeclBuffer(
@@ -199,14 +183,14 @@ class _Emitter:
 
     def opaque(self, variable: Any, value: Any) -> list[Any]:
         """Binds a size by way of a register, so that TVM does not copy its formula into every index."""
-        register = Buffer("size", INDEX, (1,))
+        register = Buffer("size", ir.INDEX, (1,))
         made = self.allocate(Allocate(register, 1))
         stored = tirx.BufferStore(self.buffers[register], value, [_index(0)])
         return [made, stored, tirx.Bind(variable, self.read(Read(register, 0)))]
 
     def statement(self, node: Statement) -> Any:
         match node:
-            case Let(Var() as name, value) if (name.dtype, name.lanes) != (INDEX, 1):
+            case Let(Var() as name, value) if (name.dtype, name.lanes) != (ir.INDEX, 1):
                 return self.hold(name, value)
             case Let(Var() as name, value) if not self.is_ranged:
                 return tirx.Bind(self.declare(name), self.value(value))
@@ -245,21 +229,21 @@ class _Emitter:
         buffer, dtype = node.buffer, _stored(node.buffer.dtype)
         if not node.lanes:
             size = larger(value_at(buffer.size, self.limits), 1)
-            if self.is_ranged and (isinstance(size, Size) or size * size_of(dtype) > _STACK_BYTES):
+            if self.is_ranged and (isinstance(size, Size) or size * ir.size_of(dtype) > _STACK_BYTES):
                 return self.in_workspace(buffer, size)
             # TVM puts up to 1 KiB on the stack, and takes the rest from a pool that keeps its pages.
             # It lets a loop overwrite an input of the same size, which is wrong where steps overlap.
             size = next(
-                n for n in itertools.count(most(size)) if n * size_of(dtype) not in self.scratch_bytes
+                n for n in itertools.count(most(size)) if n * ir.size_of(dtype) not in self.scratch_bytes
             )
-            self.scratch_bytes.add(size * size_of(dtype))
+            self.scratch_bytes.add(size * ir.size_of(dtype))
             self.buffers[buffer] = tirx.decl_buffer((_index(size),), dtype, buffer.name, layout=None)
             return tirx.AllocBuffer(self.buffers[buffer])
         # TVM would let an allocation share an array's memory, and LLVM could not keep that in a register.
         made = tirx.decl_buffer((1,), _type(dtype, node.lanes), buffer.name, layout=None)
         self.buffers[buffer] = made
         self.registers.add(buffer)
-        words = tirx.tvm_stack_alloca("shape", -(-node.lanes * size_of(dtype) // 8))
+        words = tirx.tvm_stack_alloca("shape", -(-node.lanes * ir.size_of(dtype) // 8))
         return tirx.DeclBuffer(made, data=words)
 
     def place(self, buffer: Buffer, offset: Expr, lanes: int) -> Any:
@@ -272,12 +256,12 @@ class _Emitter:
         if node.buffer.dtype == "bool":
             value = _as_number(value, "int8", lanes)
         elif (
-            node.buffer.dtype == INDEX
+            node.buffer.dtype == ir.INDEX
             and lanes > 1
             and not (isinstance(node.value, Const) and node.value.value < 0)
         ):
             # TVM may narrow a vector of indices to int32, and then stores it without widening it again.
-            value = _call("reinterpret", _type(INDEX, lanes), tirx.Cast(_type("uint64", lanes), value))
+            value = _call("reinterpret", _type(ir.INDEX, lanes), tirx.Cast(_type("uint64", lanes), value))
         if node.mask is None:
             return tirx.BufferStore(buffer, value, [place])
         if lanes == 1:
@@ -302,10 +286,10 @@ class _Emitter:
     def value(self, node: Expr) -> Any:
         if node not in self.done:
             self.done[node] = self.convert(node)
-            if node.detail is FORMULA and not any(
-                n.op is Op.SIZE and str(n) in self.limits for n in nodes(node)
+            if node.detail is ir.FORMULA and not any(
+                n.op is Op.SIZE and str(n) in self.limits for n in ir.nodes(node)
             ):
-                self.prologue += self.opaque(variable := tirx.Var("size", INDEX), self.done[node])
+                self.prologue += self.opaque(variable := tirx.Var("size", ir.INDEX), self.done[node])
                 self.done[node] = variable
         return self.done[node]
 
@@ -319,7 +303,7 @@ class _Emitter:
         if isinstance(node, Read):
             return self.read(node)
         if node.op is Op.SIZE:
-            formula = as_formula(node.detail)
+            formula = ir.as_formula(node.detail)
             return self.extent(node.detail) if formula == node else self.value(formula)
         if node.op is Op.ADDRESS:
             return tirx.address_of(self.value(node.args[0]))
@@ -342,9 +326,14 @@ class _Emitter:
         op, full = node.op, _type(dtype, node.lanes)
         if dtype == "bool" and op in (Op.AND, Op.OR, Op.NOT, Op.XOR):
             return {Op.AND: tirx.And, Op.OR: tirx.Or, Op.NOT: tirx.Not, Op.XOR: tirx.NE}[op](*args)
-        if self.is_ranged and op in FLOORED and dtype == INDEX and min(bounds(n)[0] for n in node.args) >= 0:
+        if (
+            self.is_ranged
+            and op in ir.FLOORED
+            and dtype == ir.INDEX
+            and min(bounds(n)[0] for n in node.args) >= 0
+        ):
             return (tirx.Div if op is Op.FLOORDIV else tirx.Mod)(*args)  # TVM does not know the sizes' signs.
-        if is_float(dtype) and _undoes_a_sum(node):  # TVM would cancel it, whatever the rounding and NaN.
+        if ir.is_float(dtype) and _undoes_a_sum(node):  # TVM would cancel it, whatever the rounding and NaN.
             a, b = (tirx.Var("term", each.ty) for each in args)
             return tirx.Let(a, args[0], tirx.Let(b, args[1], getattr(tirx, BINARY_NODES[op])(a, b)))
         if op in BINARY_NODES:
@@ -360,7 +349,7 @@ class _Emitter:
                 return tirx.Broadcast(args[0], node.lanes)
             case Op.RAMP:
                 return tirx.Ramp(*args, node.lanes)
-            case Op.SELECT if any(each.mask is not None for each in reads(*node.args[1:])):
+            case Op.SELECT if any(each.mask is not None for each in ir.reads(*node.args[1:])):
                 return _select_after(*args)
             case Op.SELECT:
                 return tirx.Select(*args)
@@ -368,7 +357,7 @@ class _Emitter:
                 # TVM wants at least as many lanes to pick from as are picked.
                 args *= -(-node.lanes // sum(each.lanes for each in node.args))
                 return tirx.Shuffle(args, [tirx.IntImm("int32", lane) for lane in node.detail])
-            case Op.FMA if is_float(dtype):
+            case Op.FMA if ir.is_float(dtype):
                 return _call("call_llvm_pure_intrin", full, _intrinsic("llvm.fmuladd"), *args)
             case Op.LLVM:
                 return _call("call_llvm_pure_intrin", full, _intrinsic(node.detail), *args)

@@ -2,28 +2,10 @@
 
 from typing import Any
 
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.assignments import Assignments, Loops, NotUnderstood, require
 from tunefarm.ir.dataflow import Program
-from tunefarm.ir.expressions import (
-    BITS,
-    COMPARISONS,
-    INDEX,
-    INDEX_ARITHMETIC,
-    Buffer,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Var,
-    as_extent,
-    as_index,
-    binary,
-    cast,
-    loads,
-    reinterpret,
-    select,
-    variables,
-)
+from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Var
 from tunefarm.ir.ranges import simplify
 from tunefarm.ir.scans import scan_stage
 from tunefarm.ir.sizes import Extent, most
@@ -33,7 +15,7 @@ from tunefarm.tvm_api.sizes import is_scalar, size_variables, sizes_of
 BINARY_NODES = {
     Op(name.lower()): name for name in ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod")
 }
-BINARY_NODES |= {op: op.name for op in COMPARISONS} | {Op.SHL: "LShift", Op.SHR: "RShift"}
+BINARY_NODES |= {op: op.name for op in ir.COMPARISONS} | {Op.SHL: "LShift", Op.SHR: "RShift"}
 BINARY_NODES |= {Op.MIN: "Min", Op.MAX: "Max", Op.AND: "BitwiseAnd", Op.OR: "BitwiseOr", Op.XOR: "BitwiseXor"}
 _OPCODES = {node: op for op, node in BINARY_NODES.items()} | {"And": Op.AND, "Or": Op.OR}
 _PURE = 1  # TVM's CallEffectKind.
@@ -58,26 +40,26 @@ def _whole(node: Any) -> int:
 
 def _dtype(node: Any) -> str:
     dtype = str(getattr(node.ty, "dtype", ""))
-    require(dtype in BITS)
+    require(dtype in ir.BITS)
     return dtype
 
 
 def _as_index(value: Expr) -> Expr | None:
     """The int64 form of an int32 or int64 value that is made from axes, sizes and constants alone."""
-    if value.dtype not in ("int32", INDEX):
+    if value.dtype not in ("int32", ir.INDEX):
         return None
     if isinstance(value, Const):
         return Const(value.value)
     inner = value.args[0] if value.op is Op.CAST else value
-    is_plain = not loads(inner) and all(each.extent != 0 for each in variables(inner))
-    return inner if inner.dtype == INDEX and is_plain else None
+    is_plain = not ir.loads(inner) and all(each.extent != 0 for each in ir.variables(inner))
+    return inner if inner.dtype == ir.INDEX and is_plain else None
 
 
 def _from_index(index: Expr, dtype: str) -> Expr:
     return (
         Const(index.value, dtype)
         if isinstance(index, Const) and abs(index.value) < 2**31
-        else cast(index, dtype)
+        else ir.cast(index, dtype)
     )
 
 
@@ -102,8 +84,8 @@ class _Reader:
     def program(self, function: Any) -> Program:
         extents = {each.name: each.extent for each in sizes_of(function)}
         for name, variable in size_variables(function).items():
-            require(name in extents and _dtype(variable) in ("int32", INDEX))
-            self.values[variable] = _from_index(as_index(extents[name]), _dtype(variable))
+            require(name in extents and _dtype(variable) in ("int32", ir.INDEX))
+            self.values[variable] = _from_index(ir.as_index(extents[name]), _dtype(variable))
         parameters = tuple(self.declare(each) for each in function.params if not is_scalar(each))
         self.statement(function.body, ())
         return self.assignments.program(parameters)
@@ -113,13 +95,13 @@ class _Reader:
         require(_kind(layout) == "BufferType" and not layout.strides)
         require(_kind(layout.elem_offset) == "Var" or _whole(layout.elem_offset) == 0)
         shape = tuple(map(self.extent, layout.shape))
-        require(all(most(extent) > 0 for extent in shape) and str(buffer.dtype) in BITS)
+        require(all(most(extent) > 0 for extent in shape) and str(buffer.dtype) in ir.BITS)
         self.buffers[buffer] = Buffer(str(buffer.name), str(buffer.dtype), shape)
         return self.buffers[buffer]
 
     def extent(self, node: Any) -> Extent:
         index = _as_index(self.expression(node))
-        if index is None or (known := as_extent(simplify(index))) is None:
+        if index is None or (known := ir.as_extent(simplify(index))) is None:
             raise NotUnderstood
         return known
 
@@ -150,7 +132,7 @@ class _Reader:
         require(most(extent) > 0 and loop.thread_binding is None)
         require(loop.step is None or _whole(loop.step) == 1)
         index = Var(str(loop.loop_var.name), extent)
-        self.values[loop.loop_var] = _from_index(as_index(start) if extent == 1 else index + start, dtype)
+        self.values[loop.loop_var] = _from_index(ir.as_index(start) if extent == 1 else index + start, dtype)
         return (index,) if extent != 1 else ()
 
     def block(self, realize: Any, loops: Loops) -> None:
@@ -165,7 +147,7 @@ class _Reader:
             self.values[axis.var] = _from_index(index, dtype)
             if axis.iter_type == axis.CommReduce and block.init is not None:
                 require(_whole(axis.dom.min) == 0 and (index in loops or index == Const(0)))
-                reduced += variables(index)
+                reduced += ir.variables(index)
         if block.init is None:
             self.statement(block.body, loops)
             return
@@ -182,7 +164,7 @@ class _Reader:
                 continue
             place, value = self.store(each)
             if _kind(each) != "BufferStore" or _kind(each.value) != "Var":
-                require({load.buffer for load in loads(value)}.isdisjoint(one.buffer for one in found))
+                require({load.buffer for load in ir.loads(value)}.isdisjoint(one.buffer for one in found))
             found[place] = value
         require(found)
         return found
@@ -193,7 +175,7 @@ class _Reader:
             place, then = self.store(node.then_case)
             other, otherwise = (place, place) if node.else_case is None else self.store(node.else_case)
             require(other == place)
-            return place, select(self.expression(node.condition), then, otherwise, lazy=True)
+            return place, ir.select(self.expression(node.condition), then, otherwise, lazy=True)
         require(_kind(node) == "BufferStore")
         return self.element(node.buffer, node.indices), self.expression(node.value)
 
@@ -202,7 +184,7 @@ class _Reader:
         places = []
         for index in map(self.expression, indices):
             plain = _as_index(index)
-            places.append(cast(index, INDEX) if plain is None else plain)
+            places.append(ir.cast(index, ir.INDEX) if plain is None else plain)
         return Load(self.buffers[buffer], places)
 
     def expression(self, node: Any) -> Expr:
@@ -220,10 +202,10 @@ class _Reader:
             return ~self.expression(node.a)
         if kind == "Cast":
             value = self.expression(node.value)
-            index = _as_index(value) if dtype == INDEX else None
-            return cast(value, dtype) if index is None else index
+            index = _as_index(value) if dtype == ir.INDEX else None
+            return ir.cast(value, dtype) if index is None else index
         if kind == "Select":
-            return select(*map(self.expression, (node.condition, node.true_value, node.false_value)))
+            return ir.select(*map(self.expression, (node.condition, node.true_value, node.false_value)))
         if kind == "Let":
             self.values[node.var] = self.expression(node.value)
             return self.expression(node.body)
@@ -233,20 +215,20 @@ class _Reader:
     def arithmetic(self, op: Op, a: Expr, b: Expr) -> Expr:
         require(a.dtype == b.dtype)
         x, y = _as_index(a), _as_index(b)
-        if x is None or y is None or op not in (*INDEX_ARITHMETIC, *COMPARISONS):
-            return binary(op, a, b)
-        return binary(op, x, y) if op in COMPARISONS else _from_index(binary(op, x, y), a.dtype)
+        if x is None or y is None or op not in (*ir.INDEX_ARITHMETIC, *ir.COMPARISONS):
+            return ir.binary(op, a, b)
+        return ir.binary(op, x, y) if op in ir.COMPARISONS else _from_index(ir.binary(op, x, y), a.dtype)
 
     def call(self, node: Any, dtype: str) -> Expr:
         family, _, name = str(node.op.name).rpartition(".")
         args = [self.expression(each) for each in node.args]
         if name == "if_then_else":
-            return select(*args, lazy=True)
+            return ir.select(*args, lazy=True)
         if name == "likely":
             return args[0]
         if name == "reinterpret":
-            require(BITS[dtype] == BITS[args[0].dtype])
-            return reinterpret(args[0], dtype)
+            require(ir.BITS[dtype] == ir.BITS[args[0].dtype])
+            return ir.reinterpret(args[0], dtype)
         effect = node.op.get_attr("TCallEffectKind")
         require(family in ("tirx", "prim") and args and effect is not None and int(effect) == _PURE)
         require("llvm" not in name)

@@ -91,6 +91,15 @@ def test_a_norm_and_a_gelu_that_are_spelt_out_become_one_kernel_each(tmp_path):
     )
 
 
+@pytest.mark.parametrize("tokens", [5, 70])
+def test_attention_is_one_kernel(tmp_path, tokens):
+    graph = Graph(2, tokens, 3, 8)
+    q, k = (graph.node("Transpose", "x", perm=order) for order in ([0, 2, 1, 3], [0, 2, 3, 1]))
+    mask = graph.constant(np.where(np.tri(tokens), 0, -np.inf))
+    weights = graph.node("Softmax", graph.node("Add", graph.node("MatMul", q, k), mask), axis=-1)
+    assert len(compiled(graph.model(graph.node("MatMul", weights, graph.node("Relu", q))), tmp_path)) == 2
+
+
 def quantized(graph, *shape, dtype="int8"):
     return graph.constant(graph.rng.integers(0, 100, shape) - 50 * (dtype == "int8"), dtype)
 

@@ -22,7 +22,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from tunefarm.codegen import costs
+from tunefarm.codegen import costs, loops
 from tunefarm.codegen.contractions.attention_pattern import Attention
 from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.contractions.methods import Method, Settings
@@ -40,42 +40,12 @@ from tunefarm.codegen.contractions.tiles import (
 )
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loop_nests.rewriting import as_product
-from tunefarm.codegen.loops import (
-    Blocking,
-    cases,
-    chunks,
-    first_step,
-    planned,
-    row_tiles,
-    unrolled_chunks,
-    vector_cases,
-    work,
-)
+from tunefarm.codegen.loops import Blocking
 from tunefarm.codegen.vector_math import expand
 from tunefarm.codegen.vectorize import vectorize
 from tunefarm.codegen.vectors import fold_lanes, leading_lanes, padded_lanes
-from tunefarm.ir.expressions import (
-    CHOICES,
-    Buffer,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Read,
-    Var,
-    as_index,
-    concatenate,
-    fma,
-    maximum,
-    minimum,
-    nodes,
-    reads,
-    rewrite,
-    select,
-    shuffle,
-    substitute,
-    uses,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import at, linear, may_fault, stride
 from tunefarm.ir.sizes import Extent, Size, ceiling, most, round_up, smaller, typical
 from tunefarm.ir.statements import Body
@@ -94,28 +64,21 @@ def is_worth_fusing(found: Attention) -> bool:
 
 
 def attention_method(found: Attention, cpu: Cpu, planner: Planner) -> Method:
-    return Method(
-        "attention",
-        0,
-        partial(_emit, replace(found, score=rewrite(found.score, {Op.DIV: as_product})), cpu, planner),
-    )
+    found = replace(found, score=ir.rewrite(found.score, {Op.DIV: as_product}))
+    return Method("attention", 0, partial(_emit, found, cpu, planner))
 
 
 def _emit(found: Attention, cpu: Cpu, planner: Planner, body: Body, settings: Settings) -> None:
     lanes, extent = cpu.lanes(found.problem.dtype), found.query.extent
-    threads, batch = (
-        cpu.threads if 2 * found.problem.products >= costs.PARALLEL_PRODUCTS else 1,
-        work(found.batch),
-    )
+    threads = cpu.threads if 2 * found.problem.products >= costs.PARALLEL_PRODUCTS else 1
+    batch = loops.work(found.batch)
     tasks = threads if batch % threads and batch < 4 * threads else 1
     share = Blocking(extent, ceiling(extent, tasks) if isinstance(extent, int) else extent, lanes, tasks)
-    with body.loops([*(axis.extent for axis in found.batch), share.count], parallel=threads > 1) as (
-        *indices,
-        task,
-    ):
+    extents = [*(axis.extent for axis in found.batch), share.count]
+    with body.loops(extents, parallel=threads > 1) as (*indices, task):
         point: Point = dict(zip(found.batch, indices, strict=True))
         start, count = share.block(body, task)
-        for is_few in cases(body, as_index(count) <= lanes * 3 // 8):
+        for is_few in loops.cases(body, ir.as_index(count) <= lanes * 3 // 8):
             if is_few:
                 with body.loop(count) as row:
                     _emit_one_query(body, cpu, _at(found, point | {found.query: start + row}), planner)
@@ -126,12 +89,12 @@ def _emit(found: Attention, cpu: Cpu, planner: Planner, body: Body, settings: Se
 
 
 def _blocks(body: Body, extent: Extent, size: int) -> Iterator[tuple[Expr, Extent]]:
-    """As `chunks`, but the last block has no code of its own."""
+    """As `loops.chunks`, but the last block has no code of its own."""
     with body.loop(count := ceiling(extent, size)) as block:
         if count == 1 or extent % size == 0:
             yield block * size, smaller(extent, size) if count == 1 else size
         else:
-            yield block * size, body.size(minimum(extent - block * size, size), 1, size, size)
+            yield block * size, body.size(ir.minimum(extent - block * size, size), 1, size, size)
 
 
 def _at(found: Attention, point: Point) -> Attention:
@@ -155,25 +118,22 @@ def _emit_one_query(body: Body, cpu: Cpu, found: Attention, planner: Planner) ->
     problem, key, depth, lanes = found.problem, found.key, found.depth, cpu.lanes(found.problem.dtype)
     scores = body.scratch(problem.dtype, key.extent + lanes, name="scores")
     operands = Operand(found.q, (depth,), {}), Operand(found.k, (key, depth), {})
-    planner(Contraction((key,), (depth,), operands, found.dot, found.score, scores, key))[0].emit(
-        body, Settings()
-    )
+    scoring = Contraction((key,), (depth,), operands, found.dot, found.score, scores, key)
+    planner(scoring)[0].emit(body, Settings())
 
     body.store(scores, key.extent, Const(-math.inf, problem.dtype, lanes))
-    peaks, totals = (
-        body.register(_lowest(problem.dtype, lanes)),
-        body.register(Const(0, problem.dtype, lanes)),
-    )
+    peaks = body.register(_lowest(problem.dtype, lanes))
+    totals = body.register(Const(0, problem.dtype, lanes))
     with body.loop(ceiling(key.extent, lanes)) as n:
-        body.assign(peaks, maximum(peaks, Read(scores, n * lanes, lanes)))
-    peak = body.let(fold_lanes(body, peaks, maximum))
+        body.assign(peaks, ir.maximum(peaks, Read(scores, n * lanes, lanes)))
+    peak = body.let(fold_lanes(body, peaks, ir.maximum))
     with body.loop(ceiling(key.extent, lanes)) as n:
         body.store(scores, n * lanes, power := _exp(body, cpu, Read(scores, n * lanes, lanes) - peak))
         body.assign(totals, totals + power)
     scale = body.let(1 / fold_lanes(body, totals, operator.add))
 
     operands = Operand(Read(scores, key), (key,), {}), Operand(found.v, (key, found.column), {})
-    result = substitute(problem.result, {problem.total: problem.total * scale})
+    result = ir.substitute(problem.result, {problem.total: problem.total * scale})
     planner(replace(problem, axes=(found.column,), operands=operands, result=result))[0].emit(
         body, Settings()
     )
@@ -185,7 +145,9 @@ class _Head:
     def __init__(self, body: Body, cpu: Cpu, found: Attention, settings: Settings) -> None:
         self.body, self.cpu, self.found, self.dtype = body, cpu, found, found.problem.dtype
         self.lanes = cpu.lanes(self.dtype)
-        vectors = ceiling(max(planned(found.query.extent), min(most(found.query.extent), 64)), self.lanes)
+        vectors = ceiling(
+            max(loops.planned(found.query.extent), min(most(found.query.extent), 64)), self.lanes
+        )
         tile = settings.ranked(tile_shapes(cpu, 960, vectors, most_rows=MOST_RUN_TIME_ROWS))
         self.mr, self.nr, self.kc = tile.mr, tile.vectors * self.lanes, KC * settings.depth // 100
         self.k, self.v = self.scalars(found.k, found.depth), self.scalars(found.v, found.column)
@@ -205,9 +167,9 @@ class _Head:
         body = self.body
         total = body.register(Const(0, self.dtype, self.lanes))
         with body.over([outer]) as point:
-            for first, count in chunks(body, inner.extent, self.lanes):
+            for first, count in loops.chunks(body, inner.extent, self.lanes):
                 lane = Var("lane", count)
-                terms = vectorize(body, substitute(value, point | {inner: first + lane}), lane, self.cpu)
+                terms = vectorize(body, ir.substitute(value, point | {inner: first + lane}), lane, self.cpu)
                 body.assign(total, total + padded_lanes(terms, self.lanes, count))
         return body.let(fold_lanes(body, total, operator.add))
 
@@ -246,14 +208,14 @@ class _Head:
                     body.store(
                         sums,
                         row * nr + n,
-                        fma(Read(sums, row * nr + n, lanes), Read(decays, n, lanes), total),
+                        ir.fma(Read(sums, row * nr + n, lanes), Read(decays, n, lanes), total),
                     )
 
         with body.loop(ceiling(count, lanes)) as n:
             scale = body.let(1 / Read(totals, n * lanes, lanes))
             with body.loop(column.extent) as row:
                 body.store(sums, place := row * nr + n * lanes, Read(sums, place, lanes) * scale)
-        problem, transposed = found.problem, first_step(found.problem.place, query) != 1
+        problem, transposed = found.problem, loops.first_step(found.problem.place, query) != 1
         write_block(
             body,
             self.cpu,
@@ -269,15 +231,15 @@ class _Head:
     ) -> Iterator[tuple[Expr, int, Expr]]:
         """Each vector of sums, after its row and its first column."""
         assert isinstance(scalars, Read)
-        loops = [Reduction(as_index(step.extent), linear(scalars.offset).terms.get(step, 0), self.nr)]
-        for vectors in vector_cases(self.body, count, self.lanes):
+        reductions = [Reduction(ir.as_index(step.extent), linear(scalars.offset).terms.get(step, 0), self.nr)]
+        for vectors in loops.vector_cases(self.body, count, self.lanes):
             starts = [Read(panel, n, self.lanes) for n, _ in vectors]
-            for top, mr in row_tiles(self.body, row.extent, self.mr):
+            for top, mr in loops.row_tiles(self.body, row.extent, self.mr):
                 firsts = [
                     Read(scalars.buffer, at(scalars.offset, {row: top + r, step: 0})) for r in range(mr)
                 ]
                 totals = multiply(
-                    self.body, Product(self.found.problem.operands), self.dtype, firsts, starts, loops
+                    self.body, Product(self.found.problem.operands), self.dtype, firsts, starts, reductions
                 )
                 yield from (
                     (top + r, n * self.lanes, each) for r in range(mr) for n, each in enumerate(totals[r])
@@ -286,24 +248,28 @@ class _Head:
     def softmax(self, score: Expr, query: Var, key: Var, scores: Buffer, state: list[Buffer]) -> None:
         """Replaces the dot products by their weights, and brings each query's peak and total up to date."""
         body, lanes, (peaks, totals, decays) = self.body, self.lanes, state
-        for n, count in chunks(body, query.extent, lanes):
+        for n, count in loops.chunks(body, query.extent, lanes):
             peak, lane = body.register(Read(peaks, n, lanes)), Var("lane", count)
             with body.loop(key.extent) as row:
                 dots: Point = {self.found.dot: leading_lanes(Read(scores, row * self.nr + n, lanes), count)}
-                value = vectorize(body, substitute(score, {key: row, query: n + lane}), lane, self.cpu, dots)
+                value = vectorize(
+                    body, ir.substitute(score, {key: row, query: n + lane}), lane, self.cpu, dots
+                )
                 body.store(scores, row * self.nr + n, value := body.let(padded_lanes(value, lanes, count)))
-                body.assign(peak, maximum(peak, value))
+                body.assign(peak, ir.maximum(peak, value))
             body.store(decays, n, Read(peaks, n, lanes) - peak)
             body.store(peaks, n, peak)
         with body.loop(ceiling(query.extent, lanes)) as vector:
             n = vector * lanes
             highest, decay = body.let(Read(peaks, n, lanes)), _exp(body, self.cpu, Read(decays, n, lanes))
             total = body.register(Read(totals, n, lanes) * decay)
-            for top, rows in unrolled_chunks(body, key.extent, _ROWS_AT_ONCE):
+            for top, rows in loops.unrolled_chunks(body, key.extent, _ROWS_AT_ONCE):
                 places = [(top + r) * self.nr + n for r in range(rows)]
-                shifted = concatenate([Read(scores, place, lanes) - highest for place in places])
+                shifted = ir.concatenate([Read(scores, place, lanes) - highest for place in places])
                 powers = _exp(body, self.cpu, shifted)
-                parts = [body.let(shuffle([powers], range(r * lanes, (r + 1) * lanes))) for r in range(rows)]
+                parts = [
+                    body.let(ir.shuffle([powers], range(r * lanes, (r + 1) * lanes))) for r in range(rows)
+                ]
                 for place, part in zip(places, parts, strict=True):
                     body.store(scores, place, part)
                 body.assign(total, total + reduce(operator.add, parts))
@@ -315,13 +281,13 @@ class _Head:
         body, dot = self.body, self.found.dot
         limit = peak - _UNDERFLOW
         is_out = (
-            (substitute(score, {dot: bound}) < limit)
-            & (substitute(score, {dot: -bound}) < limit)
+            (ir.substitute(score, {dot: bound}) < limit)
+            & (ir.substitute(score, {dot: -bound}) < limit)
             & (bound < math.inf)
         )
-        kept = select(is_out, Const(0, self.dtype), 1)
+        kept = ir.select(is_out, Const(0, self.dtype), 1)
         # One corner settles most tiles that a causal mask keeps.
-        corner = substitute(kept, {query: query.extent - 1, key: 0})
+        corner = ir.substitute(kept, {query: query.extent - 1, key: 0})
         count = body.register(vectorize(body, corner, Var("lane", 1), self.cpu))
         with body.when(count < 0.5):
             body.assign(count, self.summed(kept, query, key))
@@ -330,10 +296,10 @@ class _Head:
     def with_transposed_reads(self, score: Expr, query: Var, key: Var) -> Expr:
         """A mask or a bias that lies along the keys is copied so as to lie along the queries."""
         guarded, copies = (
-            reads(*(node for node in nodes(score) if node.op in CHOICES and may_fault(node))),
+            ir.reads(*(node for node in ir.nodes(score) if node.op in ir.CHOICES and may_fault(node))),
             {},
         )
-        for read in reads(score):
+        for read in ir.reads(score):
             if (
                 stride(read.offset, query) not in (0, 1)
                 and stride(read.offset, key) == 1
@@ -353,19 +319,19 @@ class _Head:
                     copies[read].offset,
                     pad=True,
                 )
-        return substitute(score, copies)
+        return ir.substitute(score, copies)
 
 
 def _is_masked(found: Attention) -> bool:
     """Whether the score varies with the key apart from the dot product, and is monotonic in that."""
 
     def is_monotonic(value: Expr) -> bool:
-        varying = [arg for arg in value.args if uses(arg, found.dot)]
-        if value.op in CHOICES:
+        varying = [arg for arg in value.args if ir.uses(arg, found.dot)]
+        if value.op in ir.CHOICES:
             return value.args[0] not in varying and all(map(is_monotonic, varying))
         is_affine = value.op in (Op.ADD, Op.SUB, Op.MUL) or (
             value.op is Op.DIV and varying == [value.args[0]]
         )
         return not varying or (is_affine and len(varying) == 1 and is_monotonic(varying[0]))
 
-    return uses(found.score, found.key) and is_monotonic(found.score)
+    return ir.uses(found.score, found.key) and is_monotonic(found.score)

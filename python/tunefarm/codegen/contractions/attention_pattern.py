@@ -6,21 +6,9 @@ from dataclasses import dataclass
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.loop_nests.combiners import term_of
 from tunefarm.codegen.loops import planned, point_at, unflatten, volume
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.dataflow import Stage
-from tunefarm.ir.expressions import (
-    Buffer,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Read,
-    Var,
-    flatten,
-    is_float,
-    reads,
-    rewrite,
-    uses,
-)
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import at, linear
 from tunefarm.ir.sizes import least
 
@@ -47,11 +35,11 @@ class Attention:
 
     @property
     def inputs(self) -> set[Buffer]:
-        return {each.buffer for each in reads(self.q, self.k, self.v, self.score, self.problem.result)}
+        return {each.buffer for each in ir.reads(self.q, self.k, self.v, self.score, self.problem.result)}
 
 
 def find_attention(first: Contraction, between: Sequence[Stage], second: Contraction) -> Attention | None:
-    if len(first.reduced) != 1 or len(second.reduced) != 1 or not is_float(second.dtype):
+    if len(first.reduced) != 1 or len(second.reduced) != 1 or not ir.is_float(second.dtype):
         return None
     if not first.dtype == first.output.dtype == second.dtype or any(
         each.windows for each in (*first.operands, *second.operands)
@@ -68,14 +56,14 @@ def find_attention(first: Contraction, between: Sequence[Stage], second: Contrac
         ):
             continue
         k, q = sorted(
-            (at(each.value, point) for each in first.operands), key=lambda each: not uses(each, key)
+            (at(each.value, point) for each in first.operands), key=lambda each: not ir.uses(each, key)
         )
         queries = [
             axis
             for axis in second.axes
-            if axis not in columns and not any(uses(each, axis) for each in (k, v.value))
+            if axis not in columns and not any(ir.uses(each, axis) for each in (k, v.value))
         ]
-        if uses(q, key) or len(point) != len(first.axes) or least(volume([key, depth])) == 0:
+        if ir.uses(q, key) or len(point) != len(first.axes) or least(volume([key, depth])) == 0:
             continue
         query = max(queries, key=lambda axis: planned(axis.extent), default=Var("query", 1))
         batch = [axis for axis in second.axes if axis not in (query, *columns)]
@@ -93,13 +81,13 @@ def _softmax_input(weight: Expr, key: Var, scores: Buffer, stages: Sequence[Stag
             stage = writers.get(read.buffer)
             return None if stage is None or stage.is_reduction else inside(stage, stage.values[0], read, {})
 
-        return rewrite(value, {Op.READ: written})
+        return ir.rewrite(value, {Op.READ: written})
 
     def inside(stage: Stage, value: Expr, read: Read, step: Point) -> Expr:
-        return expanded(at(flatten(value), unflatten(read.offset, stage.axes) | step))
+        return expanded(at(ir.flatten(value), unflatten(read.offset, stage.axes) | step))
 
     def term(total: Expr, op: Op, start: Callable[[float], bool]) -> Expr | None:
-        stage = writers.get(total.buffer) if isinstance(total, Read) and not uses(total, key) else None
+        stage = writers.get(total.buffer) if isinstance(total, Read) and not ir.uses(total, key) else None
         if stage is None or [axis.extent for axis in stage.reduced] != [key.extent]:
             return None
         found, (initial,) = term_of(stage.values[0], stage.accumulators[0], stage.accumulators), stage.initial

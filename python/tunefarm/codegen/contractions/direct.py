@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tunefarm.codegen import costs
+from tunefarm.codegen import costs, loops
 from tunefarm.codegen.contractions.blocks import blocks, is_worth_staging
 from tunefarm.codegen.contractions.filling import source_step
 from tunefarm.codegen.contractions.methods import Method, Settings
@@ -21,30 +21,10 @@ from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.staging import padded_layout, staged_offset
 from tunefarm.codegen.contractions.tiles import MOST_VECTORS, is_short, store_cost, write_block, write_sums
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.loops import (
-    chunks,
-    even_size,
-    first_step,
-    planned,
-    power_of_two_above,
-    row_tiles,
-    vector_cases,
-    work,
-)
 from tunefarm.codegen.vectorize import vectorize
 from tunefarm.codegen.vectors import lanes_of
-from tunefarm.ir.expressions import (
-    Const,
-    Expr,
-    Point,
-    Read,
-    Var,
-    fma,
-    minimum,
-    size_of,
-    substitute,
-    variables,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at
 from tunefarm.ir.sizes import Extent, ceiling, fixed, most, typical
 from tunefarm.ir.statements import Body
@@ -73,12 +53,12 @@ def direct_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
 
 
 def _step(operand: Operand, is_staged: bool, axis: Var) -> int | None:
-    return first_step(staged_offset(operand), axis) if is_staged else source_step(operand.inlined, axis)
+    return loops.first_step(staged_offset(operand), axis) if is_staged else source_step(operand.inlined, axis)
 
 
 def _tiles(problem: Contraction, cpu: Cpu, staged: list[bool], column: Var) -> Iterator[_Tile]:
-    lanes, steps = cpu.lanes(problem.dtype), work(problem.reduced)
-    vector_count = ceiling(planned(column.extent), lanes)
+    lanes, steps = cpu.lanes(problem.dtype), loops.work(problem.reduced)
+    vector_count = ceiling(loops.planned(column.extent), lanes)
     sides = []
     for operand, is_staged in zip(problem.operands, staged, strict=True):
         step = _step(operand, is_staged, column) if column in operand.axes else 0
@@ -87,19 +67,23 @@ def _tiles(problem: Contraction, cpu: Cpu, staged: list[bool], column: Var) -> I
             1 if step == 0 else costs.SHUFFLED_LOAD * abs(step or 0) if is_near else costs.LANE_MOVE * lanes
         )
         # Reading a large array again and again in strips is slower than packing it.
-        is_far = not is_staged and work(operand.coordinates) * size_of(problem.dtype) > cpu.l1_bytes
+        is_far = not is_staged and loops.work(operand.coordinates) * ir.size_of(problem.dtype) > cpu.l1_bytes
         sides.append(
             (operand.axes, load * (costs.L2_LOAD if is_far and step and not operand.windows else 1), operand)
         )
     writing = store_cost(problem, column, lanes)
     staging = sum(
-        costs.COPY * work(o.coordinates) / lanes for o, s in zip(problem.operands, staged, strict=True) if s
+        costs.COPY * loops.work(o.coordinates) / lanes
+        for o, s in zip(problem.operands, staged, strict=True)
+        if s
     )
 
     others: list[Var | None] = [axis for axis in problem.axes if axis is not column]
     for row in others or [None]:
-        extent = planned(row.extent) if row is not None else 1
-        windows = [variables(w) for o in problem.operands for w in o.windows.values() if row in variables(w)]
+        extent = loops.planned(row.extent) if row is not None else 1
+        windows = [
+            ir.variables(w) for o in problem.operands for w in o.windows.values() if row in ir.variables(w)
+        ]
         partners = [axis for window in windows for axis in window if axis in problem.reduced]
         unrolled = next(
             (axis for axis in partners if axis.extent in range(LONGEST_UNROLLED_WINDOW + 1)), None
@@ -119,9 +103,14 @@ def _tiles(problem: Contraction, cpu: Cpu, staged: list[bool], column: Var) -> I
                 + 2 * costs.LOAD_ISSUE * loads
                 + 2 * costs.LOOP_STEP
             )
-            count = work(problem.axes) / planned(column.extent) / rows * ceiling(vector_count, vectors)
+            count = (
+                loops.work(problem.axes)
+                / loops.planned(column.extent)
+                / rows
+                * ceiling(vector_count, vectors)
+            )
             cost = staging + count * (each * steps / taps + rows * vectors * writing + costs.TILE_ROW)
-            yield _Tile(column, vectors, row, even_size(extent, mr), unrolled, cost)
+            yield _Tile(column, vectors, row, loops.even_size(extent, mr), unrolled, cost)
 
 
 def _emit(
@@ -133,7 +122,7 @@ def _emit(
     is_streamed = tile.unrolled is None and any(
         {tile.column, first} <= set(operand.axes)
         and typical(tile.column.extent) > 2 * sizes[tile.column]
-        and work([tile.column, *problem.reduced]) * size_of(problem.dtype) > cpu.l2_bytes // 2
+        and loops.work([tile.column, *problem.reduced]) * ir.size_of(problem.dtype) > cpu.l2_bytes // 2
         and not operand.windows
         for operand in problem.operands
     )
@@ -141,8 +130,8 @@ def _emit(
     if is_streamed:
         wanted = max(costs.STREAMS * ceiling(tile.mr, 2) * settings.depth // 100, 1)
         kc = wanted if wanted < most(kc) else kc
-        widest = cpu.l1_bytes * settings.width // 100 // size_of(problem.dtype) // ceiling(tile.mr, 2)
-        limits = {tile.column: even_size(most(tile.column.extent), max(widest, lanes))}
+        widest = cpu.l1_bytes * settings.width // 100 // ir.size_of(problem.dtype) // ceiling(tile.mr, 2)
+        limits = {tile.column: loops.even_size(most(tile.column.extent), max(widest, lanes))}
     # Staged copies end in spare elements, so that a partial vector can be read whole.
     is_padded = all(s or tile.column not in o.axes for o, s in zip(problem.operands, staged, strict=True))
     is_padded &= all(
@@ -165,11 +154,11 @@ def _emit_plane(
     sums = None
     if is_split or not is_short(block.result):
         place, size = padded_layout([row, Var("column", column.extent + lanes)], block.dtype)
-        place = substitute(place, {each: column for each in variables(place) if each is not row})
+        place = ir.substitute(place, {each: column for each in ir.variables(place) if each is not row})
         sums = Read(body.scratch(block.dtype, size, name="sums"), place)
 
     def emit_tile(cells: list[tuple[Point, Extent]], depth_block: Expr) -> None:
-        counts = [power_of_two_above(most(count)) if is_padded else count for _, count in cells]
+        counts = [loops.power_of_two_above(most(count)) if is_padded else count for _, count in cells]
         totals = [body.register(Const(0, block.dtype, lanes_of(count))) for count in counts]
         points = [cell for cell, _ in cells]
         if sums is not None and is_split:
@@ -186,9 +175,9 @@ def _emit_plane(
             write_sums(body, cpu, block, column, picked, count)
 
     with body.loop(ceiling(first.extent, kc) if is_split else 1) as depth_block:
-        for top, rows in row_tiles(body, row.extent, tile.mr):
-            for left, columns in chunks(body, column.extent, tile.vectors * lanes):
-                for vectors in vector_cases(body, columns, lanes):
+        for top, rows in loops.row_tiles(body, row.extent, tile.mr):
+            for left, columns in loops.chunks(body, column.extent, tile.vectors * lanes):
+                for vectors in loops.vector_cases(body, columns, lanes):
                     places = itertools.product(range(rows), vectors)
                     emit_tile(
                         [({**point, row: top + r, column: left + x}, n) for r, (x, n) in places], depth_block
@@ -209,7 +198,7 @@ def _accumulate(
     """Each cell is a point, its sums and how many of them are computed."""
     first, unrolled = block.reduced[0], tile.unrolled
     looped = [axis for axis in block.reduced[1:] if axis is not unrolled]
-    steps = kc if first.extent % kc == 0 else minimum(first.extent - index * kc, kc)
+    steps = kc if first.extent % kc == 0 else ir.minimum(first.extent - index * kc, kc)
     lanes = {count: Var("lane", count) for *_, count in cells}
     taps: list[Point] = (
         [{}] if unrolled is None else [{unrolled: Const(n)} for n in range(fixed(unrolled.extent))]
@@ -222,4 +211,4 @@ def _accumulate(
             a, b = ((at(operand.value, place), count) for operand in block.operands)
             for key in (each for each in (a, b) if each not in loaded):
                 loaded[key] = body.let(vectorize(body, key[0], lanes[count], cpu))
-            body.assign(total, fma(loaded[a], loaded[b], total))
+            body.assign(total, ir.fma(loaded[a], loaded[b], total))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tunefarm.codegen import costs
+from tunefarm.codegen import costs, loops
 from tunefarm.codegen.contractions.blocks import blocks, is_worth_staging
 from tunefarm.codegen.contractions.filling import source_step
 from tunefarm.codegen.contractions.methods import Method, Settings
@@ -18,16 +18,6 @@ from tunefarm.codegen.contractions.products import Product, choose_product
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.tiles import write_sums
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.loops import (
-    chunks,
-    even_size,
-    if_any,
-    planned,
-    power_of_two_above,
-    row_tiles,
-    unrolled_chunks,
-    work,
-)
 from tunefarm.codegen.vectorize import vectorize
 from tunefarm.codegen.vectors import padded_lanes
 from tunefarm.ir.expressions import Const, Expr, Point, Read, Var, shuffle, size_of, variables
@@ -50,7 +40,9 @@ class _Gemv:
     def lanes(self, cpu: Cpu) -> int:
         """A short row gets a narrow vector, which takes fewer shuffles to add up."""
         lanes = cpu.lanes(self.problem.dtype)
-        return lanes if self.product.group > 1 else min(lanes, power_of_two_above(most(self.depth.extent)))
+        return (
+            lanes if self.product.group > 1 else min(lanes, loops.power_of_two_above(most(self.depth.extent)))
+        )
 
 
 @dataclass(frozen=True)
@@ -62,14 +54,14 @@ class _Tile:
 
 
 def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
-    small, large = sorted(problem.operands, key=lambda operand: work(operand.axes))
+    small, large = sorted(problem.operands, key=lambda operand: loops.work(operand.axes))
     depths = [
         axis for axis in problem.reduced if axis in large.axes and source_step(large.inlined, axis) == 1
     ]
     columns = [axis for axis in problem.axes if axis in large.axes]
     if not depths or not columns:
         return
-    depth = max(depths, key=lambda axis: planned(axis.extent))
+    depth = max(depths, key=lambda axis: loops.planned(axis.extent))
     column = max(
         columns, key=lambda axis: (axis not in small.axes, min(most(axis.extent), 4), columns.index(axis))
     )
@@ -88,7 +80,7 @@ def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
         staged,
         depth,
         column,
-        max(rows, key=lambda axis: planned(axis.extent), default=None),
+        max(rows, key=lambda axis: loops.planned(axis.extent), default=None),
     )
     tiles = sorted(_tiles(gemv, cpu), key=lambda tile: tile.cost)
     yield Method("dots", tiles[0].cost, partial(_emit, gemv, cpu, tiles))
@@ -97,11 +89,11 @@ def dot_methods(problem: Contraction, cpu: Cpu) -> Iterator[Method]:
 def _tiles(gemv: _Gemv, cpu: Cpu) -> Iterator[_Tile]:
     problem, (small, large) = gemv.problem, gemv.problem.operands
     width = gemv.lanes(cpu) * gemv.product.group
-    extent = 1 if gemv.row is None else planned(gemv.row.extent)
-    depth, across = planned(gemv.depth.extent), planned(gemv.column.extent)
+    extent = 1 if gemv.row is None else loops.planned(gemv.row.extent)
+    depth, across = loops.planned(gemv.depth.extent), loops.planned(gemv.column.extent)
     has_tail = gemv.depth.extent % width != 0
-    steps = work(problem.reduced) / depth * (depth // width + 3 * has_tail)
-    small_bytes = extent * work(problem.reduced) * size_of(small.value.dtype)
+    steps = loops.work(problem.reduced) / depth * (depth // width + 3 * has_tail)
+    small_bytes = extent * loops.work(problem.reduced) * size_of(small.value.dtype)
     small_load = costs.SCALARS_FROM[
         "L1" if small_bytes <= cpu.l1_bytes else "L2" if small_bytes <= cpu.l2_bytes // 2 else "L3"
     ]
@@ -117,11 +109,11 @@ def _tiles(gemv: _Gemv, cpu: Cpu) -> Iterator[_Tile]:
         unroll = max(min(int(costs.FMA_CHAINS // sums), depth // width // 2), 1)
         loads = large_load * columns + small_load * rows * (columns if gemv.column in small.axes else 1)
         each = max(sums, costs.FMA_CHAINS / 2 / unroll, loads) + costs.LOAD_ISSUE * loads + costs.LOOP_STEP
-        count = work(problem.axes) / across / rows * ceiling(across, columns)
+        count = loops.work(problem.axes) / across / rows * ceiling(across, columns)
         cost = count * (
             steps * each + narrowing * (costs.FOLD / 2 * sums + costs.FOLDED_ROW * rows + costs.FOLDED_TILE)
         )
-        yield _Tile(even_size(extent, mr), columns, unroll, cost)
+        yield _Tile(loops.even_size(extent, mr), columns, unroll, cost)
 
 
 def _emit(gemv: _Gemv, cpu: Cpu, tiles: list[_Tile], body: Body, settings: Settings) -> None:
@@ -131,8 +123,8 @@ def _emit(gemv: _Gemv, cpu: Cpu, tiles: list[_Tile], body: Body, settings: Setti
         inner = dict(zip(problem.axes, block.axes, strict=True))
         row, column = Var("row", 1) if gemv.row is None else inner[gemv.row], inner[gemv.column]
         with body.over([axis for axis in block.axes if axis not in (row, column)]) as point:
-            for left, columns in unrolled_chunks(body, column.extent, tile.columns):
-                for top, rows in row_tiles(body, row.extent, tile.mr):
+            for left, columns in loops.unrolled_chunks(body, column.extent, tile.columns):
+                for top, rows in loops.row_tiles(body, row.extent, tile.mr):
                     starts = [{**point, row: top + r, column: left} for r in range(rows)]
                     cells = [{**start, column: left + n} for start in starts for n in range(columns)]
                     totals = _accumulate(body, cpu, gemv, block, cells, tile.unroll)
@@ -149,9 +141,9 @@ def _accumulate(
         [body.register(Const(0, block.dtype, lanes)) for _ in cells] for _ in range(unroll)
     ]
     with body.over([axis for axis in block.reduced if axis is not depth]) as step:
-        for start, count in chunks(body, depth.extent, unroll * width):
+        for start, count in loops.chunks(body, depth.extent, unroll * width):
             for sums, shift in zip(totals, range(0, most(count), width), strict=False):
-                for size in if_any(body, smaller(width, count - shift)):
+                for size in loops.if_any(body, smaller(width, count - shift)):
                     lane, loaded = Var("lane", size), dict[Expr, Expr]()
                     for cell, total in zip(cells, sums, strict=True):
                         a, b = (

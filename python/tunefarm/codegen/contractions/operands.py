@@ -4,26 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tunefarm.codegen.loops import divisions, volume
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.dataflow import Stage
-from tunefarm.ir.expressions import (
-    COMPARISONS,
-    INDEX,
-    Buffer,
-    Expr,
-    Load,
-    Op,
-    Point,
-    Var,
-    binary,
-    flatten,
-    loads,
-    nodes,
-    reads,
-    rewrite,
-    substitute,
-    uses,
-    variables,
-)
+from tunefarm.ir.expressions import Buffer, Expr, Load, Op, Point, Var
 from tunefarm.ir.interpreter import can_evaluate
 from tunefarm.ir.ranges import Linear, at, linear, simplify
 from tunefarm.ir.sizes import Size, typical
@@ -46,7 +29,7 @@ class Operand:
 
     @property
     def axes(self) -> list[Var]:
-        return variables(*map(self.index, self.coordinates))
+        return ir.variables(*map(self.index, self.coordinates))
 
     def index(self, coordinate: Var) -> Expr:
         return self.windows.get(coordinate, coordinate)
@@ -59,12 +42,12 @@ def inline(value: Expr, stages: dict[Buffer, Stage]) -> Expr:
     def inlined(load: Load) -> Expr | None:
         return inline(stages[load.buffer].at(load.args), stages) if load.buffer in stages else None
 
-    return rewrite(value, {Op.LOAD: inlined})
+    return ir.rewrite(value, {Op.LOAD: inlined})
 
 
 def sole_constant(operand: Operand, constants: Collection[Buffer]) -> Buffer | None:
     """The one array that it reads, if that is constant and it can be worked out once for every size."""
-    sources = {each.buffer for each in reads(operand.value)}
+    sources = {each.buffer for each in ir.reads(operand.value)}
     if len(sources) != 1 or not can_evaluate(operand.inlined) or isinstance(volume(operand.axes), Size):
         return None
     return next((each for each in sources if each in constants), None)
@@ -79,8 +62,8 @@ def is_window(index: Expr, reduced: Sequence[Var]) -> bool:
 def window_indices(factor: Expr, reduced: Sequence[Var]) -> list[Expr]:
     """The sums such as y + ky, from the outermost. A transposed convolution divides them."""
     found: list[Expr] = []
-    for index in (each for load in loads(factor) for each in load.args):
-        inner = [each.args[0] for each in divisions([index]) if not set(variables(each)) <= set(reduced)]
+    for index in (each for load in ir.loads(factor) for each in load.args):
+        inner = [each.args[0] for each in divisions([index]) if not set(ir.variables(each)) <= set(reduced)]
         found += [each for each in (index, *inner) if is_window(each, reduced)]
     return found
 
@@ -96,13 +79,13 @@ def _in_terms_of(value: Expr, window: Expr, index: Expr) -> Expr:
         return None
 
     changes: Point = {}
-    for node in nodes(value):
-        if node.dtype == INDEX and (new := restated(node)) is not None:
+    for node in ir.nodes(value):
+        if node.dtype == ir.INDEX and (new := restated(node)) is not None:
             changes[node] = new
-        elif node.op in COMPARISONS and node.args[0].dtype == INDEX:
+        elif node.op in ir.COMPARISONS and node.args[0].dtype == ir.INDEX:
             difference = restated(node.args[0] - node.args[1])
-            changes |= {} if difference is None else {node: binary(node.op, difference, 0)}
-    return substitute(value, changes)
+            changes |= {} if difference is None else {node: ir.binary(node.op, difference, 0)}
+    return ir.substitute(value, changes)
 
 
 def read_operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Stage]) -> Operand:
@@ -116,8 +99,10 @@ def read_operand(factor: Expr, reduced: Sequence[Var], inlined: dict[Buffer, Sta
     value = factor
     for window, index in windows.items():
         value = _in_terms_of(value, window, index)
-    covered = [axis for index in windows.values() for axis in variables(index)]
-    if len(set(covered)) < len(covered) or uses(value, *covered):
+    covered = [axis for index in windows.values() for axis in ir.variables(index)]
+    if len(set(covered)) < len(covered) or ir.uses(value, *covered):
         value, windows = factor, {}
-    largest = sorted(loads(value), key=lambda load: -typical(load.buffer.size))
-    return Operand(simplify(flatten(inline(value, inlined))), tuple(variables(*largest, value)), windows)
+    largest = sorted(ir.loads(value), key=lambda load: -typical(load.buffer.size))
+    return Operand(
+        simplify(ir.flatten(inline(value, inlined))), tuple(ir.variables(*largest, value)), windows
+    )

@@ -19,6 +19,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tunefarm.codegen import loops
 from tunefarm.codegen.contractions.fetching import next_rows, next_source
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed_plan import Gemm, GemmBlocks, as_gemm, choose_blocks, estimate
@@ -26,28 +27,9 @@ from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.staging import padded_layout, stage
 from tunefarm.codegen.contractions.tiles import Lookahead, Reduction, multiply, write_block, write_sums
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.loops import (
-    block_start,
-    chunks,
-    even_chunks,
-    flat_index,
-    unflatten,
-    vector_cases,
-    volume,
-)
 from tunefarm.codegen.vectors import fold_lanes, lane_mask, lanes_of, padded_lanes
-from tunefarm.ir.expressions import (
-    Buffer,
-    Const,
-    Expr,
-    Point,
-    Read,
-    Var,
-    as_extent,
-    row_major,
-    substitute,
-    variables,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at, linear, simplify
 from tunefarm.ir.sizes import Extent, ceiling, most, typical
 from tunefarm.ir.statements import Body
@@ -80,7 +62,7 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
     with body.loops(extents, parallel=blocks.is_parallel) as (*indices, row_task, block):
         point: Point = dict(zip(gemm.batch, indices, strict=True))
         packed = constant or body.scratch(panels.dtype, panels.block_size, name="panels")
-        number = at(flat_index(gemm.batch), point) * panels.column_blocks + block
+        number = at(loops.flat_index(gemm.batch), point) * panels.column_blocks + block
         start = number * (panels.depth_blocks * panels.block_size) if constant else Const(0)
         task = _Task(body, gemm, blocks, scalars, packed, start, point, block, settings.prefetch)
         task.run(row_task, row_sums)
@@ -88,21 +70,21 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
 
 def _row_sums(body: Body, gemm: Gemm, scalars: Read) -> Read:
     """For each row, the sum of its scalars."""
-    axes = [axis for axis in (*gemm.batch, *gemm.repeats, gemm.row) if axis in variables(scalars)]
-    sums = body.scratch(gemm.problem.dtype, volume(axes), name="row_sums")
+    axes = [axis for axis in (*gemm.batch, *gemm.repeats, gemm.row) if axis in ir.variables(scalars)]
+    sums = body.scratch(gemm.problem.dtype, loops.volume(axes), name="row_sums")
     *outer, last = gemm.reduced
     lanes, group = gemm.cpu.lanes(sums.dtype), gemm.product.group
     with body.over(axes) as point:
         total = body.register(Const(0, sums.dtype, lanes))
         with body.over(outer) as step:
-            for start, count in chunks(body, last.extent, lanes * group):
+            for start, count in loops.chunks(body, last.extent, lanes * group):
                 offset = at(scalars.offset, {**point, **step, last: start})
                 values = padded_lanes(
                     Read(scalars.buffer, offset, lanes_of(count), lane_mask(count)), lanes * group
                 )
                 body.assign(total, gemm.product.step(total, values, gemm.product.ones(1, lanes)))
-        body.store(sums, at(flat_index(axes), point), fold_lanes(body, total, operator.add))
-    return Read(sums, flat_index(axes))
+        body.store(sums, at(loops.flat_index(axes), point), fold_lanes(body, total, operator.add))
+    return Read(sums, loops.flat_index(axes))
 
 
 Vectors = list[tuple[int, Extent]]  # The start and size of each vector of a panel's row.
@@ -134,11 +116,13 @@ class _Task:
         )
 
         outer = [*gemm.repeats, Var("rows", mc.count)]
-        iterations = ceiling(volume(outer), self.blocks.row_tasks)
+        iterations = ceiling(loops.volume(outer), self.blocks.row_tasks)
         with body.loop(iterations) as iteration:
             point = {
                 **self.point,
-                **unflatten(block_start(row_task, iterations, volume(outer)) + iteration, outer),
+                **loops.unflatten(
+                    loops.block_start(row_task, iterations, loops.volume(outer)) + iteration, outer
+                ),
             }
             point = {axis: simplify(index) for axis, index in point.items()}
             first_row, height = mc.block(body, point[outer[-1]])
@@ -150,7 +134,7 @@ class _Task:
                 before, sharing = (
                     (iteration * tiles, iterations * tiles) if panels.depth_blocks == 1 else (0, tiles)
                 )
-                for number, top, count in even_chunks(body, height, self.blocks.tile.mr):
+                for number, top, count in loops.even_chunks(body, height, self.blocks.tile.mr):
                     points = [{**point, gemm.row: first_row + top + n} for n in range(count)]
                     for panel, vectors in self.panels():
                         tile = before + number if panels.depth_blocks == 1 else simplify(number)
@@ -173,7 +157,7 @@ class _Task:
 
     def panels(self) -> Iterator[tuple[Expr, Vectors]]:
         for panel, columns in self.blocks.panels.walk(self.body, self.block):
-            yield from ((panel, vectors) for vectors in vector_cases(self.body, columns, self.lanes))
+            yield from ((panel, vectors) for vectors in loops.vector_cases(self.body, columns, self.lanes))
 
     @property
     def lanes(self) -> int:
@@ -195,8 +179,8 @@ class _Task:
                     self.body.store(sums, panel * panels.nr + n * self.lanes, each)
             total += at(x, gemm.rows) * Read(sums, gemm.column - self.left(Const(0)))
         if y is not None and row_sums is not None:
-            total += y * (row_sums if x is None else row_sums + at(x, gemm.rows) * volume(gemm.reduced))
-        return replace(problem, result=substitute(problem.result, {problem.total: total}))
+            total += y * (row_sums if x is None else row_sums + at(x, gemm.rows) * loops.volume(gemm.reduced))
+        return replace(problem, result=ir.substitute(problem.result, {problem.total: total}))
 
     def lookaheads(
         self, tile: Expr, tiles: Extent, row: Point, panel: Expr, depth_block: Expr
@@ -230,18 +214,18 @@ class _Task:
         steps[-1] *= gemm.product.group
         # The last block of the reduction is packed from further back, and skips what it repeats.
         skipped = simplify(depth_block * panels.kc - panels.depth_start(depth_block))
-        loops: list[Reduction] = []
-        panel_steps = row_major(extents, panels.nr)
+        reductions: list[Reduction] = []
+        panel_steps = ir.row_major(extents, panels.nr)
         for n in reversed(range(len(extents))):
             count = extents[n] - (skipped if n == 0 else Const(0))
             if (
-                loops
-                and (inner := as_extent(loops[0].count)) is not None
-                and inner * loops[0].scalar_step == steps[n]
+                reductions
+                and (inner := ir.as_extent(reductions[0].count)) is not None
+                and inner * reductions[0].scalar_step == steps[n]
             ):
-                loops[0] = replace(loops[0], count=count * inner)
+                reductions[0] = replace(reductions[0], count=count * inner)
             else:
-                loops.insert(0, Reduction(count, steps[n], panel_steps[n]))
+                reductions.insert(0, Reduction(count, steps[n], panel_steps[n]))
         origin: Point = {**dict.fromkeys(gemm.reduced, Const(0)), gemm.reduced[0]: depth_block * panels.kc}
         scalars = [
             None if p is None else Read(self.scalars.buffer, at(offset, {**p, **origin})) for p in points
@@ -254,7 +238,7 @@ class _Task:
         if gemm.cpu.vector_bytes == 64 and gemm.product.group == 1 and most(parts[-1][1]) <= self.lanes // 2:
             # Some CPUs take two cycles for 64 bytes.
             vectors[-1] = Read(self.packed, vectors[-1].offset, self.lanes // 2)
-        return multiply(self.body, gemm.product, gemm.problem.dtype, scalars, vectors, loops, ahead)
+        return multiply(self.body, gemm.product, gemm.problem.dtype, scalars, vectors, reductions, ahead)
 
     def write(
         self,

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from tunefarm.codegen import costs
+from tunefarm.codegen import costs, loops
 from tunefarm.codegen.contractions.filling import source_step
 from tunefarm.codegen.contractions.methods import Settings
 from tunefarm.codegen.contractions.operands import Operand, sole_constant
@@ -14,17 +14,7 @@ from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.staging import plain_read, staged_offset
 from tunefarm.codegen.contractions.tiles import MOST_ROWS, Tile, is_short, store_cost, tile_shapes
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.codegen.loops import (
-    Blocking,
-    even_size,
-    exact_size,
-    first_step,
-    merge_axes,
-    planned,
-    unflatten,
-    volume,
-    work,
-)
+from tunefarm.codegen.loops import Blocking
 from tunefarm.ir.expressions import Buffer, Point, Read, Var, reads, size_of, variables
 from tunefarm.ir.ranges import at, linear, stride
 from tunefarm.ir.sizes import Extent, Size, ceiling, most, round_up, smaller, typical
@@ -62,19 +52,20 @@ def as_gemm(
     if not columns:
         return None
     lanes = cpu.lanes(problem.dtype)
-    unit = next((axis for axis in problem.axes if first_step(problem.place, axis) == 1), None)
+    unit = next((axis for axis in problem.axes if loops.first_step(problem.place, axis) == 1), None)
     column = max(
-        columns, key=lambda axis: (min(planned(axis.extent), lanes), axis is unit, planned(axis.extent))
+        columns,
+        key=lambda axis: (min(loops.planned(axis.extent), lanes), axis is unit, loops.planned(axis.extent)),
     )
     batch = [axis for axis in problem.axes if axis in b.axes and axis is not column]
     across = [axis for axis in problem.axes if axis not in b.axes]
     values = [problem.result, problem.place]
     product = choose_product(cpu, a, b, problem.reduced)
 
-    row, repeats = Var("row", volume(across)), []
-    rows = unflatten(row, across)
+    row, repeats = Var("row", loops.volume(across)), []
+    rows = loops.unflatten(row, across)
     if is_transposed := unit in across:
-        merged, _, rows = merge_axes(across, values)
+        merged, _, rows = loops.merge_axes(across, values)
         (row,) = variables(rows[unit]) if unit is not None else ()
         repeats = [axis for axis in merged if axis is not row]
     problem = replace(problem, result=at(problem.result, rows), place=at(problem.place, rows))
@@ -102,13 +93,13 @@ def as_gemm(
     ):
         most_rows = costs.WAYS
     tiles = tile_shapes(
-        cpu, row.extent, ceiling(planned(column.extent), lanes), product.spare_registers, most_rows
+        cpu, row.extent, ceiling(loops.planned(column.extent), lanes), product.spare_registers, most_rows
     )
     others = {
         each.buffer for each in reads(a.value, problem.result, *(o for o in product.offsets if o is not None))
     }
     constant = sole_constant(
-        product.operands[1], set(constants) - others if isinstance(volume(reduced), int) else ()
+        product.operands[1], set(constants) - others if isinstance(loops.volume(reduced), int) else ()
     )
     return Gemm(
         cpu,
@@ -132,7 +123,7 @@ def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list
     a, b = product.operands
     scalars = plain_read(a.inlined, a.value.dtype)
     offset = staged_offset(a) if scalars is None else scalars.offset
-    reduced = sorted(axes, key=lambda axis: -abs(first_step(offset, axis) or 0))
+    reduced = sorted(axes, key=lambda axis: -abs(loops.first_step(offset, axis) or 0))
     if product.group == 1:
         return product, reduced, scalars
     # Groups are neighbours in memory, along the axis that wastes least on padding.
@@ -142,7 +133,7 @@ def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list
     last = min(
         usable or reduced,
         key=lambda axis: (
-            round_up(planned(axis.extent), product.group) / planned(axis.extent),
+            round_up(loops.planned(axis.extent), product.group) / loops.planned(axis.extent),
             stride(offset, axis) != 1,
         ),
     )
@@ -157,16 +148,18 @@ def _scalar_layout(product: Product, axes: Sequence[Var]) -> tuple[Product, list
 def _is_strided(cpu: Cpu, scalars: Read, reduced: Sequence[Var]) -> bool:
     """Whether each step of the reduction would miss the caches and defeat their prefetchers."""
     step = abs(typical(linear(scalars.offset).terms.get(reduced[-1], 0))) * size_of(scalars.dtype)
-    return len(reduced) == 1 and step >= costs.ALIASING_BYTES and step * work(reduced) > cpu.l2_bytes // 2
+    return (
+        len(reduced) == 1 and step >= costs.ALIASING_BYTES and step * loops.work(reduced) > cpu.l2_bytes // 2
+    )
 
 
 def _steps(gemm: Gemm) -> Extent:
-    return volume(gemm.reduced[:-1]) * ceiling(gemm.reduced[-1].extent, gemm.product.group)
+    return loops.volume(gemm.reduced[:-1]) * ceiling(gemm.reduced[-1].extent, gemm.product.group)
 
 
 def estimate(gemm: Gemm) -> float:
     lanes, group = gemm.cpu.lanes(gemm.problem.dtype), gemm.product.group
-    vectors, steps = ceiling(planned(gemm.column.extent), lanes), typical(_steps(gemm))
+    vectors, steps = ceiling(loops.planned(gemm.column.extent), lanes), typical(_steps(gemm))
     a, b = gemm.product.operands
     value = b.inlined
     if gemm.constant is not None:
@@ -177,12 +170,15 @@ def estimate(gemm: Gemm) -> float:
         is_across = any(source_step(value, axis) in (1, -1) for axis in gemm.reduced)
         packing = costs.TRANSPOSED_COPY if is_across else costs.LANE_MOVE * lanes * group
     writing = costs.TRANSPOSED_STORE if gemm.is_transposed else store_cost(gemm.problem, gemm.column, lanes)
-    each = work(gemm.repeats) * (
+    each = loops.work(gemm.repeats) * (
         gemm.tiles[0].cost * steps + typical(gemm.row.extent) * (vectors * writing + costs.TILE_ROW)
     )
     is_across = abs(source_step(a.value, a.coordinates[-1]) or 0) > 2
     copy = 0 if gemm.scalars is not None else costs.COPY + costs.TRANSPOSED_COPY * group * is_across
-    return work(gemm.batch) * (each + packing * steps * vectors) + copy * work(a.coordinates) / lanes / group
+    return (
+        loops.work(gemm.batch) * (each + packing * steps * vectors)
+        + copy * loops.work(a.coordinates) / lanes / group
+    )
 
 
 @dataclass(frozen=True)
@@ -207,22 +203,26 @@ def choose_blocks(gemm: Gemm, settings: Settings) -> GemmBlocks:
     kc = k
     if gemm.product.group == 1 and panel_bytes * 100 > cpu.l2_bytes * settings.depth * 0.3:
         wanted = most(k) * (cpu.l2_bytes / 8 * settings.depth / 100) / panel_bytes
-        if (limit := even_size(most(k), wanted, 16 if most(k) > 256 else 1)) < most(k):
+        if (limit := loops.even_size(most(k), wanted, 16 if most(k) > 256 else 1)) < most(k):
             kc = limit if isinstance(k, int) else smaller(ceiling(k, ceiling(k, limit)), limit)
     panel_bytes = panel_bytes * most(kc) // most(k)
 
-    batch = max(work(gemm.batch), 1)
+    batch = max(loops.work(gemm.batch), 1)
     is_near = (
-        work(gemm.product.operands[0].coordinates) // batch * size // gemm.product.group <= cpu.l2_bytes // 2
+        loops.work(gemm.product.operands[0].coordinates) // batch * size // gemm.product.group
+        <= cpu.l2_bytes // 2
     )
     block_bytes = (
         cpu.l1_bytes if is_near and gemm.constant else cpu.l2_bytes / (4 if is_near or gemm.constant else 3)
     )
-    count = even_size(most(panel_count), block_bytes * settings.width / 100 / panel_bytes)
+    count = loops.even_size(most(panel_count), block_bytes * settings.width / 100 / panel_bytes)
 
     threads, row_tasks = cpu.threads if problem.products >= costs.PARALLEL_PRODUCTS else 1, 1
     if threads > 1 and batch % threads and batch < 4 * threads:
-        all_rows, all_panels = max(typical(rows * volume(gemm.repeats)), 1), max(typical(panel_count), 1)
+        all_rows, all_panels = (
+            max(typical(rows * loops.volume(gemm.repeats)), 1),
+            max(typical(panel_count), 1),
+        )
 
         # Tasks that share rows repeat the packing, and tasks that share columns each read all the scalars.
         def time(option: tuple[int, int]) -> float:
@@ -240,11 +240,11 @@ def choose_blocks(gemm: Gemm, settings: Settings) -> GemmBlocks:
     is_buffered = gemm.is_transposed or kc != k or not is_short(problem.result)
     budget = cpu.l2_bytes if kc != k else cpu.l2_bytes / 16
     highest = int(max(budget * settings.height / 100 / (count * nr * size), 4 * tile.mr))
-    tasks = row_tasks if volume(gemm.repeats) % row_tasks != 0 else 1
+    tasks = row_tasks if loops.volume(gemm.repeats) % row_tasks != 0 else 1
     if isinstance(rows, Size):
         mc = Blocking(rows, highest if is_buffered else rows, tile.mr, tasks)
     else:
-        height = exact_size(rows, even_size(rows, highest), shrink=2 / 3) if is_buffered else rows
+        height = loops.exact_size(rows, loops.even_size(rows, highest), shrink=2 / 3) if is_buffered else rows
         mc = Blocking(rows, height if tasks == 1 else ceiling(rows, round_up(ceiling(rows, height), tasks)))
     value = gemm.product.operands[1].inlined
     panels = Panels(value, gemm.column, gemm.reduced, problem.dtype, gemm.product.group, nr, count, kc)

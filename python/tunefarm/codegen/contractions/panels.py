@@ -9,21 +9,8 @@ import numpy as np
 from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import block_start, flat_index, if_any, volume
-from tunefarm.ir.expressions import (
-    Buffer,
-    Const,
-    Expr,
-    Point,
-    Var,
-    as_extent,
-    as_index,
-    equal,
-    maximum,
-    minimum,
-    reads,
-    select,
-    substitute,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Var
 from tunefarm.ir.interpreter import evaluate
 from tunefarm.ir.ranges import bounds
 from tunefarm.ir.sizes import Extent, ceiling, fixed, most, product
@@ -88,13 +75,17 @@ class Panels:
 
     def _partial(self, body: Body, block: Expr) -> Iterator[tuple[Expr, Extent]]:
         for rest in if_any(body, self.column.extent % self.nr):
-            with body.when(equal(block, self.column_blocks - 1)):
-                yield as_index(self.column.extent // self.nr % self.count), rest
+            with body.when(ir.equal(block, self.column_blocks - 1)):
+                yield ir.as_index(self.column.extent // self.nr % self.count), rest
 
     def whole_in(self, block: Expr) -> Expr:
         whole = self.column.extent // self.nr
         left = whole - block * self.count
-        return Const(self.count) if bounds(left)[0] >= self.count else maximum(minimum(left, self.count), 0)
+        return (
+            Const(self.count)
+            if bounds(left)[0] >= self.count
+            else ir.maximum(ir.minimum(left, self.count), 0)
+        )
 
     def pack(
         self, body: Body, cpu: Cpu, target: Buffer, point: Point, block: Expr, depth_block: Expr
@@ -112,24 +103,24 @@ class Panels:
 
             def copy_steps(axes: list[Var], value: Expr, step: Expr | Extent) -> None:
                 options: dict[str, Any] = {"counts": counts, "within": within if self.group > 1 else None}
-                where, axes = substitute(place, {steps[-1]: step}), [*outer, *steps[:-1], *axes, column]
+                where, axes = ir.substitute(place, {steps[-1]: step}), [*outer, *steps[:-1], *axes, column]
                 fill(body, cpu, axes, value, target, where, pad=columns != self.nr, **options)
 
             if self.group == 1:
-                copy_steps(steps[-1:], substitute(self.value, moved), steps[-1])
+                copy_steps(steps[-1:], ir.substitute(self.value, moved), steps[-1])
                 return
             if groups != 0:
                 whole = Var(last.name, groups)
                 copy_steps(
-                    [whole], substitute(self.value, {**moved, last: whole * self.group + within}), whole
+                    [whole], ir.substitute(self.value, {**moved, last: whole * self.group + within}), whole
                 )
             for ragged in if_any(body, last.extent % self.group):
-                value = substitute(self.value, {**moved, last: groups * self.group + within})
-                copy_steps([], select(within < ragged, value, 0, lazy=True), groups)
+                value = ir.substitute(self.value, {**moved, last: groups * self.group + within})
+                copy_steps([], ir.select(within < ragged, value, 0, lazy=True), groups)
 
         if most(self.column.extent) >= self.nr:
             count = self.whole_in(block)
-            panel = Var("panel", self.count if (known := as_extent(count)) is None else known)
+            panel = Var("panel", self.count if (known := ir.as_extent(count)) is None else known)
             copy([panel], panel, self.nr, {panel: count} if known is None else {})
         for number, rest in self._partial(body, block):
             copy([], number, rest, {})
@@ -148,7 +139,7 @@ class Panels:
         )
         steps[-1] = steps[-1] * self.group + within
         column = (block * self.count + panel) * self.nr + column
-        names = [*batch, *self.reduced, self.column, reads(self.value)[0].buffer]
+        names = [*batch, *self.reduced, self.column, ir.reads(self.value)[0].buffer]
         given = dict(zip(names, [*grid[: len(batch)], *steps, column, array], strict=True))
         packed = np.zeros(shape, self.value.dtype)
         is_inside = (column < fixed(self.column.extent)) & (steps[-1] < fixed(self.reduced[-1].extent))

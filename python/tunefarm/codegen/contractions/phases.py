@@ -18,20 +18,8 @@ from tunefarm.codegen.contractions.operands import Operand
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import first_step, flat_index, unflatten, volume, work
-from tunefarm.ir.expressions import (
-    CHOICES,
-    Buffer,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Read,
-    Var,
-    nodes,
-    select,
-    substitute,
-    variables,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import at, linear
 from tunefarm.ir.sizes import ceiling
 from tunefarm.ir.statements import Body
@@ -65,7 +53,7 @@ def phase_methods(
         body.allocate(dense.output)
         method.emit(body, settings)
         axes = sorted(problem.axes, key=lambda axis: -abs(first_step(problem.place, axis) or 0))
-        value = substitute(problem.result, {problem.total: sums})
+        value = ir.substitute(problem.result, {problem.total: sums})
         fill(body, cpu, axes, value, problem.output, problem.place, parallel=True)
 
     for method in dense_methods(dense):
@@ -73,7 +61,7 @@ def phase_methods(
 
 
 def _spreads(problem: Contraction, image: Operand) -> Iterator[_Spread]:
-    divisors = [node.args[1] for node in nodes(image.value) if node.op in (Op.FLOORMOD, Op.MOD)]
+    divisors = [node.args[1] for node in ir.nodes(image.value) if node.op in (Op.FLOORMOD, Op.MOD)]
     steps = {each.value for each in divisors if isinstance(each, Const) and 1 < each.value <= LARGEST_STEP}
     for window in (each for each in image.coordinates if each in image.windows):
         terms = linear(image.index(window)).terms
@@ -89,7 +77,7 @@ def _spreads(problem: Contraction, image: Operand) -> Iterator[_Spread]:
 
 
 def _is_zero(value: Expr) -> bool:
-    if value.op in CHOICES:
+    if value.op in ir.CHOICES:
         return all(map(_is_zero, value.args[1:]))
     return _is_zero(value.args[0]) if value.op is Op.CAST else isinstance(value, Const) and value.value == 0
 
@@ -125,10 +113,10 @@ def _dense(
         in_weights &= index < each.tap.extent
 
     def moved(operand: Operand, is_inside: Expr, windows: Point) -> Operand:
-        value = select(is_inside, substitute(operand.value, source), 0, lazy=True)
+        value = ir.select(is_inside, ir.substitute(operand.value, source), 0, lazy=True)
         value = at(value, {**unflatten(column, joined), **units})
         order = [renamed.get(each, each) for each in operand.coordinates]
-        kept = [each for each in dict.fromkeys([*order, column]) if each in variables(value)]
+        kept = [each for each in dict.fromkeys([*order, column]) if each in ir.variables(value)]
         return Operand(value, tuple(kept), windows)
 
     units: Point = {each: Const(0) for each in renamed.values() if each.extent == 1}
@@ -142,4 +130,4 @@ def _dense(
     operands = moved(image, in_image, windows), moved(weights, in_weights, {})
     total = problem.total
     dense = Contraction(tuple(axes), tuple(reduced), operands, total, total, sums, flat_index(axes))
-    return dense, Read(sums, at(dense.place, {**back, column: substitute(flat_index(joined), back)}))
+    return dense, Read(sums, at(dense.place, {**back, column: ir.substitute(flat_index(joined), back)}))

@@ -4,19 +4,8 @@ from dataclasses import dataclass
 
 from tunefarm.codegen.contractions.operands import Operand
 from tunefarm.codegen.cpu import Cpu
-from tunefarm.ir.expressions import (
-    BITS,
-    Const,
-    Expr,
-    Op,
-    Var,
-    call_llvm,
-    cast,
-    fma,
-    is_float,
-    reinterpret,
-    uses,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Op, Var
 from tunefarm.ir.ranges import exact_range, fits, type_range
 
 WORD = "int32"
@@ -41,13 +30,13 @@ class Product:
     def step(self, total: Expr, a: Expr, b: Expr) -> Expr:
         """Groups may be given as their elements or as words."""
         if self.group == 1:
-            return fma(reinterpret(a, total.dtype), reinterpret(b, total.dtype), total)
-        a, b = (reinterpret(each, o.value.dtype) for each, o in zip((a, b), self.operands, strict=True))
+            return ir.fma(ir.reinterpret(a, total.dtype), ir.reinterpret(b, total.dtype), total)
+        a, b = (ir.reinterpret(each, o.value.dtype) for each, o in zip((a, b), self.operands, strict=True))
         if self.spare_registers:
-            return total + call_llvm(self.intrinsic, WORD, total.lanes, a, b)
+            return total + ir.call_llvm(self.intrinsic, WORD, total.lanes, a, b)
         if b.dtype == "uint8":
             a, b = b, a
-        return call_llvm(self.intrinsic, WORD, total.lanes, total, a, b)
+        return ir.call_llvm(self.intrinsic, WORD, total.lanes, total, a, b)
 
     def ones(self, side: int, lanes: int) -> Expr:
         return Const(1, self.operands[side].value.dtype, lanes * self.group)
@@ -88,21 +77,21 @@ def choose_product(
 
 def _unwidened(value: Expr) -> Expr:
     """Without the casts that keep its value."""
-    while value.op is Op.CAST and not is_float(value.args[0].dtype) and fits(value.args[0], value.dtype):
+    while value.op is Op.CAST and not ir.is_float(value.args[0].dtype) and fits(value.args[0], value.dtype):
         value = value.args[0]
     return value
 
 
 def _narrow(value: Expr, dtype: str) -> Expr:
-    return cast(_unwidened(value), dtype)
+    return ir.cast(_unwidened(value), dtype)
 
 
 def _without_offset(operand: Operand, reduced: tuple[Var, ...]) -> tuple[Expr, Expr | None]:
     """A quantized value less its zero point, as the value and the negated zero point."""
     value = _unwidened(operand.value)
-    if value.op in (Op.ADD, Op.SUB) and not uses(value.args[1], *reduced, *operand.windows):
-        core, offset = (cast(each, WORD) for each in value.args)
+    if value.op in (Op.ADD, Op.SUB) and not ir.uses(value.args[1], *reduced, *operand.windows):
+        core, offset = (ir.cast(each, WORD) for each in value.args)
         # In a narrower type the difference must not wrap around.
-        if BITS[value.dtype] >= 32 or exact_range(value) not in (None, type_range(value.dtype)):
+        if ir.BITS[value.dtype] >= 32 or exact_range(value) not in (None, type_range(value.dtype)):
             return core, offset if value.op is Op.ADD else 0 - offset
     return operand.value, None

@@ -7,26 +7,9 @@ from dataclasses import dataclass
 
 from tunefarm.codegen.contractions.operands import Operand, inline, is_window, read_operand, window_indices
 from tunefarm.codegen.loops import divisions, merge_axes, point_at, split_divided, work
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.dataflow import Program, Stage, element
-from tunefarm.ir.expressions import (
-    BITS,
-    CHOICES,
-    Buffer,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Point,
-    Var,
-    cast,
-    flatten,
-    is_float,
-    loads,
-    select,
-    substitute,
-    uses,
-    variables,
-)
+from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Point, Var
 from tunefarm.ir.ranges import at, exact_range, may_fault, simplify
 
 MOST_FACTORS = 6
@@ -98,13 +81,13 @@ def _factors(value: Expr) -> list[Expr]:
     if value.op is Op.MUL:
         return [each for arg in value.args for each in _factors(arg)]
     if value.op is Op.CAST and _commutes_with_product(value):
-        return [cast(each, value.dtype) for each in _factors(value.args[0])]
+        return [ir.cast(each, value.dtype) for each in _factors(value.args[0])]
     return [value]
 
 
 def _padded_factors(value: Expr, reduced: Sequence[Var]) -> list[Expr]:
     """A product that is skipped where a window leaves the image is a product with a padded image."""
-    if value.op in CHOICES:
+    if value.op in ir.CHOICES:
         condition, then, otherwise = value.args
         if then == Const(0, value.dtype):
             condition, then, otherwise = ~condition, otherwise, then
@@ -114,20 +97,20 @@ def _padded_factors(value: Expr, reduced: Sequence[Var]) -> list[Expr]:
         if (
             otherwise == Const(0, value.dtype)
             and len(images) == 1
-            and set(variables(condition)) <= set(variables(*images))
+            and set(ir.variables(condition)) <= set(ir.variables(*images))
             and not any(may_fault(each) for each in others)
         ):
-            return [select(condition, images[0], 0, lazy=True), *others]
+            return [ir.select(condition, images[0], 0, lazy=True), *others]
     return _factors(value)
 
 
 def _commutes_with_product(widened: Expr) -> bool:
     """Whether a cast of a product is the product of casts, but for rounding less."""
     inner = widened.args[0]
-    if inner.op is not Op.MUL or BITS[inner.dtype] > BITS[widened.dtype]:
+    if inner.op is not Op.MUL or ir.BITS[inner.dtype] > ir.BITS[widened.dtype]:
         return False
-    if is_float(inner.dtype) or is_float(widened.dtype):
-        return is_float(inner.dtype) and is_float(widened.dtype)
+    if ir.is_float(inner.dtype) or ir.is_float(widened.dtype):
+        return ir.is_float(inner.dtype) and ir.is_float(widened.dtype)
     return exact_range(inner) is not None
 
 
@@ -137,32 +120,34 @@ def _two_factors(program: Program, stage: Stage) -> tuple[Expr, Expr] | None:
         return None
     (total,) = stage.accumulators
     summand = update.args[update.args[0] is total]
-    if total not in update.args or uses(summand, total) or total.dtype == "bool":
+    if total not in update.args or ir.uses(summand, total) or total.dtype == "bool":
         return None
     writer = program.writer(summand.buffer) if isinstance(summand, Load) else None
     if writer is not None and _is_elementwise(writer) and writer.outputs[0] not in program.parameters:
         summand = writer.at(summand.args)
-    factors = [cast(each, _arithmetic_type(total.dtype)) for each in _padded_factors(summand, stage.reduced)]
+    factors = [
+        ir.cast(each, _arithmetic_type(total.dtype)) for each in _padded_factors(summand, stage.reduced)
+    ]
     if len(factors) > MOST_FACTORS:
         return None
     pairs = []
     for picks in itertools.product((True, False), repeat=len(factors) - 1):
         sides = [[f for f, pick in zip(factors, (True, *picks), strict=True) if pick == s] for s in (1, 0)]
-        if all(any(loads(each) and uses(each, *stage.reduced) for each in side) for side in sides):
+        if all(any(ir.loads(each) and ir.uses(each, *stage.reduced) for each in side) for side in sides):
             pairs.append([math.prod(side[1:], start=side[0]) for side in sides])
     if not pairs:
         return None
-    a, b = min(pairs, key=lambda pair: sum(work(variables(each)) for each in pair))
-    spatial = [set(variables(each)) - set(stage.reduced) for each in (a, b)]
-    is_shared = spatial[0] != spatial[1] and set(stage.reduced) <= set(variables(a, b))
+    a, b = min(pairs, key=lambda pair: sum(work(ir.variables(each)) for each in pair))
+    spatial = [set(ir.variables(each)) - set(stage.reduced) for each in (a, b)]
+    is_shared = spatial[0] != spatial[1] and set(stage.reduced) <= set(ir.variables(a, b))
     return (a, b) if is_shared else None
 
 
 def _arithmetic_type(dtype: str) -> str:
     """Narrow integers wrap around as the low bits of int32 do."""
-    if is_float(dtype):
+    if ir.is_float(dtype):
         return dtype if dtype == "float64" else "float32"
-    return "int32" if BITS[dtype] <= 32 else "uint64"
+    return "int32" if ir.BITS[dtype] <= 32 else "uint64"
 
 
 def _epilogue(program: Program, stage: Stage, taken: set[Stage]) -> list[Stage]:
@@ -187,12 +172,12 @@ def _epilogue(program: Program, stage: Stage, taken: set[Stage]) -> list[Stage]:
 def _consumer_point(stage: Stage, consumer: Stage, value: Expr) -> Point | None:
     """Where the consumer uses the sum at the stage's axes, if it only reshapes and permutes them."""
     (sums,) = stage.outputs
-    offsets = {simplify(each.offset) for each in loads(value) if each.buffer is sums}
+    offsets = {simplify(each.offset) for each in ir.loads(value) if each.buffer is sums}
     if len(offsets) != 1 or consumer.outputs[0].size != sums.size:
         return None
     offset = offsets.pop()
     pieces: dict[Expr, Expr] = {axis: axis for axis in consumer.axes if axis.extent != 1}
-    while found := split_divided(variables(*pieces.values()), [offset]):
+    while found := split_divided(ir.variables(*pieces.values()), [offset]):
         axis, outer, inner = found
         offset = at(offset, {axis: outer * inner.extent + inner})
         pieces = {old: at(new, {axis: outer * inner.extent + inner}) for old, new in pieces.items()}
@@ -206,18 +191,18 @@ def _contraction(
     (sums,), (initial,) = stage.outputs, stage.initial
     total = Var("total", dtype=factors[0].dtype)
     is_zero = isinstance(initial, Const) and initial.value == 0
-    result = cast(total if is_zero else total + cast(initial, total.dtype), sums.dtype)
+    result = ir.cast(total if is_zero else total + ir.cast(initial, total.dtype), sums.dtype)
     last = epilogue[-1] if epilogue else stage
     place = element(last.outputs[0], last.axes).offset
     if epilogue:
         value = inline(last.values[0], {each.outputs[0]: each for each in epilogue})
         point = _consumer_point(stage, last, value)
         assert point is not None
-        summed: Point = {each: result for each in loads(value) if each.buffer is sums}
-        result, place = substitute(value, {**point, **summed}), substitute(place, point)
+        summed: Point = {each: result for each in ir.loads(value) if each.buffer is sums}
+        result, place = ir.substitute(value, {**point, **summed}), ir.substitute(place, point)
 
     axes, reduced = [axis for axis in stage.axes if axis.extent != 1], list(stage.reduced)
-    values = [simplify(each) for each in (*factors, flatten(inline(result, inlined)), place)]
+    values = [simplify(each) for each in (*factors, ir.flatten(inline(result, inlined)), place)]
     while found := split_divided(
         [*axes, *reduced], [each for each in divisions(values[:2]) if not is_window(each.args[0], reduced)]
     ):
@@ -227,13 +212,13 @@ def _contraction(
         values = [at(each, {axis: outer * inner.extent + inner}) for each in values]
 
     operands = [read_operand(each, reduced, inlined) for each in values[:2]]
-    kept = variables(*(window for each in operands for window in each.windows.values()))
+    kept = ir.variables(*(window for each in operands for window in each.windows.values()))
     values[:2] = [each.value for each in operands]
     axes, values, old_axes = merge_axes(axes, values, kept)
     reduced, values, old_reduced = merge_axes(reduced, values, kept)
     old = {**old_axes, **old_reduced}
     a, b = (
-        Operand(value, tuple(variables(*(old.get(n, n) for n in each.coordinates))), each.windows)
+        Operand(value, tuple(ir.variables(*(old.get(n, n) for n in each.coordinates))), each.windows)
         for each, value in zip(operands, values, strict=False)
     )
     return Contraction(tuple(axes), tuple(reduced), (a, b), total, values[2], last.outputs[0], values[3])

@@ -12,23 +12,8 @@ from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import even_size, first_step
 from tunefarm.codegen.vectorize import vectorize_all
 from tunefarm.codegen.vectors import leading_lanes, store_lanes
-from tunefarm.ir.expressions import (
-    INDEX,
-    LEAVES,
-    Buffer,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Read,
-    Var,
-    as_index,
-    broadcast,
-    nodes,
-    reinterpret,
-    size_of,
-    substitute,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import at
 from tunefarm.ir.sizes import Extent, ceiling, most, round_up, smaller, typical
 from tunefarm.ir.statements import Body
@@ -97,7 +82,7 @@ class Lookahead:
     @property
     def lines(self) -> range:
         """Where each cache line starts. A run-time count gets the lines that a typical one needs."""
-        return range(0, max(typical(self.count), 1), costs.LINE_BYTES // size_of(self.buffer.dtype))
+        return range(0, max(typical(self.count), 1), costs.LINE_BYTES // ir.size_of(self.buffer.dtype))
 
     @classmethod
     def share(
@@ -124,7 +109,7 @@ def multiply(
     totals = [[body.register(Const(0, dtype, each.lanes)) for each in panel] for _ in scalars]
     starts = [None if each is None else body.let(each.offset) for each in scalars]
 
-    wanted = [(each, body.let(each.start), body.let(as_index(each.step))) for each in lookaheads]
+    wanted = [(each, body.let(each.start), body.let(ir.as_index(each.step))) for each in lookaheads]
 
     def steps(loops: Sequence[Reduction], scalar: Expr, vector: Expr, done: Expr) -> None:
         if loops:
@@ -141,8 +126,8 @@ def multiply(
             if row is None or start is None:
                 value = product.ones(0, lanes)
             else:
-                element = reinterpret(Read(row.buffer, start + scalar, group), dtype)
-                value = body.let(broadcast(element, lanes))
+                element = ir.reinterpret(Read(row.buffer, start + scalar, group), dtype)
+                value = body.let(ir.broadcast(element, lanes))
             for total, each in zip(sums, vectors, strict=True):
                 spread = value if each.lanes == lanes else leading_lanes(value, each.lanes)
                 body.assign(total, product.step(total, spread, each))
@@ -153,7 +138,7 @@ def multiply(
 
 def is_short(result: Expr) -> bool:
     """Whether the epilogue is short enough to repeat for every register of a tile."""
-    steps = [node for node in nodes(result) if node.op not in LEAVES and node.dtype != INDEX]
+    steps = [node for node in ir.nodes(result) if node.op not in ir.LEAVES and node.dtype != ir.INDEX]
     return len(steps) <= LONGEST_UNROLLED_EPILOGUE and all(node.op not in (Op.MATH, Op.IF) for node in steps)
 
 
@@ -168,8 +153,8 @@ def write_sums(
         total = Var("total", dtype=problem.dtype)
         known[total] = leading_lanes(vector, count)
         moved = {**point, axis: point[axis] + lane}
-        values.append(substitute(problem.result, {**moved, problem.total: total}))
-        places.append(substitute(problem.place, moved))
+        values.append(ir.substitute(problem.result, {**moved, problem.total: total}))
+        places.append(ir.substitute(problem.place, moved))
     for value, place in zip(vectorize_all(body, values, lane, cpu, known), places, strict=True):
         store_lanes(body, problem.output, place, lane, value)
 
@@ -194,5 +179,5 @@ def write_block(
         copy = body.scratch(problem.dtype, size)
         fill(body, cpu, axes, sums, copy, place)
         sums = Read(copy, place)
-    value = substitute(problem.result, {**point, problem.total: sums})
+    value = ir.substitute(problem.result, {**point, problem.total: sums})
     fill(body, cpu, axes, value, problem.output, at(problem.place, point))

@@ -38,22 +38,8 @@ from tunefarm.codegen.contractions.tiles import Lookahead, Reduction, multiply, 
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import even_chunks, first_step, flat_index, volume, work
 from tunefarm.codegen.vectors import fold_lanes
-from tunefarm.ir.expressions import (
-    Buffer,
-    Const,
-    Expr,
-    Point,
-    Read,
-    Var,
-    as_index,
-    dot,
-    equal,
-    reinterpret,
-    row_major,
-    select,
-    size_of,
-    substitute,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at, simplify
 from tunefarm.ir.sizes import Extent, ceiling, fixed, most, product, round_up, typical
 from tunefarm.ir.statements import Body
@@ -128,7 +114,7 @@ def _transform_weights(
     lanes, width, taps = conv.lanes, panels.nr, [window.taps for window in conv.windows]
     packed = body.scratch(panels.dtype, panels.block_size, name="panel")
     if conv.filter.extent % width != 0:
-        with body.when(equal(panel, panels.column_blocks - 1)), body.loop(packed.size // lanes) as n:
+        with body.when(ir.equal(panel, panels.column_blocks - 1)), body.loop(packed.size // lanes) as n:
             body.store(packed, n * lanes, Const(0, panels.dtype, lanes))
     panels.pack(body, conv.cpu, packed, {axis: point[axis] for axis in conv.groups}, panel, Const(0))
     matrices, sizes = [transforms.weight_matrix(conv.size, n) for n in taps], [conv.size] * len(taps)
@@ -138,14 +124,14 @@ def _transform_weights(
         transforms.transform(
             body,
             lambda dimension, line: transforms.spread(body, matrices[dimension], line),
-            (source, taps, row_major(taps, width)),
-            (result, sizes, row_major(sizes, conv.channel.extent * width)),
+            (source, taps, ir.row_major(taps, width)),
+            (result, sizes, ir.row_major(sizes, conv.channel.extent * width)),
         )
 
 
 def _point_major(body: Body, conv: PatchedConv, rows: int, columns: int, name: str) -> Buffer:
     """[point][row * column], where an odd number of lines keeps the points in different cache sets."""
-    line = costs.LINE_BYTES // size_of(conv.problem.dtype)
+    line = costs.LINE_BYTES // ir.size_of(conv.problem.dtype)
     return body.scratch(
         conv.problem.dtype, conv.points, (ceiling(rows * columns, line) | 1) * line, name=name
     )
@@ -172,29 +158,29 @@ def _transform_inputs(
     conditions: Expr = Const(1, "bool")
     for window, inner, n_patches in zip(conv.windows, local[count:], patches[count:], strict=True):
         axes.append(axis := Var("input", n_patches * conv.outputs[window.position] + window.taps - 1))
-        source[window.coordinate] = substitute(point[window.position], {inner: axis})
+        source[window.coordinate] = ir.substitute(point[window.position], {inner: axis})
         conditions &= axis < inner.extent + window.taps - 1
     others = {w: index for w, index in conv.image.windows.items() if w not in source}
-    value = substitute(substitute(conv.image.value, others), source)
+    value = ir.substitute(ir.substitute(conv.image.value, others), source)
     place = flat_index(axes) * pitch + conv.channel
     staged = body.scratch(value.dtype, *(axis.extent for axis in axes), pitch, name="staged")
-    value = simplify(select(conditions, value, 0, lazy=True))
+    value = simplify(ir.select(conditions, value, 0, lazy=True))
     fill(body, conv.cpu, [*axes, conv.channel], value, staged, place, pad=True, parallel=parallel)
 
     inputs = _point_major(body, conv, math.prod(blocking.patches), pitch, "inputs")
-    strides = row_major([axis.extent for axis in axes], pitch)
+    strides = ir.row_major([axis.extent for axis in axes], pitch)
     matrix, sizes = transforms.input_matrix(conv.size), [conv.size] * len(conv.windows)
     with (
         body.loops(patches, parallel=parallel) as patch,
         body.loop(ceiling(conv.channel.extent, lanes)) as n,
     ):
-        corner = dot(patch, [a * b for a, b in zip(conv.outputs.values(), strides, strict=True)])
-        row = dot(patch, row_major(patches, pitch))
+        corner = ir.dot(patch, [a * b for a, b in zip(conv.outputs.values(), strides, strict=True)])
+        row = ir.dot(patch, ir.row_major(patches, pitch))
         transforms.transform(
             body,
             lambda _, line: transforms.spread(body, matrix, line),
             (Read(staged, corner + n * lanes, lanes), sizes, strides[count:]),
-            (Read(inputs, row + n * lanes, lanes), sizes, row_major(sizes, inputs.shape[1])),
+            (Read(inputs, row + n * lanes, lanes), sizes, ir.row_major(sizes, inputs.shape[1])),
         )
     return staged, inputs
 
@@ -211,7 +197,7 @@ def _multiply(
     lanes, pitch, tile = conv.lanes, _pitch(conv), blocking.tile
     width, channels, tiles = tile.vectors * lanes, conv.channel.extent, ceiling(rows, tile.mr)
     sums = _point_major(body, conv, math.prod(blocking.patches), width, "sums")
-    step, loops = Product((conv.image, conv.weights)), [Reduction(as_index(channels), 1, width)]
+    step, loops = Product((conv.image, conv.weights)), [Reduction(ir.as_index(channels), 1, width)]
     with body.loop(conv.points, "point") as index:
         start = body.let(weights.offset + index * (channels * width))
         for number, top, count in even_chunks(body, rows, tile.mr):
@@ -244,18 +230,18 @@ def _transform_sums(
         return made
 
     with body.loops([*patches, width // lanes]) as (*patch, n):
-        row = dot(patch, row_major(patches, width))
-        corner = dot(patch, [a * b for a, b in zip(outputs, strides, strict=True)])
+        row = ir.dot(patch, ir.row_major(patches, width))
+        corner = ir.dot(patch, [a * b for a, b in zip(outputs, strides, strict=True)])
         transforms.transform(
             body,
             step,
-            (Read(sums, row + n * lanes, lanes), sizes, row_major(sizes, sums.shape[1])),
+            (Read(sums, row + n * lanes, lanes), sizes, ir.row_major(sizes, sums.shape[1])),
             (Read(results, corner + n * lanes, lanes), outputs[count:], strides[count:]),
         )
     # TVM's simplifier takes no account of NaN, so the test is on the exponent's bits.
     limits = np.finfo(sums.dtype)
-    bits = reinterpret(fold_lanes(body, seen, operator.add), f"uint{limits.bits}")
-    return results, equal((bits >> limits.nmant) & (2**limits.nexp - 1), 2**limits.nexp - 1)
+    bits = ir.reinterpret(fold_lanes(body, seen, operator.add), f"uint{limits.bits}")
+    return results, ir.equal((bits >> limits.nmant) & (2**limits.nexp - 1), 2**limits.nexp - 1)
 
 
 def _sum_plainly(body: Body, conv: PatchedConv, image: Buffer, transformed: Read, results: Buffer) -> None:
@@ -268,17 +254,17 @@ def _sum_plainly(body: Body, conv: PatchedConv, image: Buffer, transformed: Read
         transforms.transform(
             body,
             lambda dimension, line: transforms.recover(taps[dimension], line),
-            (source, sizes, row_major(sizes, channels * width)),
+            (source, sizes, ir.row_major(sizes, channels * width)),
             (Read(weights, n * lanes, lanes), taps, weights.strides[:-2]),
         )
     steps = zip(weights.shape[:-1], image.strides[len(conv.images) :], weights.strides[:-1], strict=True)
-    loops = [Reduction(as_index(count), *each) for count, *each in steps]
+    loops = [Reduction(ir.as_index(count), *each) for count, *each in steps]
     with body.loops([*results.shape[:-1], width // lanes]) as (*place, n):
-        scalar, vector = Read(image, dot(place, image.strides[:-1])), Read(weights, n * lanes, lanes)
+        scalar, vector = Read(image, ir.dot(place, image.strides[:-1])), Read(weights, n * lanes, lanes)
         ((total,),) = multiply(
             body, Product((conv.image, conv.weights)), results.dtype, [scalar], [vector], loops
         )
-        body.store(results, dot(place, results.strides[:-1]) + n * lanes, total)
+        body.store(results, ir.dot(place, results.strides[:-1]) + n * lanes, total)
 
 
 def _write_outputs(
@@ -293,6 +279,6 @@ def _write_outputs(
     transposed = first_step(conv.problem.place, conv.filter) != 1
     for _, columns in panels.walk(body, panel):
         column = Var("column", columns)
-        source = Read(results, dot(local, results.strides[:-1]) + column)
+        source = Read(results, ir.dot(local, results.strides[:-1]) + column)
         moved = {**point, conv.filter: panel * panels.nr + column}
         write_block(body, conv.cpu, conv.problem, [*local, column], moved, source, transposed=transposed)

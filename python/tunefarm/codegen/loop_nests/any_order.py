@@ -17,18 +17,8 @@ from tunefarm.codegen.loop_nests.rewriting import is_costly
 from tunefarm.codegen.loops import chunks, power_of_two_below, remainder
 from tunefarm.codegen.vectorize import vectorize_all
 from tunefarm.codegen.vectors import lanes_of, padded_lanes
-from tunefarm.ir.expressions import (
-    HALF_FLOATS,
-    Const,
-    Expr,
-    Point,
-    Read,
-    Var,
-    broadcast,
-    ramp,
-    select,
-    shuffle,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at
 from tunefarm.ir.sizes import Extent, most
 from tunefarm.ir.statements import Body
@@ -51,7 +41,7 @@ def emit_any_order(body: Body, nest: Nest, axis: Var, combiner: Combiner, cpu: C
         places = [{**place, row_axis: start + row} for row in range(count)]
         results = _fold(body, combiner, _Rows(body, nest, axis, combiner, cpu).reduce(places, lanes, width))
         if tuple(nest.initial) != combiner.starts:
-            results = combiner.combine([broadcast(each, count) for each in nest.initial], results)
+            results = combiner.combine([ir.broadcast(each, count) for each in nest.initial], results)
         lane = Var("lane", count)
         for output, result in zip(nest.outputs, results, strict=True):
             store_result(body, output, at(nest.offset, {**place, row_axis: start + lane}), lane, result)
@@ -71,7 +61,7 @@ def _widest(extent: Extent) -> int:
 
 
 def suits_any_order(nest: Nest) -> bool:
-    return not any(output.dtype in HALF_FLOATS for output in nest.outputs)
+    return not any(output.dtype in ir.HALF_FLOATS for output in nest.outputs)
 
 
 class _Rows:
@@ -93,12 +83,12 @@ class _Rows:
                     self.add(narrow, places, tile * lanes + extent // width * width)
             for start, rest in remainder(body, extent, lanes):
                 if isinstance(extent, int):
-                    is_new = ramp(lanes, "int32") >= lanes - rest
+                    is_new = ir.ramp(lanes, "int32") >= lanes - rest
                     self.add(
                         narrow, places, Const(extent - lanes), None if self.combiner.is_repeatable else is_new
                     )
                 else:
-                    self.add(narrow, places, start, ramp(lanes, "int32") < rest, rest)
+                    self.add(narrow, places, start, ir.ramp(lanes, "int32") < rest, rest)
         totals = [self.narrowed(each, lanes) for each in wide]
         return totals if narrow is wide else list(map(self.combiner.combine, totals, narrow))
 
@@ -123,7 +113,7 @@ class _Rows:
             )
             updated = self.combiner.combine(registers, [padded_lanes(each, lanes) for each in terms])
             for register, value in zip(registers, [body.let(each) for each in updated], strict=True):
-                body.assign(register, value if mask is None else select(mask, value, register))
+                body.assign(register, value if mask is None else ir.select(mask, value, register))
 
     def narrowed(self, totals: Totals, lanes: int) -> Totals:
         while (width := totals[0].lanes) > lanes:
@@ -136,7 +126,8 @@ def _join(body: Body, combiner: Combiner, sources: Sequence[Totals], half: int) 
     vectors = [[body.let(each) for each in output] for output in zip(*sources, strict=True)]
     lower = [lane for lane in range(len(sources) * sources[0][0].lanes) if lane // half % 2 == 0]
     left, right = (
-        [body.let(shuffle(each, [lane + shift for lane in lower])) for each in vectors] for shift in (0, half)
+        [body.let(ir.shuffle(each, [lane + shift for lane in lower])) for each in vectors]
+        for shift in (0, half)
     )
     return [body.let(each) for each in combiner.combine(left, right)]
 

@@ -4,19 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunefarm.ir.expressions import (
-    CHOICES,
-    COMPARISONS,
-    Const,
-    Expr,
-    Op,
-    Var,
-    binary,
-    select,
-    substitute,
-    uses,
-    variables,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Op, Var
 from tunefarm.ir.interpreter import evaluate
 
 _REPEATABLE = (Op.MIN, Op.MAX, Op.AND, Op.OR)  # A term may be taken twice.
@@ -37,21 +26,21 @@ class Combiner:
     def combine(self, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
         """For scalars or vectors."""
         given = dict(zip((*self.left, *self.right), (*left, *right), strict=True))
-        return [substitute(each, given) for each in self.merged]
+        return [ir.substitute(each, given) for each in self.merged]
 
 
 def term_of(value: Expr, total: Var, totals: Sequence[Var]) -> tuple[Op, Expr] | None:
     """(operation, term), where the value is the total and a term under a commutative operation."""
     if value.op in (*_REPEATABLE, *_IDENTITIES) and total in value.args:
         term = value.args[value.args[0] is total]
-        if not uses(term, *totals):
+        if not ir.uses(term, *totals):
             return value.op, term
     return None
 
 
 def find_combiner(values: Sequence[Expr], totals: Sequence[Var], initial: Sequence[Expr]) -> Combiner | None:
     others = tuple(Var("other", dtype=total.dtype) for total in totals)
-    if variables(*initial):
+    if ir.variables(*initial):
         return None
     simple = [term_of(value, total, totals) for value, total in zip(values, totals, strict=True)]
     if None in simple:
@@ -61,7 +50,7 @@ def find_combiner(values: Sequence[Expr], totals: Sequence[Var], initial: Sequen
         start if op in _REPEATABLE else Const(_IDENTITIES[op], start.dtype)
         for op, start in zip(ops, initial, strict=True)
     )
-    merged = tuple(map(binary, ops, totals, others))
+    merged = tuple(map(ir.binary, ops, totals, others))
     return Combiner(terms, starts, tuple(totals), others, merged, set(ops) <= set(_REPEATABLE))
 
 
@@ -73,13 +62,15 @@ def _selection(
         return None
     terms, merged = [], []
     for value, total in zip(values, totals, strict=True):
-        if value.op not in CHOICES or total not in value.args[1:]:
+        if value.op not in ir.CHOICES or total not in value.args[1:]:
             return None
         terms.append(value.args[2 if value.args[1] is total else 1])
-    if set(totals).intersection(variables(*terms)) or len(set(terms)) < len(terms):
+    if set(totals).intersection(ir.variables(*terms)) or len(set(terms)) < len(terms):
         return None
     for value in values:
-        merged.append(select(*(substitute(arg, dict(zip(terms, others, strict=True))) for arg in value.args)))
+        merged.append(
+            ir.select(*(ir.substitute(arg, dict(zip(terms, others, strict=True))) for arg in value.args))
+        )
     pairs = [{total, other} for total, other in zip(totals, others, strict=True)]
     if not all(_only_compares(each.args[0], pairs) for each in merged):
         return None
@@ -90,7 +81,7 @@ def _selection(
 def _only_compares(condition: Expr, pairs: list[set[Var]]) -> bool:
     if condition.op in (Op.AND, Op.OR, Op.NOT):
         return all(_only_compares(each, pairs) for each in condition.args)
-    return condition.op in COMPARISONS and set(condition.args) in pairs
+    return condition.op in ir.COMPARISONS and set(condition.args) in pairs
 
 
 def _ignores_order(combiner: Combiner) -> bool:

@@ -22,21 +22,8 @@ from tunefarm.codegen.loop_nests.nests import Nest, store_result, vector_lanes, 
 from tunefarm.codegen.loop_nests.rewriting import is_costly
 from tunefarm.codegen.loops import chunks, power_of_two_below, remainder, unrolled_chunks, volume
 from tunefarm.codegen.vectorize import vectorize_all
-from tunefarm.ir.expressions import (
-    CHOICES,
-    COMPARISONS,
-    INDEX,
-    Const,
-    Expr,
-    Op,
-    Point,
-    Read,
-    Var,
-    nodes,
-    size_of,
-    substitute,
-    variables,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import Linear, at, linear, stride
 from tunefarm.ir.sizes import Extent, Size, fixed, most, typical
 from tunefarm.ir.statements import Body
@@ -53,7 +40,7 @@ def emit_in_order(body: Body, nest: Nest, axis: Var | None, cpu: Cpu, choices: C
         return
     lanes = vector_lanes(nest, cpu, choices)
     is_long = is_costly(*nest.values) or 1 < nest.steps <= _LONGEST_UNROLLED_AXIS**2
-    read_bytes = nest.points * nest.steps * size_of(nest.widest_type)
+    read_bytes = nest.points * nest.steps * ir.size_of(nest.widest_type)
     # LLVM reorders a tile's loads and stores, and memory beyond the cache is quickest when taken in order.
     is_streamed = not (is_long or nest.accumulators) and read_bytes > cpu.l2_bytes // 2
     vectors = 1 if is_streamed else 2 if is_long and cpu.registers < 32 else 4
@@ -92,8 +79,8 @@ def _pieces(start: int, end: int, widest: int) -> Iterator[tuple[int, int]]:
 def _edges(nest: Nest, axis: Var) -> list[tuple[float, float]]:
     """The short ranges of the axis in which a condition changes, as at the border of a padded image."""
     found = []
-    for node in nodes(*nest.values):
-        if node.op in (*COMPARISONS, Op.MIN, Op.MAX) and node.args[0].dtype == INDEX:
+    for node in ir.nodes(*nest.values):
+        if node.op in (*ir.COMPARISONS, Op.MIN, Op.MAX) and node.args[0].dtype == ir.INDEX:
             difference = node.args[0] - node.args[1]
             if isinstance(slope := stride(difference, axis), int) and slope:
                 ends = linear(difference).plus(Linear({axis: slope}), -1).bounds()
@@ -152,8 +139,12 @@ def _axis_to_join(nest: Nest, axis: Var, lanes: int) -> Var | None:
         or stride(nest.offset, axis) != 1
     ):
         return None
-    compared = variables(
-        *(node for node in nodes(*nest.values) if node.op in COMPARISONS and node.args[0].dtype == INDEX)
+    compared = ir.variables(
+        *(
+            node
+            for node in ir.nodes(*nest.values)
+            if node.op in ir.COMPARISONS and node.args[0].dtype == ir.INDEX
+        )
     )
     following = (each for each in nest.axes if stride(nest.offset, each) == axis.extent)
     return next((each for each in following if each not in compared), None)
@@ -192,14 +183,14 @@ def _unrolled_axes(nest: Nest) -> Sequence[Var]:
         and steps <= _LARGEST_UNROLLED_WINDOW
     ):
         return nest.reduced
-    has_conditions = any(node.op in CHOICES and len(nest.outputs) == 1 for node in nodes(*nest.values))
+    has_conditions = any(node.op in ir.CHOICES and len(nest.outputs) == 1 for node in ir.nodes(*nest.values))
     longest = _LONGEST_UNROLLED_AXIS if has_conditions else 4
     return [axis for axis in nest.reduced[-1:] if isinstance(axis.extent, int) and axis.extent <= longest]
 
 
 def _emit_tile(body: Body, nest: Nest, place: Point, lane: Var, cpu: Cpu) -> None:
     if nest.accumulators:
-        starts = vectorize_all(body, [substitute(each, place) for each in nest.initial], lane, cpu)
+        starts = vectorize_all(body, [ir.substitute(each, place) for each in nest.initial], lane, cpu)
         registers = [body.register(each) for each in starts]
         unrolled = _unrolled_axes(nest)
         with body.loops([each.extent for each in nest.reduced if each not in unrolled]) as step:

@@ -11,23 +11,9 @@ from tunefarm.codegen.loop_nests.choices import Choices
 from tunefarm.codegen.loops import flat_index, split_axis, unflatten, work
 from tunefarm.codegen.vectorize import vectorize_all
 from tunefarm.codegen.vectors import store_lanes
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.dataflow import Stage, element
-from tunefarm.ir.expressions import (
-    DIVISIONS,
-    HALF_FLOATS,
-    INDEX,
-    Buffer,
-    Expr,
-    Point,
-    Read,
-    Var,
-    as_extent,
-    flatten,
-    nodes,
-    reads,
-    size_of,
-    substitute,
-)
+from tunefarm.ir.expressions import Buffer, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at
 from tunefarm.ir.sizes import Extent, most
 from tunefarm.ir.statements import Body
@@ -68,16 +54,18 @@ class Nest:
     @property
     def widest_type(self) -> str:
         """Of the types that are computed in."""
-        data = [node.dtype for node in nodes(*self.values) if node.dtype != INDEX or isinstance(node, Read)]
-        types = ["float32" if each in HALF_FLOATS else each for each in (self.outputs[0].dtype, *data)]
-        return max(types, key=size_of)
+        data = [
+            node.dtype for node in ir.nodes(*self.values) if node.dtype != ir.INDEX or isinstance(node, Read)
+        ]
+        types = ["float32" if each in ir.HALF_FLOATS else each for each in (self.outputs[0].dtype, *data)]
+        return max(types, key=ir.size_of)
 
     def with_indices(self, indices: Mapping[Any, Expr], axes: Mapping[Var, tuple[Var, ...]]) -> "Nest":
         """With `indices` substituted, and each key of `axes` replaced by its loops."""
         units = {new: 0 for each in axes.values() for new in each if new.extent == 1}
 
         def changed(*values: Expr) -> tuple[Expr, ...]:
-            return tuple(at(substitute(each, indices), units) for each in values)
+            return tuple(at(ir.substitute(each, indices), units) for each in values)
 
         def loops(old: tuple[Var, ...]) -> tuple[Var, ...]:
             return tuple(new for axis in old for new in axes.get(axis, (axis,)) if new.extent != 1)
@@ -101,7 +89,7 @@ class Nest:
 
 def nest_of(stage: Stage) -> Nest:
     place = element(stage.outputs[0], stage.axes)
-    values, initial = (tuple(map(flatten, each)) for each in (stage.values, stage.initial))
+    values, initial = (tuple(map(ir.flatten, each)) for each in (stage.values, stage.initial))
     nest = Nest(stage.outputs, place.offset, stage.axes, values, stage.reduced, stage.accumulators, initial)
     return nest.with_indices({}, {})
 
@@ -115,7 +103,9 @@ def with_simplest_axes(nest: Nest) -> Nest:
 
 
 def _divisions(nest: Nest) -> list[Expr]:
-    return [node for node in nodes(*nest.expressions) if node.op in DIVISIONS and node.dtype == INDEX]
+    return [
+        node for node in ir.nodes(*nest.expressions) if node.op in ir.DIVISIONS and node.dtype == ir.INDEX
+    ]
 
 
 def _merged(nest: Nest) -> Nest:
@@ -129,7 +119,7 @@ def _merged(nest: Nest) -> Nest:
 
 def _split_once(nest: Nest) -> Nest | None:
     for division in _divisions(nest):
-        axis, size = division.args[0], as_extent(division.args[1])
+        axis, size = division.args[0], ir.as_extent(division.args[1])
         is_own = axis in (*nest.axes, *nest.reduced)
         if isinstance(axis, Var) and is_own and size is not None and (pair := split_axis(axis, size)):
             return nest.with_indices({axis: flat_index(pair)}, {axis: pair})
@@ -156,11 +146,13 @@ def vector_step(
     known: Point | None = None,
 ) -> list[Expr]:
     """The values at one vector of the nest's points. It also prefetches and keeps what the nest asks."""
-    for read in reads(*nest.upcoming):
-        for each in range(0, most(lane.extent), costs.LINE_BYTES // size_of(read.dtype)):
-            body.prefetch(read.buffer, at(substitute(read.offset, place), {lane: each}))
-    made = vectorize_all(body, [substitute(each, place) for each in (*values, *nest.kept)], lane, cpu, known)
+    for read in ir.reads(*nest.upcoming):
+        for each in range(0, most(lane.extent), costs.LINE_BYTES // ir.size_of(read.dtype)):
+            body.prefetch(read.buffer, at(ir.substitute(read.offset, place), {lane: each}))
+    made = vectorize_all(
+        body, [ir.substitute(each, place) for each in (*values, *nest.kept)], lane, cpu, known
+    )
     made = [body.let(each) for each in made]
-    for read, vector in zip(reads(*nest.kept_at), made[len(values) :], strict=True):
+    for read, vector in zip(ir.reads(*nest.kept_at), made[len(values) :], strict=True):
         store_result(body, read.buffer, at(read.offset, place), lane, vector)
     return made[: len(values)]

@@ -8,25 +8,9 @@ from dataclasses import replace
 from tunefarm.codegen.loop_nests.choices import Choices
 from tunefarm.codegen.loop_nests.combiners import term_of
 from tunefarm.codegen.loops import work
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.dataflow import Program, Stage, element
-from tunefarm.ir.expressions import (
-    HALF_FLOATS,
-    Buffer,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Var,
-    binary,
-    call_math,
-    cast,
-    is_float,
-    loads,
-    nodes,
-    select,
-    substitute,
-    variables,
-)
+from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Var
 from tunefarm.ir.printer import program_text
 from tunefarm.ir.ranges import Linear, at, linear, may_fault, simplify
 from tunefarm.ir.sizes import least, typical
@@ -66,8 +50,8 @@ def work_of(stage: Stage) -> int:
 
 def is_costly(*values: Expr) -> bool:
     return any(
-        ((node.op is Op.MATH and node.detail != "fabs") or (node.op is Op.DIV and is_float(node.dtype)))
-        for node in nodes(*values)
+        ((node.op is Op.MATH and node.detail != "fabs") or (node.op is Op.DIV and ir.is_float(node.dtype)))
+        for node in ir.nodes(*values)
     )
 
 
@@ -109,10 +93,10 @@ def _separated(stage: Stage, choices: Choices) -> list[Stage]:
         return [stage]
     (total,), (start,), (*down, across) = stage.accumulators, stage.initial, stage.reduced
     op, term = term_of(stage.values[0], total, [total]) or (Op.VAR, start)
-    is_rounded = op is Op.ADD and total.dtype in HALF_FLOATS
-    if op not in (Op.ADD, Op.MIN, Op.MAX) or is_rounded or variables(start):
+    is_rounded = op is Op.ADD and total.dtype in ir.HALF_FLOATS
+    if op not in (Op.ADD, Op.MIN, Op.MAX) or is_rounded or ir.variables(start):
         return [stage]
-    sliding = [index for load in loads(term) for index in load.args if across in variables(index)]
+    sliding = [index for load in ir.loads(term) for index in load.args if across in ir.variables(index)]
     form = Linear(linear(sliding[0]).terms if sliding else {})
     along = next((axis for axis in stage.axes if axis in form.terms), None)
     if along is None or len(form.terms) != 2 or form.terms.get(across) != 1:
@@ -122,7 +106,7 @@ def _separated(stage: Stage, choices: Choices) -> list[Stage]:
         return [stage]
     column = Var("column", form.span()[1] + 1)
     in_column = at(term, {across: column - along * step})
-    if along in variables(in_column):
+    if along in ir.variables(in_column):
         return [stage]
     saves_terms = work(down) * step + taps + 2 < work(stage.reduced)
     saves_shuffles = step > 1 and along is stage.axes[-1]
@@ -131,25 +115,27 @@ def _separated(stage: Stage, choices: Choices) -> list[Stage]:
     axes = tuple(column if axis is along else axis for axis in stage.axes)
     columns = Buffer("columns", total.dtype, tuple(axis.extent for axis in axes))
     neutral = Const(0, total.dtype) if op is Op.ADD else start
-    shared = substitute(element(columns, axes), {column: form.expression()})
+    shared = ir.substitute(element(columns, axes), {column: form.expression()})
     return [
-        Stage((columns,), axes, (binary(op, total, in_column),), tuple(down), (total,), (neutral,)),
-        replace(stage, values=(binary(op, total, shared),), reduced=(across,)),
+        Stage((columns,), axes, (ir.binary(op, total, in_column),), tuple(down), (total,), (neutral,)),
+        replace(stage, values=(ir.binary(op, total, shared),), reduced=(across,)),
     ]
 
 
 def _with_wide_totals(stage: Stage) -> list[Stage]:
     """16-bit floats are reduced in float32, and rounded once."""
     output = stage.outputs[0]
-    if len(stage.accumulators) != 1 or not stage.reduced or output.dtype not in HALF_FLOATS:
+    if len(stage.accumulators) != 1 or not stage.reduced or output.dtype not in ir.HALF_FLOATS:
         return [stage]
     if (found := term_of(stage.values[0], stage.accumulators[0], stage.accumulators)) is None:
         return [stage]
     wide, total = replace(output, dtype="float32"), Var("total", dtype="float32")
-    value = binary(found[0], total, cast(found[1], "float32"))
+    value = ir.binary(found[0], total, ir.cast(found[1], "float32"))
     return [
-        Stage((wide,), stage.axes, (value,), stage.reduced, (total,), (cast(stage.initial[0], "float32"),)),
-        Stage((output,), stage.axes, (cast(element(wide, stage.axes), output.dtype),)),
+        Stage(
+            (wide,), stage.axes, (value,), stage.reduced, (total,), (ir.cast(stage.initial[0], "float32"),)
+        ),
+        Stage((output,), stage.axes, (ir.cast(element(wide, stage.axes), output.dtype),)),
     ]
 
 
@@ -160,7 +146,7 @@ def _inlined(program: Program) -> Program:
         stage = waiting.pop(0)
         output = stage.outputs[0]
         reuse = sum(work_of(reader) for reader in waiting for load in reader.loads if load.buffer is output)
-        is_cheap = not is_costly(*stage.values) and len(loads(*stage.values)) <= 2
+        is_cheap = not is_costly(*stage.values) and len(ir.loads(*stage.values)) <= 2
         if (
             stage.is_reduction
             or output in program.parameters
@@ -184,8 +170,10 @@ def _with_shared_terms(program: Program) -> Program:
         for term in _whole_terms(stage) if stage.reduced else ():
             for later in program.stages[position + 1 :]:
                 for twin in _whole_terms(later):
-                    same = dict(zip(variables(twin), variables(term), strict=False))
-                    if substitute(twin, same) != term or any(a.extent != b.extent for a, b in same.items()):
+                    same = dict(zip(ir.variables(twin), ir.variables(term), strict=False))
+                    if ir.substitute(twin, same) != term or any(
+                        a.extent != b.extent for a, b in same.items()
+                    ):
                         continue
                     own = [axis for axis in (*later.axes, *later.reduced) if axis in same]
                     axes = tuple(Var(axis.name, axis.extent) for axis in own)
@@ -195,7 +183,7 @@ def _with_shared_terms(program: Program) -> Program:
                         each.rewritten({}, shared) if each in (stage, later) else each
                         for each in program.stages
                     ]
-                    value = substitute(twin, dict(zip(own, axes, strict=True)))
+                    value = ir.substitute(twin, dict(zip(own, axes, strict=True)))
                     stages.insert(position, Stage((kept,), axes, (value,)))
                     return _with_shared_terms(Program(program.parameters, tuple(stages)))
     return program
@@ -203,8 +191,8 @@ def _with_shared_terms(program: Program) -> Program:
 
 def _whole_terms(stage: Stage) -> list[Expr]:
     every_axis = {axis for axis in (*stage.axes, *stage.reduced) if axis.extent != 1}
-    calls = (node for node in nodes(*stage.values) if node.op is Op.MATH and is_costly(node))
-    return [node for node in calls if set(variables(node)) == every_axis and not may_fault(node)]
+    calls = (node for node in ir.nodes(*stage.values) if node.op is Op.MATH and is_costly(node))
+    return [node for node in calls if set(ir.variables(node)) == every_axis and not may_fault(node)]
 
 
 def _with_bounded_exponentials(stage: Stage, program: Program) -> Stage:
@@ -217,14 +205,14 @@ def _with_bounded_exponentials(stage: Stage, program: Program) -> Stage:
         found = term_of(writer.values[0], writer.accumulators[0], writer.accumulators)
         if found is None or found[0] is not Op.MAX:
             return False
-        alike = [[each for each in variables(value) if each.extent == k.extent] for k in writer.reduced]
+        alike = [[each for each in ir.variables(value) if each.extent == k.extent] for k in writer.reduced]
         axes = (*writer.axes, *writer.reduced)
         places = (dict(zip(axes, (*bound.args, *steps), strict=True)) for steps in itertools.product(*alike))
         return any(simplify(value) == at(found[1], place) for place in places)
 
     def change(node: Expr) -> Expr | None:
         if node.detail == "exp" and node.args[0].op is Op.SUB and is_greatest(*node.args[0].args):
-            return call_math("exp_nonpositive", node.args[0])
+            return ir.call_math("exp_nonpositive", node.args[0])
         return None
 
     return stage.rewritten({Op.MATH: change})
@@ -237,18 +225,20 @@ def _with_reciprocals(stage: Stage, program: Program) -> Stage:
         scaled = as_product(node.args[0]) if node.detail in _SMOOTH_FUNCTIONS else None
         return None if scaled is None else node.with_args([scaled])
 
-    if all(is_float(each.dtype) for other in program.stages for each in other.outputs):
+    if all(ir.is_float(each.dtype) for other in program.stages for each in other.outputs):
         stage = stage.rewritten({Op.MATH: inside_function})
     value = stage.values[0]
     if stage.is_reduction or program.readers(stage.outputs[0]) or value.dtype != "float32":
         return stage
-    if value.op is not Op.DIV or work(variables(by := value.args[1])) * _LEAST_REUSE > work_of(stage):
+    if value.op is not Op.DIV or work(ir.variables(by := value.args[1])) * _LEAST_REUSE > work_of(stage):
         return stage
     if isinstance(by, Const) or may_fault(by):
         return stage
     # A power of two brings the divisor into the range where its reciprocal is a normal number.
-    size = call_math("fabs", by)
-    scale = 1 / select(size < 2.0**-100, 2.0**-64, select(size > 2.0**100, Const(2.0**64, "float32"), 1))
+    size = ir.call_math("fabs", by)
+    scale = 1 / ir.select(
+        size < 2.0**-100, 2.0**-64, ir.select(size > 2.0**100, Const(2.0**64, "float32"), 1)
+    )
     return replace(stage, values=(value.args[0] * scale * (1 / (by * scale)),))
 
 
@@ -263,7 +253,7 @@ def _with_tables(stage: Stage) -> list[Stage]:
         if node in seen or not is_costly(node):
             continue
         seen.add(node)
-        used = variables(node)
+        used = ir.variables(node)
         axes = tuple(axis for axis in every_axis if axis in used)
         is_reused = len(axes) == len(used) and work(axes) * _LEAST_REUSE <= work_of(stage)
         if is_reused and not may_fault(node):
@@ -272,4 +262,4 @@ def _with_tables(stage: Stage) -> list[Stage]:
             places[node] = Load(table, axes)
         else:
             waiting += node.args
-    return [*tables, replace(stage, values=tuple(substitute(value, places) for value in stage.values))]
+    return [*tables, replace(stage, values=tuple(ir.substitute(value, places) for value in stage.values))]

@@ -12,18 +12,8 @@ from tunefarm.codegen.loop_nests.nests import Nest, store_result, vector_lanes
 from tunefarm.codegen.loop_nests.rewriting import is_costly
 from tunefarm.codegen.loops import chunks, first_step, planned, power_of_two_below
 from tunefarm.codegen.vectorize import vectorize
-from tunefarm.ir.expressions import (
-    CHOICES,
-    Expr,
-    Point,
-    Read,
-    Var,
-    minimum,
-    nodes,
-    reads,
-    shuffle,
-    substitute,
-)
+from tunefarm.ir import expressions as ir
+from tunefarm.ir.expressions import Expr, Point, Read, Var
 from tunefarm.ir.ranges import at, may_fault, simplify, stride
 from tunefarm.ir.sizes import ceiling, most
 from tunefarm.ir.statements import Body
@@ -42,14 +32,16 @@ def transposed_axis(nest: Nest) -> Var | None:
 
 
 def _crossing_reads(nest: Nest, across: Var, along: Var) -> list[Read]:
-    guarded = reads(*(node for node in nodes(*nest.values) if node.op in CHOICES and may_fault(node)))
+    guarded = ir.reads(
+        *(node for node in ir.nodes(*nest.values) if node.op in ir.CHOICES and may_fault(node))
+    )
     return [
         read
-        for read in reads(*nest.values)
+        for read in ir.reads(*nest.values)
         if stride(read.offset, across) == 1
         and stride(read.offset, along) is not None
         and abs(first_step(read.offset, along) or 0) > costs.LARGEST_SHUFFLED_STRIDE
-        and len(reads(read)) == 1
+        and len(ir.reads(read)) == 1
         and read not in guarded
     ]
 
@@ -61,7 +53,7 @@ def _side(nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> int:
 
 def transpose_fits(nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> Expr:
     """Whether the extents hold a whole tile."""
-    return minimum(across.extent, nest.axes[-1].extent) >= _side(nest, across, cpu, choices)
+    return ir.minimum(across.extent, nest.axes[-1].extent) >= _side(nest, across, cpu, choices)
 
 
 def emit_transposed(body: Body, nest: Nest, across: Var, cpu: Cpu, choices: Choices) -> None:
@@ -71,7 +63,9 @@ def emit_transposed(body: Body, nest: Nest, across: Var, cpu: Cpu, choices: Choi
     def start_of(tile: Expr, axis: Var) -> Expr:
         last = axis.extent - side
         return (
-            tile * side if axis.extent % side == 0 else body.let(minimum(tile * side, last), extent=last + 1)
+            tile * side
+            if axis.extent % side == 0
+            else body.let(ir.minimum(tile * side, last), extent=last + 1)
         )
 
     with body.over([axis for axis in nest.axes if axis not in (across, along)]) as point:
@@ -87,15 +81,15 @@ def _emit_tile(body: Body, nest: Nest, across: Var, corner: Point, side: int, cp
     along, lane = nest.axes[-1], Var("lane", side)
     columns: dict[Expr, list[Expr]] = {}
     for read in _crossing_reads(nest, across, along):
-        starts = [substitute(read.offset, {**corner, along: corner[along] + n}) for n in range(side)]
+        starts = [ir.substitute(read.offset, {**corner, along: corner[along] + n}) for n in range(side)]
         columns[read] = _transposed(body, [Read(read.buffer, simplify(each), side) for each in starts])
     names = {read: Var("column", dtype=read.dtype) for read in columns}
-    value = substitute(nest.values[0], names)
+    value = ir.substitute(nest.values[0], names)
 
     def emit_row(row: Expr | int, vectors: list[Expr]) -> None:
         place = {**corner, across: corner[across] + row, along: corner[along] + lane}
         known: dict[Expr, Expr] = dict(zip(names.values(), vectors, strict=True))
-        result = vectorize(body, substitute(value, place), lane, cpu, known)
+        result = vectorize(body, ir.substitute(value, place), lane, cpu, known)
         store_result(body, nest.outputs[0], at(nest.offset, place), lane, result)
 
     if not is_costly(value):
@@ -119,6 +113,6 @@ def _transposed(body: Body, square: list[Expr]) -> list[Expr]:
         upper = [lane + (side - block if lane & block else 0) for lane in range(side)]
         for top in (row for row in range(side) if not row & block):
             pair = [rows[top], rows[top + block]]
-            rows[top] = body.let(shuffle(pair, upper))
-            rows[top + block] = body.let(shuffle(pair, [lane + block for lane in upper]))
+            rows[top] = body.let(ir.shuffle(pair, upper))
+            rows[top + block] = body.let(ir.shuffle(pair, [lane + block for lane in upper]))
     return rows
