@@ -90,8 +90,8 @@ class Lookahead:
     ) -> "Lookahead":
         """One tile's part of `size` consecutive elements."""
         each = ceiling(size, steps * tiles)
-        # With fewer tiles than is typical, the rest is left to the CPU, whose prefetcher gaps would mislead.
-        each = smaller(each, round_up(max(typical(each), 1), costs.LINE_BYTES // size_of(buffer.dtype)))
+        # With fewer tiles than is typical, the rest is left to the CPU. Gaps would mislead its prefetcher.
+        each = smaller(each, round_up(max(typical(each), 1), costs.LINE_BYTES // ir.size_of(buffer.dtype)))
         return cls(buffer, start + tile * (steps * each), each, each)
 
 
