@@ -137,9 +137,9 @@ def _workload(metadata: dict[str, Any], own: _OwnMetadata, first: _Result) -> Wo
     """The format need not name its kernel or device, so only the first result tells two files apart."""
     return WorkloadInfo(
         key=fingerprint(FORMAT, first),
-        name=str(metadata.get("kernel_name", "kernel")),
+        name=str(metadata.get("kernel_name") or "kernel"),
         kind=FORMAT,
-        target={"kind": FORMAT, "device": str(metadata.get("device", "unknown"))},
+        target={"kind": FORMAT, "device": str(metadata.get("device") or "unknown")},
         sizes=own.sizes,
         objective=own.objective,
     )
