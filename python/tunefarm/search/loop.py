@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 from tunefarm.kernels.space import config_key
+from tunefarm.records.objective import FASTEST, Objective
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.strategies import Strategy
 from tunefarm.search.tally import Tally
@@ -89,9 +90,13 @@ class Search:
     """One workload's search. `run` may be called again with a larger budget."""
 
     def __init__(
-        self, strategy: Strategy, measurer: Measurer, observer: Callable[[], None] = lambda: None
+        self,
+        strategy: Strategy,
+        measurer: Measurer,
+        observer: Callable[[], None] = lambda: None,
+        objective: Objective = FASTEST,
     ) -> None:
-        self.tally = Tally()
+        self.tally = Tally(objective)
         self.diagnosis = ""  # Why it stopped, if that was Stop.FAILING.
         self._strategy, self._measurer, self._observer = strategy, measurer, observer
         self._asked = DigestSet()
@@ -138,7 +143,7 @@ class Search:
             return Stop.TIME
         if (
             budget.plateau
-            and self.tally.best_seconds
+            and self.tally.improved_at
             and self.tally.trials - self.tally.improved_at >= budget.plateau
         ):
             return Stop.PLATEAU

@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -28,7 +28,7 @@ from tunefarm.search.surrogate import one_thread
 from tunefarm.search.transfer import History
 from tunefarm.session.journal import LogLike, as_log
 from tunefarm.support.errors import InputError, require_positive
-from tunefarm.support.options import Flag
+from tunefarm.support.options import Flag, Limits, ObjectiveName
 
 WITHIN = 0.05
 CURVE_TRIALS = 128  # A repeat goes at least this far, and on until it is within 5% of the best.
@@ -163,12 +163,8 @@ def replay(
     seed: Annotated[int, Flag("The first seed.")] = 0,
     trials: Annotated[int | None, Flag("Stop each repeat here. Default: on reaching the best.")] = None,
     warm_start: WarmStart = (),
-    objective: Annotated[
-        str | None, Flag("A metric to minimise, or max:NAME. Default: the log's.", "NAME")
-    ] = None,
-    limits: Annotated[
-        Sequence[str], Flag('Such as "error<=1e-3"; may be repeated.', "RULE", "limit", list[str] | None)
-    ] = (),
+    objective: ObjectiveName = None,
+    limits: Limits = (),
 ) -> ReplayResult:
     """Replays the largest matching workload of a log in any known format. `model` makes a cost model."""
     require_positive(repeats=repeats, trials=trials)

@@ -7,6 +7,8 @@ import time
 from tunefarm.kernels.space import SearchSpace, Space
 from tunefarm.kernels.tir.generated import is_generated
 from tunefarm.kernels.tir.space import ScheduleSpace
+from tunefarm.records.leaderboard import reading_of
+from tunefarm.records.objective import Objective
 from tunefarm.records.results import Config, MeasureResult
 from tunefarm.search.guided import FIRST_SAMPLES, GuidedSearch
 from tunefarm.search.model import CostModel
@@ -31,8 +33,8 @@ def metaschedule_search(space: SearchSpace, model: CostModel, seed: int) -> Stra
 
 
 class _Side:
-    def __init__(self, search: GuidedSearch) -> None:
-        self.search = search
+    def __init__(self, search: GuidedSearch, objective: Objective) -> None:
+        self.search, self._objective = search, objective
         self.trials, self.seconds_spent, self.best_seconds = 0, 0.0, math.inf
 
     def ask(self, count: int) -> list[Config]:
@@ -45,7 +47,12 @@ class _Side:
         self.search.tell(config, result)
         self.trials += 1
         self.seconds_spent += result.all_cost
-        if result.ok and result.seconds:
+        if (
+            result.ok
+            and result.seconds
+            and self._objective.is_time
+            and self._objective.admits(reading_of(result))
+        ):
             self.best_seconds = min(self.best_seconds, result.seconds)
 
 
@@ -58,9 +65,9 @@ class RivalSearch:
         own = model.for_part(is_generated, inspects=False)
         own.favourites = [space.first, *own.favourites]
         steps = _first_steps(space.generated, space.first, random.Random(seed))
-        self._own = _Side(GuidedSearch(space.generated, own, seed, steps))
+        self._own = _Side(GuidedSearch(space.generated, own, seed, steps), model.objective)
         rivals = model.for_part(lambda config: not is_generated(config), inspects=True)
-        self._rivals = _Side(GuidedSearch(ScheduleSpace(space.sketches), rivals, seed))
+        self._rivals = _Side(GuidedSearch(ScheduleSpace(space.sketches), rivals, seed), model.objective)
 
     def ask(self, count: int) -> list[Config]:
         own, rivals = self._own, self._rivals

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+from tunefarm.records.leaderboard import reading_of
+from tunefarm.records.objective import FASTEST, Objective
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import Cause, MeasureErrorNo, StatusKind
 from tunefarm.timing.rules import RESOLUTION
@@ -27,6 +29,7 @@ class FailureKind:
 
 @dataclass
 class Tally:
+    objective: Objective = FASTEST
     errors: Counter[MeasureErrorNo] = field(default_factory=Counter)
     failures: dict[tuple[MeasureErrorNo, str], FailureKind] = field(default_factory=dict)
     best_seconds: float | None = None
@@ -56,10 +59,14 @@ class Tally:
         if not result.ok:
             kind = FailureKind(result.error_no, result.cause or "unknown", result.error_msg)
             self.failures.setdefault((kind.error_no, kind.cause), kind).count += 1
-        elif result.seconds is not None and not result.lower_bound:
-            self.best_seconds = min(result.seconds, self.best_seconds or result.seconds)
-            if result.seconds < self._improved_to * (1 - RESOLUTION):
-                self.improved_at, self._improved_to = self.trials, result.seconds
+        elif not result.lower_bound:
+            if result.seconds is not None:
+                self.best_seconds = min(result.seconds, self.best_seconds or result.seconds)
+            cost = self.objective.cost(reading := reading_of(result))
+            # A metric with no interval has no noise, so any gain in it counts.
+            noise = RESOLUTION * abs(cost) if self.objective.name in reading.intervals else 0
+            if self.objective.admits(reading) and cost + noise < self._improved_to:
+                self.improved_at, self._improved_to = self.trials, cost
 
     def hopeless_after(self, result: MeasureResult) -> str | None:
         """Given each fresh result in turn: why going on is pointless, once it is."""

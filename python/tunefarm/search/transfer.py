@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
 from tunefarm.kernels.space import SearchSpace, config_key
@@ -48,6 +49,15 @@ class Column:
     winner: Config | None = None
     is_named: bool = False  # The user gave its log.
 
+    def judged_by(self, objective: Objective) -> Objective:
+        """Without the limits on metrics that it lacks, as another tool's log may."""
+        kept = (
+            limit
+            for limit in objective.limits
+            if any(limit.name in each.reading.values for each in self.samples)
+        )
+        return msgspec.structs.replace(objective, limits=tuple(kept))
+
 
 class History:
     """Every column that a run may learn from: those of earlier logs, and its own as they are measured."""
@@ -70,7 +80,7 @@ class History:
             column
             for column in self._columns
             if _is_related(column, info, knobs)
-            and any(objective.admits(each.reading) for each in column.samples)
+            and any(map(column.judged_by(objective).admits, (each.reading for each in column.samples)))
         ]
         return sorted(related, key=lambda column: _distance(column.info, info) - 0.05 * column.is_named)
 
@@ -231,7 +241,7 @@ class Sources:
             return made
         trust = 1.0 if column.info.key == self._own.info.key else USUAL_TRUST
         try:
-            return Source(column, self._space, self._knobs, self._objective, trust)
+            return Source(column, self._space, self._knobs, column.judged_by(self._objective), trust)
         except (ArithmeticError, ValueError, TypeError, RecursionError) as error:
             _logger.warning("Earlier results of %s cannot be used: %s", column.info.name, error)
             return None

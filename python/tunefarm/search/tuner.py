@@ -36,7 +36,7 @@ class Tuner:
         self.task, self.session = task, session
         self.stopped = Stop.TRIALS
         self._progress = progress
-        self._search = Search(strategy, measurer, self._report)
+        self._search = Search(strategy, measurer, self._report, task.info.objective)
         self._search.recall()
         self._trials_recalled = self.tally.trials
         self._budget, self._began, self._trials_at_start = Budget(), time.monotonic(), 0

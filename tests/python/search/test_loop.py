@@ -113,6 +113,15 @@ def test_a_plateau_stops_the_search():
     assert 21 <= search.tally.trials <= 25
 
 
+def test_a_plateau_goes_by_the_objective():
+    def smaller_but_no_faster(config):
+        return MeasureResult(seconds=1.0, metrics={"size": 10_000 - config["a"]})
+
+    strategy = STRATEGIES["grid"](Space({"a": range(40)}), CostModel(), 0)
+    search = Search(strategy, RecordedMeasurer(Landscape(smaller_but_no_faster)), objective=Objective("size"))
+    assert search.run(Budget(plateau=8)) is Stop.EXHAUSTED
+
+
 def test_one_cause_for_every_failure_stops_the_search_and_is_named():
     search, _ = search_of(LARGE, lambda _: BROKEN)
     assert search.run(Budget(trials=500)) is Stop.FAILING

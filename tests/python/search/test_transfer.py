@@ -14,6 +14,7 @@ import pytest
 from support import ROOT, cli_json, run_cli
 from tunefarm import CostModel, Log, MeasureResult, Space, tune
 from tunefarm.records.lines import WorkloadInfo
+from tunefarm.records.objective import Objective
 from tunefarm.search.experience import Sample
 from tunefarm.search.features import Encoded
 from tunefarm.search.guided import GuidedSearch
@@ -84,6 +85,10 @@ def test_a_column_learns_from_one_that_is_measured_beside_it():
     assert BEST in measured(late, 4)
 
 
+def test_a_source_need_not_have_the_metric_of_a_limit():
+    assert history_of(column("k")).related(info("own"), {"a"}, Objective.parse(None, ["error<=1"]))
+
+
 def test_only_the_spaces_own_values_are_ever_suggested():
     planted = {"a": '1; system("true")', "b": 3, "c": [1], "extra": 1}
     hostile = Column(info("own"), [Sample(config=planted, seconds=1e-9)], 1, winner=planted)
@@ -118,6 +123,7 @@ def test_a_second_run_starts_from_the_firsts_winner(tmp_path):
 WRITER = """
 import os, pathlib, signal, sys
 from tunefarm.records.lines import WorkloadInfo
+from tunefarm.records.objective import Objective
 from tunefarm.search.experience import Sample
 from tunefarm.search.store import Store
 from tunefarm.search.transfer import Column
