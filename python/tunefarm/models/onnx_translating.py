@@ -23,6 +23,18 @@ from tunefarm.support.errors import InputError
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _SHAPED_BY_DATA = ("NonZero", "Unique", "NonMaxSuppression")
 _CONTRACTIONS = ("MatMul", "Gemm", "Conv", "FusedMatMul")
+_CARRIERS = {
+    "Identity",
+    "Reshape",
+    "Flatten",
+    "Squeeze",
+    "Unsqueeze",
+    "Transpose",
+    "Expand",
+    "Slice",
+    "Split",
+}
+_CARRIERS |= {"Concat", "Gather", "Where", "Pad", "Tile", "Dropout"}
 _REFUSED = object()  # Stands for the results of a refused operator, and for all that follows from them.
 
 
@@ -218,7 +230,15 @@ class Translator:
         keywords |= {name.lower(): self._attribute(each) for name, each in attributes.items()}
         keywords.pop("consumed_inputs", None)
         floats = [each.dtype for each in inputs if isinstance(each, Node) and each.is_float]
-        if converter.computes:
+        is_wide = converter.computes or (
+            node.op_type in _CARRIERS and any(each in self._unrounded for each in inputs)
+        )
+        if node.op_type in ("Cast", "CastLike") and inputs[0] in self._unrounded:
+            converted = converter.function(*inputs, **keywords)
+            return [
+                converted if converted is inputs[0] else cast(self._unrounded[inputs[0]], converted.dtype)
+            ]
+        if is_wide:
             inputs = [self._wide(each, node.op_type in _CONTRACTIONS) for each in inputs]
         try:
             made = converter.function(*inputs, **keywords)
@@ -227,12 +247,12 @@ class Translator:
                 raise
             raise Unsupported(f"it has the attribute {str(error).partition('argument ')[2]}") from None
         results = [made] if isinstance(made, Node) else list(made)
-        if converter.computes and floats and floats[0] in HALF_FLOATS:
+        if is_wide and floats and floats[0] in HALF_FLOATS:
             return [self._rounded(each, floats[0]) for each in results]
         return results
 
     def _wide(self, x: Any, is_read_through: bool) -> Any:
-        """As in onnxruntime, a 16-bit value stays a float32 from one operator that computes to the next."""
+        """As in onnxruntime, a 16-bit value that was computed as a float32 is passed on as one."""
         if not isinstance(x, Node) or x.dtype not in HALF_FLOATS:
             return x
         return self._unrounded.get(x) or (widen if is_read_through and x.rank > 1 else cast)(x, "float32")

@@ -55,7 +55,7 @@ def _source_of(model: Any, examples: Any, sizes: dict[str, Any], folder: Path) -
         )
         return Source(type(model).__name__, "torch", str(path), sizes, None)  # The file holds the examples.
     if torch and isinstance(model, torch.export.ExportedProgram):
-        torch.export.save(model, path := folder / "model.pt2")
+        _save(torch, model, path := folder / "model.pt2")
         return Source("model", "torch", str(path), sizes, _examples(examples))
     raise InputError(
         "Give the path of an .onnx or .pt2 file, a PyTorch module or ExportedProgram, or a Relax IRModule, "
@@ -86,6 +86,17 @@ def _examples(given: Any) -> dict[str, Array] | list[Array] | None:
     if isinstance(given, Mapping):
         return {name: as_numpy(each) for name, each in given.items()}
     return [as_numpy(each) for each in (given if isinstance(given, list | tuple) else [given])]
+
+
+def _save(torch: Any, program: Any, path: Path) -> None:
+    """With its results as a plain tuple, since the worker does not know classes such as Hugging Face's outputs."""
+    signature = program.module_call_graph[0].signature
+    nesting = signature.out_spec
+    signature.out_spec = torch.utils._pytree.tree_structure(tuple(range(nesting.num_leaves)))
+    try:
+        torch.export.save(program, path)
+    finally:
+        signature.out_spec = nesting
 
 
 def _exported(torch: Any, module: Any, examples: Any, *, is_dynamic: bool) -> Any:

@@ -1,5 +1,6 @@
 """Walks the graph of an exported PyTorch program, and turns each ATen operator into nodes of ours."""
 
+import contextlib
 import inspect
 import math
 import operator
@@ -17,6 +18,8 @@ from tunefarm.models.refusals import UNKNOWN, Refusals
 from tunefarm.models.torch_operators.computing import COMPUTING, CONTRACTIONS
 from tunefarm.models.torch_operators.moving import MOVING
 from tunefarm.models.torch_operators.pointwise import COMPARISONS, POINTWISE
+from tunefarm.models.sources import as_numpy
+from tunefarm.support.errors import InputError
 
 _REFUSED = object()  # Stands for the results of a refused operator, and for all that follows from them.
 _TYPES = [
@@ -42,6 +45,7 @@ _FORMULAS: dict[str, Callable[[Extent, Extent], Extent]] = {
     "Max": larger,
     "Min": smaller,
 }
+_SPECIAL = ("cond", "_assert_async", "_local_scalar_dense")
 # These say where and how a tensor is stored, or repeat what the type of the result says.
 _IGNORED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
 
@@ -51,8 +55,13 @@ def _name(target: Any) -> str:
 
 
 def _is_known(target: Any) -> bool:
-    is_foreign = getattr(target, "namespace", "aten") not in ("aten", "prims")
-    return not is_foreign and any(_name(target) in each for each in (POINTWISE, COMPUTING, MOVING))
+    is_foreign = getattr(target, "namespace", "aten") not in ("aten", "prims", "higher_order")
+    return not is_foreign and any(_name(target) in each for each in (POINTWISE, COMPUTING, MOVING, _SPECIAL))
+
+
+def _is_operator(target: Any) -> bool:
+    """The others are Python's functions on tuples and sizes."""
+    return isinstance(target, torch._ops.OperatorBase) and not _name(target).startswith("sym_")
 
 
 def decomposed(program: Any) -> Any:
@@ -60,20 +69,21 @@ def decomposed(program: Any) -> Any:
     usual = torch.export.default_decompositions().materialize()
     table = {op: rule for op, rule in usual.items() if not _is_known(op)}
     with warnings.catch_warnings(action="ignore"), torch.backends.mkldnn.flags(enabled=False):
-        program = program.run_decompositions(table)
-        others = torch._decomp.decomposition_table
-        left = {node.target for node in program.graph.nodes if node.op == "call_function"}
-        if more := {
-            op: others[op]
-            for op in left
-            if op in others and not (_is_known(op) or _is_inert(op) or _is_random(op))
-        }:
-            program = program.run_decompositions(table | more)
+        try:
+            program = program.run_decompositions(table)
+        except Exception as error:
+            raise InputError(f"PyTorch cannot decompose the program: {str(error).strip()[:500]}") from None
+        left = {node.target for node in program.graph.nodes if _is_operator(node.target)}
+        unknown = (op for op in left if not (_is_known(op) or _is_inert(op) or _is_random(op)))
+        if more := {op: rule for op in unknown if (rule := torch._decomp.decomposition_table.get(op))}:
+            with contextlib.suppress(Exception):  # They are then refused by name.
+                program = program.run_decompositions(table | more)
     return program
 
 
 def _is_inert(target: Any) -> bool:
-    return _name(target).startswith(("_assert", "sym_constrain"))
+    """An assertion about sizes or types. One about a tensor's values is kept."""
+    return _name(target).startswith(("_assert", "sym_constrain")) and _name(target) not in _SPECIAL
 
 
 def _is_random(target: Any) -> bool:
@@ -140,53 +150,60 @@ class Translator:
 
     def _translated(self, node: Any, values: Mapping[Any, Any]) -> Any:
         self.faults.place = f"{node.target} ({node.name!r})"
-        is_operator = isinstance(node.target, torch._ops.OperatorBase) and not _name(node.target).startswith(
-            "sym_"
-        )
         try:
-            if is_operator and not _is_known(node.target) and _name(node.target) != "cond":
-                raise Unsupported(self._reason(node))
+            if _is_operator(node.target):
+                self._require_known(node, [values[each] for each in node.all_input_nodes])
             if any(values[each] is _REFUSED for each in node.all_input_nodes):
                 return _REFUSED
             arguments, keywords = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-            if not is_operator:
+            if not _is_operator(node.target):
                 return self._scalar(node, arguments)
-            if _name(node.target) == "cond":
-                return self._branched(*arguments)
+            if not _is_known(node.target):
+                return _folded(node.target, arguments, keywords)
+            match _name(node.target):
+                case "cond":
+                    return self._branched(*arguments)
+                case "_assert_async":
+                    return self.faults.forbid(~cast(arguments[0], "bool"), "a value that the model rules out")
+                case "_local_scalar_dense":  # A Python number that depends on data stays a tensor.
+                    return cast(reshape(arguments[0], ()), "float64" if arguments[0].is_float else "int64")
             return self._converted(node, arguments, keywords)
         except Exception as error:
             origin = node.meta.get("custom", {}).get("origin", node.name)  # In a graph from torch.compile.
             self.refusals.add(str(node.target), origin, error)
             return _REFUSED
 
-    def _reason(self, node: Any) -> str:
-        if _is_random(node.target):
-            return "its results are random, so they could not be checked"
-        is_shaped_by_data = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {
-            *getattr(node.target, "tags", ())
-        }
-        return (
-            "the shape of its result, or a Python number, depends on data" if is_shaped_by_data else UNKNOWN
-        )
+    def _require_known(self, node: Any, operands: Sequence[Any]) -> None:
+        results = [n for n in torch.utils._pytree.tree_leaves(node.meta.get("val")) if isinstance(n, torch.Tensor)]
+        extents = [n.node.expr for each in results for n in each.shape if isinstance(n, torch.SymInt)]
+        if any(str(each) not in self._sizes for extent in extents for each in extent.free_symbols):
+            raise Unsupported("the shape of its result depends on data")
+        if not _is_known(node.target) and _is_random(node.target):
+            raise Unsupported("its results are random, so they could not be checked")
+        if not (_is_known(node.target) or all(getattr(each, "is_constant", False) for each in operands)):
+            raise Unsupported(UNKNOWN)
 
     def _scalar(self, node: Any, arguments: Sequence[Any]) -> Any:
-        """An item of a tuple, or arithmetic on sizes."""
-        value = node.meta.get("val")
+        """An item of a tuple, or arithmetic on sizes and numbers."""
+        value, name = node.meta.get("val"), _name(node.target)
         if node.target is operator.getitem:
             if arguments[1] >= len(arguments[0]):
                 raise Unsupported("it is a result that only training needs")
             return arguments[0][arguments[1]]
-        if isinstance(value, torch.SymInt | int) and not isinstance(value, bool):
-            return extent_of(value, self._sizes)
         if isinstance(value, torch.SymBool | bool):
-            return None  # Only assertions about sizes read it.
+            return None  # Only assertions read it.
+        is_whole = isinstance(value, torch.SymInt | int)
+        if is_whole and (isinstance(value, int) or {*map(str, value.node.expr.free_symbols)} <= {*self._sizes}):
+            return extent_of(value, self._sizes)
         if not any(isinstance(each, Size | Node) for each in arguments):
             return node.target(*arguments)
-        first, *others = (each if isinstance(each, Node) else constant(each, "float64") for each in arguments)
-        name = {"truediv": "div", "sym_float": "alias", "_sym_sqrt": "sqrt"}.get(
-            _name(node.target), _name(node.target)
-        )
-        return (POINTWISE.get(name) or MOVING[name])(first, *others)
+        operands = [_typed(each, "int64" if is_whole else "float64") for each in arguments]
+        function = POINTWISE.get({"truediv": "div", "mod": "remainder", "_sym_sqrt": "sqrt"}.get(name, name))
+        if name == "sym_float":
+            return operands[0]
+        if function is None:
+            raise Unsupported(UNKNOWN)
+        return function(*operands, **{"faults": self.faults} if "faults" in _keywords(function) else {})
 
     def _branched(self, condition: Node, then: Any, otherwise: Any, operands: Sequence[Any]) -> Any:
         """Both branches are computed."""
@@ -229,6 +246,13 @@ class Translator:
             for each, like in zip([made] if isinstance(made, Node) else made, wanted, strict=False)
         ]
         return results if isinstance(value, list | tuple) else results[0]
+
+
+def _folded(target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """An operator that we lack can still be computed now, on constants."""
+    tree_map_only = torch.utils._pytree.tree_map_only
+    arguments, keywords = tree_map_only(Node, lambda x: torch.tensor(x.data), (list(arguments), dict(keywords)))
+    return tree_map_only(torch.Tensor, lambda x: constant(as_numpy(x), dtype_of(x)), target(*arguments, **keywords))
 
 
 def _meta(argument: Any) -> Any:

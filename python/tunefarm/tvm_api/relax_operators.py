@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tunefarm.ir.graph import Node, Shape, broadcast, cast, elementwise, transpose, where, widen
+from tunefarm.ir.graph import Node, Shape, broadcast, cast, constant, elementwise, transpose, where, widen
 from tunefarm.ir.operators import arithmetic as a
 from tunefarm.ir.operators import layers, quantizing
 from tunefarm.ir.operators import moving as m
@@ -172,6 +172,7 @@ COMPUTING: Table = {
 
 def _take(call: Call, x: Node, index: Any) -> Node | None:
     axis, mode = call.attribute("axis") or 0, call.attribute("mode")
+    index = constant(index.value, "int64") if hasattr(index, "value") else index
     if not isinstance(index, Node) or mode not in ("fast", "clip"):
         return None
     return m.take(x, call.faults.index(index, x.shape[axis]) if mode == "fast" else index, axis)

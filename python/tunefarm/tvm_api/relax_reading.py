@@ -22,6 +22,8 @@ from tunefarm.tvm_api.sizes import from_tir, with_sizes
 # isort: split
 from tvm import relax  # After our own import of TVM, which is the quick one.
 
+_TRUSTS_INDICES = ("nn.nll_loss", "reverse_sequence")
+
 
 @dataclass(frozen=True)
 class Template:
@@ -222,6 +224,8 @@ class _Reader:
     ) -> list[Node]:
         if op != "call_tir" and call.op.get_attr("FLegalize") is None:
             raise Unsupported("TVM makes no kernel for it")
+        if op in _TRUSTS_INDICES or (op == "take" and call.attrs.mode == "fast"):
+            raise Unsupported("TVM's kernel for it does not check its indices")
         inputs = tuple(each for each in _leaves(arguments) if isinstance(each, Node))
         others = _mapped(arguments, lambda each: None if isinstance(each, Node) else each)
         # Every TIR function has the same hash, so its name tells them apart.

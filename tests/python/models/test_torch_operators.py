@@ -37,6 +37,7 @@ def updated(x, at, mask):
     y[at[:1], :, at[:1]] = x[0, :, 0]
     y[mask] = -1.0
     y[..., -1] = x[..., 0]
+    y[at[1], 2] = 7.0
     return y
 
 
@@ -69,6 +70,8 @@ def indexing(x, at, mask):
         ),
         *(
             x.tril(),
+            x[:, at[0] - 1],
+            F.embedding_bag(every.flatten(), x[0], rows * torch.arange(2) + torch.arange(2), mode="mean"),
             x.unfold(2, 2, 1),
             F.one_hot(rows, 3),
             x.repeat_interleave(2, 1),
@@ -144,6 +147,7 @@ def arithmetic(x, n):
 def images(x, conv, transposed, norm, groups, instance):
     y = norm(conv(x))
     return (
+        F.interpolate(y, (4, 3), mode="bicubic", antialias=True),
         *(y, transposed(y), groups(y), instance(y), F.pixel_shuffle(y, 2), F.prelu(y, conv.bias)),
         *F.max_pool2d(y, 3, 2, 1, ceil_mode=True, return_indices=True),
         *(F.avg_pool2d(y, 3, 2, 1, True, False), F.adaptive_avg_pool2d(y, (3, 1)), F.max_pool1d(y[0], 2)),

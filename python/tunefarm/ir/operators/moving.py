@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from tunefarm.ir.graph import (
+    HALF_FLOATS,
     Node,
     Operand,
     Unsupported,
@@ -170,6 +171,8 @@ def places_along(index: Node, axis: int) -> list[Node]:
 
 def scatter(x: Node, indices: Sequence[Node], updates: Node, reduction: str = "") -> Node:
     """`x` after `x[indices] = updates`, in order. A `reduction` names an operator that joins old and new."""
+    if reduction and x.dtype in HALF_FLOATS:
+        return cast(scatter(cast(x, "float32"), indices, cast(updates, "float32"), reduction), x.dtype)
     rows, count = indices[0], len(indices)
     for index, extent in zip(indices[1:], x.shape[1:], strict=False):
         rows = rows * extent + index

@@ -17,6 +17,7 @@ from tunefarm.ir.graph import (
     reshape,
     where,
 )
+from tunefarm.ir.graph import number
 from tunefarm.ir.operators import arithmetic as a
 from tunefarm.ir.operators import layers, resampling
 from tunefarm.ir.operators import moving as m
@@ -182,7 +183,15 @@ def _upsample(mode: str, x: Node, _: Any, *rest: Any, shape: Shape) -> Node:
         places = (
             at * (constant(old - 1, kind) / larger(new - 1, 1)) if is_aligned else (at + 0.5) * step - 0.5
         )
-        x = resampling.resampled(cast(x, kind), axis, resampling.taps_at(places, mode)) if old != new else x
+        if mode.endswith("smooth"):
+            ratio = number(step)
+            if ratio is None or is_aligned:
+                raise Unsupported("its antialiasing needs fixed sizes, and corners that are not aligned")
+            taps = resampling.taps_at(places, mode.split()[0], -0.5, max(ratio, 1))
+            taps = resampling.normalised([(n, where(resampling.is_inside(n, old), weight, 0)) for n, weight in taps])
+        else:
+            taps = resampling.taps_at(places, mode)
+        x = resampling.resampled(cast(x, kind), axis, taps) if old != new else x
     return x
 
 
@@ -227,6 +236,7 @@ COMPUTING: Table = {
     **{f"_upsample_nearest_exact{n}d": partial(_upsample, "nearest exact") for n in (1, 2, 3)},
     **{f"upsample_{n}": partial(_upsample, "linear") for n in ("linear1d", "bilinear2d", "trilinear3d")},
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    **{f"_upsample_bi{n}2d_aa": partial(_upsample, f"{n} smooth") for n in ("linear", "cubic")},
     "upsample_bicubic2d": partial(_upsample, "cubic"),
     "any": lambda x, axes=None, keepdim=False: _reduction("max", x, axes, keepdim, dtype="bool"),
     "argmax": partial(_arg, True),

@@ -1,5 +1,6 @@
 """Operators that make tensors, or move their elements."""
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -51,6 +52,18 @@ def _slice_scatter(
 
 def _from_start(x: Node, axis: int, index: Extent) -> Extent:
     return index + x.shape[axis] if most(index) < 0 else index
+
+
+def _select(x: Node, axis: int, at: Extent | Node, *, faults: Faults) -> Node:
+    if isinstance(at, Node):
+        return m.take(x, faults.index(at, x.shape[axis]), axis)
+    return m.squeeze(m.narrowed(x, axis, _from_start(x, axis, at), 1), axis)
+
+
+def _select_scatter(x: Node, new: Node, axis: int, at: Extent | Node, *, faults: Faults) -> Node:
+    if isinstance(at, Node):
+        return _index_put(x, [*[None] * m.axis_of(axis, x.rank), at], new, faults=faults)
+    return _slice_scatter(x, m.unsqueeze(new, axis), axis, at, _from_start(x, axis, at) + 1)
 
 
 def _advanced(x: Node, indices: Sequence[Node | None], faults: Faults) -> tuple[list[int], list[Node], int]:
@@ -133,6 +146,42 @@ def _masked_scatter(x: Node, mask: Node, values: Node, *, faults: Faults) -> Nod
     return where(mask, reshape(taken, x.shape), x)
 
 
+def _one_hot(index: Node, count: Extent = -1, *, faults: Faults) -> Node:
+    if count == -1:
+        raise Unsupported("its number of classes depends on data")
+    return a.equal(m.unsqueeze(faults.index(index, count, from_end=False), -1), arange(count))
+
+
+def _bags(
+    table: Node,
+    index: Node,
+    starts: Node,
+    _: bool = False,
+    mode: int = 0,
+    __: bool = False,
+    weights: Node | None = None,
+    has_end: bool = False,
+    padding: int = -1,
+    *,
+    faults: Faults,
+    shape: Shape,
+) -> Node:
+    """The sum, mean or maximum of each run of a table's rows. What belongs to none goes to a further bag."""
+    rows = m.take(table, index := faults.index(index, table.shape[0], from_end=False), 0)
+    rows = cast(
+        rows * m.unsqueeze(weights, 1) if weights else rows,
+        "float64" if table.dtype == "float64" else "float32",
+    )
+    marks = faults.index(starts, index.size + 1, from_end=False)
+    begun = m.scatter(m.full([index.size + 1], 0, "int64"), [marks], constant(1), "add")
+    bags = m.narrowed(a.scanned("cumsum", begun, 0), 0, 0, index.size) - 1
+    places, room = [where(a.equal(index, padding), shape[0], bags)], shape[0] + 1
+    counts = m.scatter(m.full([room, 1], 0, rows.dtype), places, constant(1, rows.dtype), "add")
+    start, how = (-math.inf, "maximum") if mode == 2 else (0, "add")
+    joined = m.scatter(m.full([room, shape[1]], start, rows.dtype), places, rows, how)
+    return m.narrowed(where(counts > 0, joined / counts if mode == 1 else joined, 0), 0, 0, shape[0])
+
+
 def _pad(mode: str, x: Node, sides: Sequence[Extent], value: Any = 0) -> Node:
     widths = list(zip(sides[::2], sides[1::2], strict=True))[::-1]
     return m.padded(x, [*[(0, 0)] * (x.rank - len(widths)), *widths], mode, value)
@@ -193,10 +242,8 @@ MOVING: Table = {
     "split_with_sizes": lambda x, sizes, axis=0: m.split(x, axis, sizes),
     "slice": _slice,
     "slice_scatter": _slice_scatter,
-    "select": lambda x, axis, at: m.squeeze(m.narrowed(x, axis, _from_start(x, axis, at), 1), axis),
-    "select_scatter": lambda x, new, axis, at: _slice_scatter(
-        x, m.unsqueeze(new, axis), axis, at, _from_start(x, axis, at) + 1
-    ),
+    "select": _select,
+    "select_scatter": _select_scatter,
     "diagonal": _diagonal,
     "as_strided": _as_strided,
     "index": _index,
@@ -207,5 +254,7 @@ MOVING: Table = {
         x, *m.places_along(faults.index(index, x.shape[axis], from_end=False), axis)
     ),
     "scatter_add": lambda x, axis, index, new, *, faults: _scatter(x, axis, index, new, "sum", faults=faults),
+    "one_hot": _one_hot,
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _bags),
     "masked_scatter": _masked_scatter,
 }
