@@ -50,9 +50,7 @@ def _source_of(model: Any, examples: Any, sizes: dict[str, Any], folder: Path) -
         (path := folder / "model.pickle").write_bytes(pickle.dumps(model))
         return Source("model", "relax", str(path), sizes, _examples(examples))
     if torch and isinstance(model, torch.nn.Module):
-        torch.export.save(
-            _exported(torch, model, examples, is_dynamic=bool(sizes)), path := folder / "model.pt2"
-        )
+        _save(torch, _exported(torch, model, examples, is_dynamic=bool(sizes)), path := folder / "model.pt2")
         return Source(type(model).__name__, "torch", str(path), sizes, None)  # The file holds the examples.
     if torch and isinstance(model, torch.export.ExportedProgram):
         _save(torch, model, path := folder / "model.pt2")
@@ -89,7 +87,7 @@ def _examples(given: Any) -> dict[str, Array] | list[Array] | None:
 
 
 def _save(torch: Any, program: Any, path: Path) -> None:
-    """With its results as a plain tuple, since the worker does not know classes such as Hugging Face's outputs."""
+    """With its results as a plain tuple, since the worker does not know classes such as Hugging Face's."""
     signature = program.module_call_graph[0].signature
     nesting = signature.out_spec
     signature.out_spec = torch.utils._pytree.tree_structure(tuple(range(nesting.num_leaves)))

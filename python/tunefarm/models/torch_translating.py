@@ -15,10 +15,10 @@ from tunefarm.ir.graph import HALF_FLOATS, Node, Unsupported, cast, constant, re
 from tunefarm.ir.operators.faults import Faults
 from tunefarm.ir.sizes import Extent, Size, larger, smaller
 from tunefarm.models.refusals import UNKNOWN, Refusals
+from tunefarm.models.sources import as_numpy
 from tunefarm.models.torch_operators.computing import COMPUTING, CONTRACTIONS
 from tunefarm.models.torch_operators.moving import MOVING
 from tunefarm.models.torch_operators.pointwise import COMPARISONS, POINTWISE
-from tunefarm.models.sources import as_numpy
 from tunefarm.support.errors import InputError
 
 _REFUSED = object()  # Stands for the results of a refused operator, and for all that follows from them.
@@ -174,7 +174,9 @@ class Translator:
             return _REFUSED
 
     def _require_known(self, node: Any, operands: Sequence[Any]) -> None:
-        results = [n for n in torch.utils._pytree.tree_leaves(node.meta.get("val")) if isinstance(n, torch.Tensor)]
+        results = [
+            n for n in torch.utils._pytree.tree_leaves(node.meta.get("val")) if isinstance(n, torch.Tensor)
+        ]
         extents = [n.node.expr for each in results for n in each.shape if isinstance(n, torch.SymInt)]
         if any(str(each) not in self._sizes for extent in extents for each in extent.free_symbols):
             raise Unsupported("the shape of its result depends on data")
@@ -193,7 +195,9 @@ class Translator:
         if isinstance(value, torch.SymBool | bool):
             return None  # Only assertions read it.
         is_whole = isinstance(value, torch.SymInt | int)
-        if is_whole and (isinstance(value, int) or {*map(str, value.node.expr.free_symbols)} <= {*self._sizes}):
+        if is_whole and (
+            isinstance(value, int) or {*map(str, value.node.expr.free_symbols)} <= {*self._sizes}
+        ):
             return extent_of(value, self._sizes)
         if not any(isinstance(each, Size | Node) for each in arguments):
             return node.target(*arguments)
@@ -251,8 +255,12 @@ class Translator:
 def _folded(target: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     """An operator that we lack can still be computed now, on constants."""
     tree_map_only = torch.utils._pytree.tree_map_only
-    arguments, keywords = tree_map_only(Node, lambda x: torch.tensor(x.data), (list(arguments), dict(keywords)))
-    return tree_map_only(torch.Tensor, lambda x: constant(as_numpy(x), dtype_of(x)), target(*arguments, **keywords))
+    arguments, keywords = tree_map_only(
+        Node, lambda x: torch.tensor(x.data), (list(arguments), dict(keywords))
+    )
+    return tree_map_only(
+        torch.Tensor, lambda x: constant(as_numpy(x), dtype_of(x)), target(*arguments, **keywords)
+    )
 
 
 def _meta(argument: Any) -> Any:

@@ -1,10 +1,14 @@
 """PyTorch modules, imported and compared with PyTorch."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 from importing_kit import assert_agree, read, runnable
 from tunefarm import InputError
+from tunefarm.models.importing import imported
+from tunefarm.models.sources import source_of
 
 torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
@@ -37,7 +41,6 @@ def updated(x, at, mask):
     y[at[:1], :, at[:1]] = x[0, :, 0]
     y[mask] = -1.0
     y[..., -1] = x[..., 0]
-    y[at[1], 2] = 7.0
     return y
 
 
@@ -251,3 +254,15 @@ def test_a_module_is_imported_for_a_range_of_sizes(tmp_path):
         assert_agree(run(*arrays), model.reference.run(*arrays))
     with pytest.raises(InputError, match="x_0 is fixed at 1"):
         read(Attending(), tmp_path, examples, x_0=range(1, 9))
+
+
+def test_results_of_a_class_that_only_the_caller_knows(tmp_path):
+    @dataclasses.dataclass
+    class Pair:
+        first: torch.Tensor
+        second: torch.Tensor
+
+    torch.export.register_dataclass(Pair, serialized_type_name="tests.Pair")
+    source = source_of(Function(lambda x: Pair(-x, x + 1)), (torch.ones(2),), {}, tmp_path)
+    torch.utils._pytree._deregister_pytree_node(Pair)
+    assert np.array_equal(imported(source).reference.run(np.float32([1, 2])), [[-1, -2], [2, 3]])

@@ -14,10 +14,10 @@ from tunefarm.ir.graph import (
     cast,
     constant,
     elementwise,
+    number,
     reshape,
     where,
 )
-from tunefarm.ir.graph import number
 from tunefarm.ir.operators import arithmetic as a
 from tunefarm.ir.operators import layers, resampling
 from tunefarm.ir.operators import moving as m
@@ -188,7 +188,9 @@ def _upsample(mode: str, x: Node, _: Any, *rest: Any, shape: Shape) -> Node:
             if ratio is None or is_aligned:
                 raise Unsupported("its antialiasing needs fixed sizes, and corners that are not aligned")
             taps = resampling.taps_at(places, mode.split()[0], -0.5, max(ratio, 1))
-            taps = resampling.normalised([(n, where(resampling.is_inside(n, old), weight, 0)) for n, weight in taps])
+            taps = resampling.normalised(
+                [(n, where(resampling.is_inside(n, old), weight, 0)) for n, weight in taps]
+            )
         else:
             taps = resampling.taps_at(places, mode)
         x = resampling.resampled(cast(x, kind), axis, taps) if old != new else x
