@@ -101,11 +101,8 @@ class DeepCheck:
         yield self._races
 
     def _run_afresh(self) -> None:
-        """A whole program has no arguments to vary.
-
-        It may still depend on its folder, the clock or chance.
-        """
-        with self._blamed("a later run, in another folder"):
+        """A whole program has no arguments to vary. Its output may still depend on the clock or on chance."""
+        with self._blamed("a later run"):
             self._process().sample(1, warm_up=False)
         self._end_process()
 

@@ -32,7 +32,7 @@ from tunefarm.support.mistakes import users_code
 from tunefarm.support.tools import CompileError
 
 Word = str | os.PathLike[str]
-_ARCHIVE = "depends.tar"  # In a spec's files.
+_ARCHIVE = "depends"  # In a spec's files.
 _BUILD_VARIABLES = ("PATH", "CC", "CXX", "FC", "CFLAGS", "CXXFLAGS", "CPPFLAGS", "LDFLAGS", "RUSTFLAGS")
 
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from tunefarm.pool import processes
 
+TEMPORARY = "tmp"  # The subfolder that is a program's TMPDIR.
 MAX_OUTPUT_BYTES = 256 << 20
 _MAX_PROCESSES = 256  # And four more for each core that it may use.
 _SPARE_TASKS = 4096  # The kernel's own limit, for a program that forks faster than it can be watched.
@@ -64,17 +65,16 @@ def run_program(
 ) -> Finished:
     """With no shell. What it leaves running is ended. Raises LimitPassed, or OSError if it cannot start.
 
-    It may add `disk_limit_bytes` to `root`, where its temporary files go too.
+    It may add `disk_limit_bytes` to `root`, which holds its TEMPORARY folder too.
     """
     processes.adopt_orphans()
-    (temporary := root / "tmp").mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
         # Files in memory: reading a pipe would take the core from the program at each of its writes.
         stdout, stderr = (stack.enter_context(open(os.memfd_create("output"), "rb")) for _ in range(2))
         for each in (stdout, stderr):
             fcntl.fcntl(each, fcntl.F_SETFL, os.O_APPEND)
         source = stack.enter_context(open(stdin or os.devnull, "rb"))
-        variables = {**os.environ, "TMPDIR": str(temporary), "PWD": str(cwd), **env}
+        variables = {**os.environ, "TMPDIR": str(root / TEMPORARY), "PWD": str(cwd), **env}
         with contextlib.closing(_Watch(root, (stdout.fileno(), stderr.fileno()), disk_limit_bytes)) as watch:
             began = time.perf_counter()
             program = subprocess.Popen(

@@ -158,6 +158,9 @@ class Leaderboard:
         for trial in self._best:
             if len(programs) < FINALISTS and self._is_close(trial.result) and not self._is_behind(trial.id):
                 programs.setdefault(trial.program, trial)
+        # All of those may turn out to be just beyond a limit.
+        if self.objective.limits and (sure := self._best_admitted()):
+            programs.setdefault(sure.program, sure)
         if self.objective.is_time and self.incumbent and (held := self._kept.get(self.incumbent.id)):
             programs.setdefault(held.program, held)
         for trial in filter(None, (self._kept.get(each.trial) for each in self._confirmed[:1])):
@@ -193,13 +196,14 @@ class Leaderboard:
             ]
         )
 
+    def _best_admitted(self) -> Trial | None:
+        return next((each for each in self._best if self.objective.admits(reading_of(each.result))), None)
+
     def _is_close(self, result: MeasureResult) -> bool:
         """On a noisy machine the lowest of many times is far too low, so it cannot set the bar alone."""
-        sure = next(
-            (each.result for each in self._best if self.objective.admits(reading_of(each.result))), None
-        )
-        if sure is None:
+        if (admitted := self._best_admitted()) is None:
             return True
+        sure = admitted.result
         lowest, is_measured = self._cost(sure)[0], self.objective.name in reading_of(sure).intervals
         bar = lowest + abs(lowest) * (FINALIST_RATIO - 1) * is_measured
         if self.objective.is_time and self.incumbent:

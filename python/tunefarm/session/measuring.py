@@ -25,7 +25,7 @@ from tunefarm.protocol.requests import Problem
 from tunefarm.records import codec, log
 from tunefarm.records.code import has_code, is_only_knobs
 from tunefarm.records.failures import CandidateFailure, artifact_gone, withdrawn
-from tunefarm.records.leaderboard import is_rankable
+from tunefarm.records.leaderboard import FINALIST_RATIO, is_rankable, reading_of
 from tunefarm.records.lines import Line, Trial, fingerprint, trial_id
 from tunefarm.records.objective import FASTEST
 from tunefarm.records.results import BuildResult, MeasureResult
@@ -34,7 +34,7 @@ from tunefarm.runner.base import Rival
 from tunefarm.session import verdicts
 from tunefarm.session.examiner import Sets, Verdict
 from tunefarm.session.ledger import Ledger
-from tunefarm.session.metrics import with_metrics
+from tunefarm.session.metrics import depends_on_time, with_metrics
 from tunefarm.session.pipeline import Attempt, Pipeline
 from tunefarm.session.private import OwnCandidates
 from tunefarm.timing.subject import NEVER_CUT_OFF, Timing
@@ -290,11 +290,16 @@ class Measuring:
             outage = msgspec.structs.replace(twin, all_cost=0.0)
         if outage:
             return self._record(submission, build, self._with_metrics(outage, candidate, job))
+        # A program's runs are dear, and a race tells nothing of an objective such as its output's size.
+        is_raced = not (job.problem.command and self.task) or depends_on_time(
+            self.task, self._board.objective.name
+        )
         while True:
-            rival = self._rival if timing.adaptive else None
-            lost = self.ledger.devices_lost.get(self.id_of(candidate), 0)
-            result = self._judged(self.pipeline.runner.measure(job, timing, rival, lost), job, candidate)
-            result = self._with_metrics(result, candidate, job)
+            rival = self._rival if timing.adaptive and is_raced else None
+            once = timing.adaptive and not is_raced
+            result = self._timed(candidate, job, msgspec.structs.replace(timing, once=once), rival)
+            if once and self._is_near_limit(result):
+                result = self._timed(candidate, job, timing, None)
             with self.ledger.lock:
                 would_lead = self._board.would_lead(result)
             if would_lead:
@@ -310,8 +315,21 @@ class Measuring:
                 ).applied_to(result)
             with self.ledger.lock:
                 # Unless it was timed alone while another became the incumbent, perhaps on a faster device.
-                if rival or result.depth != Depth.FULL or self._rival is None:
+                if rival or not is_raced or result.depth != Depth.FULL or self._rival is None:
                     return self._record(submission, build, result, job)
+
+    def _timed(self, candidate: Measurable, job: Job, timing: Timing, rival: Rival | None) -> MeasureResult:
+        lost = self.ledger.devices_lost.get(self.id_of(candidate), 0)
+        result = self._judged(self.pipeline.runner.measure(job, timing, rival, lost), job, candidate)
+        return self._with_metrics(result, candidate, job)
+
+    def _is_near_limit(self, result: MeasureResult) -> bool:
+        """Whether it may win, and one sample cannot tell if it keeps to a limit on its time."""
+        with self.ledger.lock:
+            if not (result.seconds and self._board.would_be_finalist(result)):
+                return False
+        slower = msgspec.structs.replace(result, seconds=result.seconds * FINALIST_RATIO)
+        return not self._board.objective.admits(reading_of(slower))
 
     def _with_metrics(self, result: MeasureResult, candidate: Measurable, job: Job) -> MeasureResult:
         if not (self.task and self.task.metrics and result.ok and result.seconds) or result.lower_bound:

@@ -49,6 +49,10 @@ def with_metrics(timed: Timed, task: Task, config: Config, job: Job, runner: Run
     return msgspec.structs.replace(timed, metrics=values, metric_intervals=intervals)
 
 
+def depends_on_time(task: Task, name: str) -> bool:
+    return name not in task.metrics or _takes(task.metrics[name], "seconds")
+
+
 def _takes(function: Callable[..., Any], name: str) -> bool:
     parameters = inspect.signature(function).parameters
     return name in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())

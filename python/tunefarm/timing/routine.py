@@ -209,6 +209,10 @@ class Routine(Generic[Key]):
     ) -> MeasureResult:
         if incumbent is None or to_beat is None:
             candidate.start()
+            if timing.once:
+                return _timed(
+                    Depth.SCREENED, [first := candidate.first_seconds], Estimate(first, first, first)
+                )
             return self._solo(candidate) if timing.adaptive else self._fixed(candidate, timing)
         try:
             return self._challenge(candidate, incumbent, to_beat, timing)

@@ -20,6 +20,7 @@ class Timing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     cold: bool = False
     cutoff: float | None = None
     memory_limit_bytes: int | None = None
+    once: bool = False  # The checked first call is the only sample.
 
     @property
     def adaptive(self) -> bool:

@@ -8,7 +8,7 @@ import pickle
 import re
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,7 @@ from tunefarm.records.status import Cause, MeasureErrorNo, Stage
 from tunefarm.support.errors import SetupError
 from tunefarm.timing.subject import Timing
 
+_KEPT_RUNS, _KEPT_BYTES = 16, 4 << 20  # Of outputs, beside the latest: enough for the finalists' metrics.
 Returned = list[tuple[str, tuple[int, ...], bytes]]
 
 
@@ -44,35 +45,49 @@ class CommandBackend(Backend):
 
     folder: Path
     echo: bool = False
-    _latest: tuple[Problem, Program, Returned] | None = None
+    _latest: list[tuple[Problem, Program, Returned]] = field(default_factory=list)  # The newest first.
+    _spare: tuple[tuple[str, str], PrivateCopy] | None = None  # Under the names of its archives.
 
     def subject(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> "CommandSubject":
-        command, root = arena.problem.command, self.folder / f"program-{uuid.uuid4().hex}"
+        problem, command = arena.problem, arena.problem.command
         assert command is not None
         if timing.cold:
             raise SetupError("A CommandKernel has no cold timing: each of its runs is a new process.")
-        own = {name: blobs[name] for name in (*command.blobs, program.blob)}
-        limit = timing.memory_limit_bytes or psutil.virtual_memory().available // 2
-        problem = arena.problem
+        own, names = {name: blobs[name] for name in command.blobs}, (command.depends, program.blob)
+        if self._spare and self._spare[0] == names:  # Candidates that share a build take turns with a copy.
+            copy, self._spare = self._spare[1], None
+        else:
+            copy = PrivateCopy(self.folder / f"program-{uuid.uuid4().hex}", [blobs[name] for name in names])
 
         def load() -> Caller:
-            return CommandCaller(command, program, own, root, problem.threads)
+            return CommandCaller(command, program, own, copy, problem.threads)
 
         def keep(returned: Returned) -> None:
-            self._latest = (problem, program, returned)
+            small = (each for each in self._latest if sum(len(data) for *_, data in each[2]) <= _KEPT_BYTES)
+            self._latest = [(problem, program, returned), *small][:_KEPT_RUNS]
 
-        return CommandSubject(load, arena, timing, limit, self.echo, root=root, keep=keep)
+        held = contextlib.ExitStack()
+        held.callback(self._set_aside, names, copy)
+        limit = timing.memory_limit_bytes or psutil.virtual_memory().available // 2
+        return CommandSubject(load, arena, timing, limit, self.echo, held=held, keep=keep)
 
     def just_returned(self, problem: Problem, program: Program) -> Returned:
-        return self._latest[2] if self._latest and self._latest[:2] == (problem, program) else []
+        return next((each[2] for each in self._latest if each[:2] == (problem, program)), [])
 
     def probe(self, arena: Arena, program: Program, timing: Timing, blobs: Blobs) -> "CommandSubject":
         return self.subject(arena, program, timing, blobs)
 
+    def _set_aside(self, names: tuple[str, str], copy: PrivateCopy) -> None:
+        if self._spare:
+            remove_folder(self._spare[1].root)
+        self._spare = (names, copy)
+        with contextlib.suppress(OSError):  # Its next run tries again.
+            copy.restore()
+
 
 @dataclass(kw_only=True)
 class CommandSubject(ForkedSubject):
-    root: Path
+    held: contextlib.ExitStack  # Its private copy.
     keep: Callable[[Returned], None]  # Takes the outputs of its first run, once they have passed.
     starts_afresh = True
 
@@ -89,13 +104,15 @@ class CommandSubject(ForkedSubject):
 
     def close(self) -> None:
         super().close()
-        remove_folder(self.root)
+        self.held.close()
 
 
 class CommandCaller(Caller):
-    def __init__(self, command: Command, program: Program, blobs: Blobs, root: Path, threads: int) -> None:
+    def __init__(
+        self, command: Command, program: Program, blobs: Blobs, copy: PrivateCopy, threads: int
+    ) -> None:
         self._command, self._blobs, self._values = command, blobs, command.sizes | program.knobs
-        self._copy = PrivateCopy(root, [blobs[command.depends], blobs[program.blob]])
+        self._copy = copy
         self._cwd = self._copy.files / command.folder
         self._env = dict.fromkeys(THREAD_VARIABLES, str(threads))
         self._env |= {name: filled(text, self._values) for name, text in command.env.items()}
