@@ -58,7 +58,9 @@ class Given(MeasureInput):
         # An edited copy of the workload's source still uses its knobs, unless it has fixed them itself.
         fixed = {name for pair in _DECLARED.findall(self.code.text) for name in pair}
         fixed.difference_update(_DEFAULTED.findall(self.code.text))
-        inherited = {name: value for name, value in own.items() if name not in fixed}
+        inherited = {
+            name: value for name, value in own.items() if name not in fixed or self.info.kind == "command"
+        }
         return CandidateOrder(spec, inherited | knobs, refusal, self.code, self.name)
 
     def job(self, build: BuildResult) -> Job:
@@ -66,9 +68,11 @@ class Given(MeasureInput):
         if SOURCE not in self.config:
             return dataclasses.replace(job, given_module=MODULE in self.config)
         # Written by hand, so it may never return, which only the timeout can tell from slowness.
-        return Job(
-            job.problem, msgspec.structs.replace(job.program, generated=False), job.blobs, job.build_seconds
-        )
+        knobs = (
+            self.order.config if job.problem.command else job.program.knobs
+        )  # With those that it inherits.
+        program = msgspec.structs.replace(job.program, generated=False, knobs=knobs)
+        return Job(job.problem, program, job.blobs, job.build_seconds)
 
     def _refusal(self) -> str | None:
         space, config = self.task.space, self.config

@@ -19,11 +19,12 @@ from tunefarm.kernels.c_source import callers_folder
 from tunefarm.kernels.input_recipe import code_hash
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Sizes, Spec, Target, Workload, call_with_known
-from tunefarm.pool.private_copy import PrivateCopy, packed
+from tunefarm.pool.private_copy import PrivateCopy, file_names, packed
 from tunefarm.pool.programs import LimitPassed, run_program
 from tunefarm.pool.scratch import remove_folder
 from tunefarm.protocol.command import FORMAT, Command, filled, filled_words, names_in
 from tunefarm.protocol.requests import Problem
+from tunefarm.records.code import Code
 from tunefarm.records.lines import digest, fingerprint
 from tunefarm.records.results import Config
 from tunefarm.support import cpu
@@ -147,6 +148,20 @@ class CommandKernel(Kernel):
         ), blobs
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
+        return self._plan(spec, config, {})
+
+    def plan_code(self, spec: Spec, code: Code, config: Config, toolchain: Toolchain) -> Plan:
+        """The code stands in for the first of `depends`."""
+        depends = self._depends_at(spec.sizes)
+        first = Path(depending.place_of(self._home, depends, depends[0]) if depends else "")
+        if first not in file_names(spec.files[_ARCHIVE]):
+            raise InvalidConfig("A source stands in for the first of depends=, so make that a single file.")
+        texts = {os.path.normpath(first.parent / name): text for name, text in code.headers.items()}
+        if outside := [name for name in texts if name.startswith(("../", "/"))]:
+            raise InvalidConfig(f"Its header {outside[0]} lies outside the program's files. Move it.")
+        return self._plan(spec, config, texts | {str(first): code.text})
+
+    def _plan(self, spec: Spec, config: Config, texts: dict[str, str]) -> Plan:
         values = spec.sizes | config
         run = filled_words(self._command.words, values)
         steps = [filled_words(each, values) for each in self._build]
@@ -161,7 +176,7 @@ class CommandKernel(Kernel):
         def make(folder: Path) -> Path:
             root = folder / uuid.uuid4().hex
             try:
-                made = self._built(steps, env, root, spec) if steps else packed([])
+                made = self._built(steps, env, texts, root, spec) if steps or texts else packed([])
             finally:
                 remove_folder(root)
             (artifact := folder / f"kernel.{FORMAT}").write_bytes(made)
@@ -169,7 +184,7 @@ class CommandKernel(Kernel):
 
         # Knobs that only the run takes are no part of the key, so their candidates share one build.
         surroundings = ([os.environ.get(name) for name in _BUILD_VARIABLES], cpu.model(), cpu.here())
-        inputs = (steps, env, digest(spec.files[_ARCHIVE]), surroundings) if steps else ()
+        inputs = (steps, env, texts, digest(spec.files[_ARCHIVE]), surroundings) if steps or texts else ()
         tools = [shutil.which(each[0]) or "" for each in steps]
         recipe = {"run": run, "build": steps, "env": env}
         return Plan(
@@ -179,9 +194,14 @@ class CommandKernel(Kernel):
             read=lambda _: filter(os.path.isabs, tools),
         )
 
-    def _built(self, steps: list[list[str]], env: dict[str, str], root: Path, spec: Spec) -> bytes:
-        """An archive of what the steps make or change."""
+    def _built(
+        self, steps: list[list[str]], env: dict[str, str], texts: dict[str, str], root: Path, spec: Spec
+    ) -> bytes:
+        """An archive of what the steps make or change, and of the `texts` that they are given as files."""
         copy = PrivateCopy(root, [spec.files[_ARCHIVE]])
+        for name, text in texts.items():
+            (copy.files / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy.files / name).write_bytes(text.encode())
         for words, given in zip(steps, self._build, strict=True):
             try:
                 done = run_program(

@@ -18,10 +18,15 @@ def working_folder(home: Path, depends: Sequence[str]) -> Path:
     return home.relative_to(os.path.commonpath([home, *above]))
 
 
+def place_of(home: Path, depends: Sequence[str], name: str) -> str:
+    """In the copy. What is named by its absolute path, and lies outside `home`, goes under its last name."""
+    path = Path(os.path.normpath(home / name))
+    base = path.parent if os.path.isabs(name) and not path.is_relative_to(home) else home
+    return os.path.normpath(working_folder(home, depends) / os.path.relpath(path, base))
+
+
 def archive(home: Path, depends: Sequence[str]) -> bytes:
-    """A file that is named by its absolute path, and lies outside `home`, is copied under its last name."""
-    folder, size = working_folder(home, depends), 0
-    files = {str(folder): home}
+    files, size = {str(working_folder(home, depends)): home}, 0
     try:
         for pattern in depends:
             found = (
@@ -29,10 +34,10 @@ def archive(home: Path, depends: Sequence[str]) -> bytes:
             )
             if not found:
                 raise InputError(f"There is no {home / pattern}. depends= is relative to the workload file.")
-            for top in (Path(os.path.normpath(home / each)) for each in found):
-                base = top.parent if os.path.isabs(pattern) and not top.is_relative_to(home) else home
+            for each in found:
+                top, place = Path(os.path.normpath(home / each)), Path(place_of(home, depends, each))
                 for path in _beneath(top):
-                    name = os.path.normpath(folder / os.path.relpath(path, base))
+                    name = str(place / path.relative_to(top))
                     size += path.stat().st_size * (name not in files)
                     if files.setdefault(name, path) != path:
                         raise InputError(f"depends= would copy both {files[name]} and {path} to {name}.")

@@ -54,7 +54,7 @@ def describe(report: dict[str, Any]) -> str:
         f"{report['workload']}: a {report['kind']} kernel on {report['threads']} thread(s)",
         f"Target: {report['target']}",
         f"Sizes: {sizes or 'none'}",
-        "Arguments:",
+        "Arguments:" if report["arguments"] else "Arguments: none",
     ]
     for index, argument in enumerate(report["arguments"]):
         detail = f" = {argument['value']}" if "value" in argument else str(argument["shape"])

@@ -37,6 +37,11 @@ def packed(files: Iterable[tuple[str, Path]], *, keep_links: bool = False) -> by
     return msgspec.msgpack.encode(found)
 
 
+def file_names(archive: bytes) -> set[Path]:
+    listed = msgspec.msgpack.decode(archive, type=list[_Entry])
+    return {Path(os.fsdecode(each.name)) for each in listed if not stat.S_ISDIR(each.mode)}
+
+
 def _write(entry: _Entry, folder: bytes) -> None:
     path = os.path.join(folder, entry.name)
     os.makedirs(path if stat.S_ISDIR(entry.mode) else os.path.dirname(path), exist_ok=True)

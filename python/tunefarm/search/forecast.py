@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tunefarm.records.objective import Limit, Objective
+from tunefarm.records.objective import SECONDS, Limit, Objective
 from tunefarm.search.experience import Sample, costs_of, labels_of
 from tunefarm.search.features import Matrix
 from tunefarm.search.surrogate import Surrogate, Vector, log_chance_above_zero, log_expected_improvement
@@ -110,10 +110,11 @@ class Forecast:
     @cached_property
     def _log_factor(self) -> Vector:
         # The objective usually improves beyond a limit, so mere doubt about the limit would draw the search
-        # there.
-        return np.asarray(
-            np.log((1 - self.failure) / self.build_seconds) + _LIMIT_CAUTION * self.log_within_limits
-        )
+        # there. But the best within a time limit is often a slow method cut short, which caution never finds.
+        factor = np.log((1 - self.failure) / self.build_seconds)
+        for limit in self._fit.objective.limits:
+            factor = factor + (1 if limit.name == SECONDS else _LIMIT_CAUTION) * self._log_chance_of(limit)
+        return np.asarray(factor)
 
     def _log_chance_of(self, limit: Limit) -> Vector:
         values = np.array([sample.reading.values.get(limit.name, np.nan) for sample in self._fit.samples])

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from service_kit import Service
 from support import cli_json, run_cli
 from tunefarm import (
     CommandKernel,
@@ -98,6 +99,29 @@ def test_a_farm_runs_it(project):
     with LocalFarm(1) as farm, RPCRunner(farm.key, farm.host, farm.port) as runner:
         result = tune(project / "program.py", runner=runner, strategy="grid")
     assert (result.best.config["WAY"], result.best.checked, result.trials) == (1, True, 6)
+
+
+def test_rival_sources_come_through_measure_and_serve(project):
+    (project / "program.py").write_text(WORKLOAD.replace('["."]', '["program.c"]'))
+    (project / "quick.c").write_text(PROGRAM.replace("900", "500"))
+    (project / "wrong.c").write_text(PROGRAM.replace("42", "43"))
+    found = cli_json("measure", "program.py", "quick.c", "wrong.c", cwd=project)
+    assert ([each["error_no"] for each in found["trials"]], found["best"]["name"]) == ([0, 5], "quick.c")
+    with Service(project / "program.py") as service:
+        body = {"source": PROGRAM.replace("900", "300"), "config": {"WAY": 1}}
+        status, trial = service.ask("/v1/workloads/program/candidates", body)[:2]
+    assert (status, trial["checked"], trial["seconds"]) == (200, True, pytest.approx(2e-4))
+
+
+def test_a_program_that_cannot_win_on_its_metric_runs_once(tmp_path):
+    workload = script(
+        f"echo $1 >> {tmp_path}/runs; sleep 0.02; echo $1",
+        ["a", "bb"],
+        check=False,
+        metrics={"bytes": lambda outputs: len(outputs[0])},
+    )
+    assert tune(workload, objective="bytes", limits=["seconds<=5"], strategy="grid").best.config == {"K": "a"}
+    assert (tmp_path / "runs").read_text().split().count("bb") == 1
 
 
 def test_misbehaviour_becomes_a_record_and_leaves_nothing(tmp_path):
