@@ -165,3 +165,16 @@ def test_a_sum_of_dequantized_products_stays_in_floats_if_it_could_leave_int32(t
             {"s": F(0.01), "w": np.full((terms, 2), 127, "int8")},
         )
         assert_right(tmp_path, text, inputs, constants, share=1e-3)
+
+
+def test_large_16_bit_weights_stay_16_bit_in_the_library(tmp_path):
+    weights = normal(1024, 1040, dtype="float16") / 32
+    assert_right(
+        tmp_path,
+        "y = MatMul(x, w)",
+        {"x": normal(3, 1024, dtype="float16")},
+        {"w": weights},
+        compile=True,
+        share=1e-3,
+    )
+    assert (tmp_path / "model.so").stat().st_size < 1.2 * weights.nbytes

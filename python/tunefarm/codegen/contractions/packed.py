@@ -23,6 +23,7 @@ from tunefarm.codegen import loops
 from tunefarm.codegen.contractions.fetching import next_rows, next_source
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed_plan import Gemm, GemmBlocks, as_gemm, choose_blocks, estimate
+from tunefarm.codegen.contractions.panels import Panels
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.staging import padded_layout, stage
 from tunefarm.codegen.contractions.tiles import Lookahead, Reduction, multiply, write_block, write_sums
@@ -37,6 +38,7 @@ from tunefarm.ir.statements import Body
 # With more tiles to a block, the wait for memory is too small a share of the time to be worth an instruction.
 MOST_TILES_TO_FETCH_CONSTANTS = 200
 MOST_TILES_TO_FETCH_SOURCE = 24
+LEAST_NARROW_WEIGHTS = 1 << 20  # Fewer stay in the cache, where widening them would only cost time.
 
 
 def packed_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Iterator[Method]:
@@ -55,6 +57,7 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
     row_sums = _row_sums(body, gemm, scalars) if gemm.product.offsets[1] is not None else None
     constant = None
     if gemm.constant is not None:
+        panels = _as_stored(panels, gemm.constant, cpu)
         constant = Buffer(gemm.constant.name, panels.dtype, panels.packed_shape(gemm.batch))
         body.take_packed(gemm.constant, constant, partial(panels.pack_constant, gemm.batch))
 
@@ -66,6 +69,14 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
         start = number * (panels.depth_blocks * panels.block_size) if constant else Const(0)
         task = _Task(body, gemm, blocks, scalars, packed, start, point, block, settings.prefetch)
         task.run(row_task, row_sums)
+
+
+def _as_stored(panels: Panels, constant: Buffer, cpu: Cpu) -> Panels:
+    """Large 16-bit weights stay so, and the micro-kernel widens them. That halves their memory."""
+    narrow = panels.value.args[0] if panels.value.op is ir.Op.CAST else panels.value
+    converts = narrow.dtype == "bfloat16" or (narrow.dtype == "float16" and cpu.converts_float16)
+    is_large = most(constant.size) >= LEAST_NARROW_WEIGHTS
+    return replace(panels, value=narrow, dtype=narrow.dtype) if converts and is_large else panels
 
 
 def _row_sums(body: Body, gemm: Gemm, scalars: Read) -> Read:

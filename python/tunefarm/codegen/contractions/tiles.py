@@ -121,7 +121,9 @@ def multiply(
         for ahead, origin, step in wanted:
             for line in ahead.lines:
                 body.prefetch(ahead.buffer, origin + done * step + line, 2)
-        vectors = [body.let(Read(each.buffer, each.offset + vector, each.lanes)) for each in panel]
+        vectors = [
+            body.let(ir.cast(Read(each.buffer, each.offset + vector, each.lanes), dtype)) for each in panel
+        ]
         for row, start, sums in zip(scalars, starts, totals, strict=True):
             if row is None or start is None:
                 value = product.ones(0, lanes)
