@@ -35,6 +35,7 @@ def install():
     wheels = ["--only-binary=:all:", f"--python-version={version}"]
     wheels += [f"--platform={name}_aarch64" for name in ("manylinux_2_28", "manylinux2014")]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", PACKAGES]
+    pip.append("--no-warn-conflicts")  # With this machine's packages, which the board never sees.
     subprocess.run([*pip, *wheels, "-r", PROJECT / "configs/farm/device-requirements.txt"], check=True)
     INSTALLED.touch()
 

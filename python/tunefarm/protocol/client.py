@@ -58,9 +58,8 @@ class DeviceClient:
 
     def _stream(self, name: str, data: bytes) -> None:
         for offset in range(0, len(data), PIECE_BYTES):
-            self._send(
-                Store(name=name, size=len(data), offset=offset, data=data[offset : offset + PIECE_BYTES]), {}
-            )
+            piece = memoryview(data)[offset : offset + PIECE_BYTES]
+            self._send(Store(name=name, size=len(data), offset=offset, data=piece), {})
 
     def _send(self, request: Request | Store, blobs: dict[str, bytes]) -> Reply:
         encoded = msgspec.Raw(msgspec.msgpack.encode(request))

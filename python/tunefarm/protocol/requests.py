@@ -237,7 +237,7 @@ class Store(_Data, frozen=True, kw_only=True, tag=True):
     name: str
     size: int
     offset: int
-    data: bytes
+    data: memoryview
 
 
 class Describe(_Data, frozen=True, kw_only=True, tag=True):

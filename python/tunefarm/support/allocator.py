@@ -16,6 +16,15 @@ def keep_freed_memory() -> None:
     _set(_TRIM_THRESHOLD, 512 << 20)
 
 
+def reuse_blocks(size: int) -> None:
+    """Has freed blocks of up to `size` bytes reused, and not faulted in anew.
+
+    glibc raises its thresholds to the largest block that it has seen freed. Unlike setting them, this leaves
+    them free to rise further, as they are in a user's program.
+    """
+    bytes(size)
+
+
 class _Statistics(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)
 

@@ -16,6 +16,8 @@ from tunefarm.farm import net
 from tunefarm.farm.server.functions import SessionFunctions
 from tunefarm.farm.server.settings import Share
 from tunefarm.pool.keeper import Kept
+from tunefarm.protocol.client import PIECE_BYTES
+from tunefarm.support.allocator import reuse_blocks
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api import rpc
 
@@ -27,6 +29,7 @@ def prepare(libraries: Sequence[Path]) -> None:
     """Loads, once, what every session needs. None of it starts CUDA or TVM's thread pool."""
     rpc.prepare_server()
     native_timer()
+    reuse_blocks(4 * PIECE_BYTES)
     for library in libraries:
         try:
             ctypes.CDLL(str(library.absolute()), ctypes.RTLD_GLOBAL)

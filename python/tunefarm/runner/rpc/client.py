@@ -17,6 +17,7 @@ from tunefarm.farm.address import LOOPBACK
 from tunefarm.farm.client import Lease
 from tunefarm.farm.tls import Folder, client_context, explain
 from tunefarm.pool.channel import Channel
+from tunefarm.protocol.client import PIECE_BYTES
 from tunefarm.runner.rpc.stock import StockDevice
 from tunefarm.support.errors import SetupError
 from tunefarm.tvm_api import rpc
@@ -32,6 +33,7 @@ class _Connection:
     def __init__(self, lease: Lease, seconds: int, tls: Folder | None) -> None:
         self._lease, self._tls = lease, client_context(tls)
         self._asked_at: float | None = None
+        self._renewed_until = 0.0
         host, port = (lease.host, lease.port) if self._tls is None else _tunnel(lease, self._tls)
         expires = time.monotonic() + seconds
         remote = rpc.Remote(host, port, lease.matchkey, seconds)
@@ -58,12 +60,18 @@ class _Connection:
             return self._stock.handle(message)
         self._asked_at = time.monotonic()
         try:
-            self.renew(0, seconds + IDLE_SECONDS)
+            # The pieces of a blob follow so closely that one renewal serves many.
+            if (
+                len(message) < PIECE_BYTES
+                or self._asked_at + seconds + IDLE_SECONDS - 1 > self._renewed_until
+            ):
+                self.renew(0, seconds + IDLE_SECONDS)
             return self._exchange(wire.REQUEST + message)
         finally:
             self._asked_at = None
 
     def renew(self, measured: int, seconds: float = IDLE_SECONDS) -> wire.Renewed:
+        self._renewed_until = time.monotonic() + seconds
         reply = self._exchange(wire.RENEWAL + msgspec.json.encode(wire.Renewal(seconds, measured)))
         return msgspec.json.decode(reply, type=wire.Renewed)
 
