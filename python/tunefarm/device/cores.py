@@ -138,8 +138,8 @@ class CoreLease:
         deadline = time.monotonic() + self._wait_seconds
         while not self._try() and time.monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)
-        self.granted = bool(self._locks)
-        self.cores = sorted([*(self._locks or self._offered[: self._count]), *self._spill])
+        self.granted = len(self._locks) == self._count
+        self.cores = sorted([*(self._locks if self.granted else self._offered[: self._count]), *self._spill])
         return self
 
     def __exit__(
@@ -148,7 +148,7 @@ class CoreLease:
         self._release()
 
     def _try(self) -> bool:
-        for core in self._offered:
+        for core in [each for each in self._offered if each not in self._locks]:
             first = siblings(core)[0]
             lock = open_lock(CPU_ROOT / f"cpu{first}", f"core-{first}")
             try:
@@ -159,7 +159,10 @@ class CoreLease:
             self._locks[core] = lock
             if len(self._locks) == self._count:
                 return True
-        self._release()  # Holding some while waiting for the rest could deadlock with another lease.
+        # Timing that held some while waiting for the rest could deadlock. Builds keep what they have, or they
+        # would need a moment at which every device of this machine is idle at once.
+        if self._mode == fcntl.LOCK_EX:
+            self._release()
         return False
 
     def _release(self) -> None:

@@ -131,3 +131,13 @@ def test_runs_under_a_quota_spread_over_the_cores(six_cores_with_smt, monkeypatc
         monkeypatch.setattr(cores, "_QUOTA_SEED", seed)
         used.update(cores.usable_cores())
     assert used == set(range(6))
+
+
+@pytest.mark.skipif(len(cores.physical_cores(cores.usable_cores())) < 2, reason="needs two cores")
+def test_builds_get_cores_that_are_never_all_free_at_once():
+    first, second = cores.physical_cores(cores.usable_cores())[:2]
+    build = cores.CoreLease([first, second], shared=True, wait_seconds=0)
+    with cores.CoreLease([first]):
+        assert not build._try()
+    with cores.CoreLease([second], wait_seconds=0) as timing, build:
+        assert build.granted and not timing.granted
