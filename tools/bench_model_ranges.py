@@ -53,7 +53,7 @@ def traffic(name: str, rng: random.Random) -> tuple[list[tuple[int, ...]], list[
         return mix, [(1, 3, 64, 64), (1, 3, 224, 224), (8, 3, 97, 65), (1, 3, 512, 512)]
     lengths = [min(max(round(rng.lognormvariate(2.9, 0.7)), 1), 256) for _ in range(24)]
     if name == "encoder":
-        return [(each, 128) for each in lengths], [(1, 128), (256, 128)]
+        return [(each, 128) for each in lengths], [(1, 128), (64, 128), (256, 128)]
     edges = [(1, 1), (1, 2), (1, 5), (16, 1), (1, 129), (1, 256), (16, 256)]
     return [(rng.choice([1, 1, 1, 1, 2, 4, 8]), each) for each in lengths], edges
 
@@ -143,6 +143,16 @@ def from_c(report: Report, library: Path) -> None:
     report.figure("minilm from C: calls of two threads over those of one", ratio, "x", at_least=1.8)
 
 
+def portable(report: Report, name: str, path: Path, sizes: list[str]) -> None:
+    """Both have the analytic kernels."""
+    models, arrays = {}, inputs_of(name, traffic(name, random.Random(0))[1][-2])
+    for who, options in (("ours", ["--portable"]), ("default", [])):
+        with tempfile.TemporaryDirectory() as folder:
+            models[who] = load_model(tuned(path, [*sizes, "--trials", "0", *options], Path(folder))[0])
+    times = medians({who: lambda f=f: f(*arrays) for who, f in models.items()}, 3)
+    report.figure(f"{name}: a portable library's speed over the default's", lead(times), "x", at_least=0.98)
+
+
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--models", nargs="+", choices=SIZES)
@@ -160,14 +170,16 @@ def main() -> None:
                 onnx.save(EXAMPLES[name](), path)
             elif not path.exists():
                 getattr(ranged_models, name)(path)
+            sizes = [word for each in SIZES[name] for word in ("--size", each)]
             if not (library := path.with_suffix(".so")).exists():
-                sizes = [word for each in SIZES[name] for word in ("--size", each)]
                 report.figure(f"{name}: the command's time", tuned(path, [*sizes, *budget], folder)[2], "s")
             report.figure(
                 f"{name}: library over model", library.stat().st_size / path.stat().st_size, "x", at_most=1.2
             )
             if name == "minilm":
                 from_c(report, library)
+            if name in ("encoder", "minilm"):
+                portable(report, name, path, sizes)
             os.sched_setaffinity(0, for_timing(physical_cores(usable_cores()))[:1])
             models = {"ours": load_model(library), "onnxruntime": under_onnxruntime(str(path))}
             models["OpenVINO"] = under_openvino(path)

@@ -1,4 +1,4 @@
-"""Splits a graph from TorchDynamo into runs of operators that we compile, and those that stay with PyTorch."""
+"""Splits a graph from TorchDynamo into runs of operators that we compile, and those left to PyTorch."""
 
 import itertools
 import operator

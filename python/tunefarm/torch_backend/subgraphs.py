@@ -49,7 +49,7 @@ class _Plan:
 
 
 class Subgraph:
-    """Its results have PyTorch's strides, and share memory with each other and with inputs as PyTorch's do."""
+    """Its results have PyTorch's strides, and share memory with each other and the inputs as its do."""
 
     def __init__(
         self,

@@ -122,5 +122,19 @@ def test_weights_are_packed_once_for_every_size():
     assert space.pack(space.first, 1, w).shape == tuple(map(int, space.build(space.first).params[1].shape))
 
 
+def test_many_rows_are_cut_into_bands():
+    sizes = {"a": symbol("a", 1, 16, 1), "b": symbol("b", 1, 300, 16), "c": 24, "d": 1024}
+    space = match(ranged(lambda **each: ranged_cases.dense_tanh(**each)[0], sizes), HOST, [1, 2])
+    built, rng = tvm.tirx.build(space.build(space.first), HOST), np.random.default_rng(0)
+    w, bias = rng.standard_normal((24, 1024), "float32"), rng.standard_normal(24, "float32")
+    for a, b in [(1, 1), (7, 100), (16, 17), (3, 300)]:
+        x, y = (
+            rng.standard_normal((a, b, 1024), "float32"),
+            tvm.runtime.tensor(np.zeros((a, b, 24), "float32")),
+        )
+        built(*(tvm.runtime.tensor(space.pack(space.first, *each)) for each in enumerate((x, w, bias))), y)
+        np.testing.assert_allclose(y.numpy(), np.tanh(x @ w.T * 0.1 + bias), atol=1e-4)
+
+
 def test_a_size_without_a_range_is_not_matched():
     assert match(te.create_prim_func(operators.softmax(n=tvm.tirx.Var("n", "int64"))), HOST) is None

@@ -3,6 +3,8 @@
 for each band (some images, or some rows of one):        # threads share these
     stage the band with its padding
     GEMM over the band
+
+A plain GEMM over a long range of rows is cut in the same way.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -30,7 +32,16 @@ def in_bands(
 ) -> Iterator[Method]:
     """The same methods, each run band by band if the image is large."""
     weights, image = sorted(problem.operands, key=lambda operand: len(operand.windows))
-    cuts = _cuts([axis for axis in problem.axes if axis not in weights.axes], image, cpu)
+    if not image.windows and all(each.buffer in constants for each in reads(image.value)):
+        weights, image = image, weights
+    positions = [axis for axis in problem.axes if axis not in weights.axes]
+    cuts = _cuts(positions, image, cpu)
+    if (
+        not image.windows
+        and cpu.threads == 1
+        and all(each.buffer in constants for each in reads(weights.value))
+    ):
+        cuts = _row_cuts(positions, image, cpu)
     if not cuts:
         yield from methods(problem, cpu, constants)
         return
@@ -85,6 +96,17 @@ def _cuts(positions: list[Var], image: Operand, cpu: Cpu) -> dict[Var, Blocking]
         if least(size) > 1:
             break
     return cuts
+
+
+def _row_cuts(positions: list[Var], rows: Operand, cpu: Cpu) -> dict[Var, Blocking]:
+    """A GEMM reads all its rows for each block of columns, and a range may have far more than is typical."""
+    row_bytes = most(volume([each for each in rows.axes if each not in positions])) * size_of(
+        rows.value.dtype
+    )
+    count, total = max(cpu.l2_bytes // 2 // max(row_bytes, 1), FEWEST_POSITIONS), volume(positions)
+    if isinstance(total, int) or most(total) < 4 * count or len(positions) > 2:
+        return {}
+    return {positions[0]: Blocking(positions[0].extent, ceiling(count, larger(volume(positions[1:]), 1)))}
 
 
 def band(problem: Contraction, extents: Mapping[Var, Extent], starts: Mapping[Var, Expr]) -> Contraction:
