@@ -76,7 +76,7 @@ def opentuner_search(job):
 
 def main():
     parser = arguments(__doc__)
-    parser.add_argument("--time", type=float, default=5, help="our --time, in seconds")
+    parser.add_argument("--time", type=float, default=7, help="our --time, in seconds")
     parser.add_argument("--seeds", type=int)
     options, report = parser.parse_args(), Report("programs")
     example = runpy.run_path(str(EXAMPLE))
@@ -85,7 +85,6 @@ def main():
         sample = f"{folder}/sample.tar"
         packing = ["tar", "--create", "--sort=name", "--exclude=*.png", f"--file={sample}", "docs"]
         subprocess.run(packing, cwd=ROOT, check=True)
-        limit = LIMIT_SHARE * statistics.median(xz("-6", sample)[0] for _ in range(9))
         untuned_bytes = xz(template.format(**next(iter(space))), sample)[1]
 
         def output_of(*command):
@@ -95,6 +94,7 @@ def main():
         rows = {"tunefarm": [], "OpenTuner": []}
         for seed in range(options.seeds or (3 if options.quick else 10)):
             (place := Path(folder, str(seed))).mkdir()
+            limit = LIMIT_SHARE * statistics.median(xz("-6", sample)[0] for _ in range(5))
             began = time.time()
             ours = output_of(
                 *(*TUNEFARM, "tune", EXAMPLE, "--objective", "bytes", "--limit", f"seconds<={limit}"),
@@ -121,12 +121,11 @@ def main():
                     flush=True,
                 )
     for name, own in rows.items():
-        report.figure(f"{name}: winners within the limit", sum(kept for _, kept in own), f"of {len(own)}")
-        report.figure(
-            f"{name}: mean size, within the limit or not",
-            statistics.mean(size for size, _ in own) / 1000,
-            "kB",
-        )
+        within = sum(kept for _, kept in own)
+        wanted = len(own) if name == "tunefarm" else None
+        report.figure(f"{name}: winners within the limit", within, f"of {len(own)}", at_least=wanted)
+    ours, theirs = (statistics.mean(size for size, _ in own) for own in rows.values())
+    report.figure("Mean size, ours over OpenTuner's, within the limit or not", ours / theirs)
     ours, theirs = (
         statistics.mean(size if kept else untuned_bytes for size, kept in own) for own in rows.values()
     )

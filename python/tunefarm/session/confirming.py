@@ -19,6 +19,7 @@ from tunefarm.timing.standings import Standing
 
 _CLOSE_UNTUNED_RATIO = 10  # Beyond this speed-up, one rough sample of the untuned kernel is enough.
 _QUICK_SECONDS = 0.01
+_UNRACED_FINALISTS = 3
 _SOUGHT_WITHOUT_CAVEATS = 16  # How far down the ranking a kernel without caveats is looked for.
 
 
@@ -53,7 +54,7 @@ class Confirming:
                 with self._ledger.lock:
                     chosen_at = time.time()
                     field = [each for each in finalists or met if each.id in self._board]
-                    field = field or self._board.finalists
+                    field = field or self._finalists()
                 has_met = self._meet(field, chosen_at, widen=finalists is None)
                 # The next ones may share a fault, and a check that fails costs less than a meeting.
                 while (leader := self._leader()) and (not has_met or self._board.objective != FASTEST):
@@ -62,10 +63,18 @@ class Confirming:
                 if has_met and (met or finalists is not None or not (met := self._next_field(field))):
                     break
 
+    def _finalists(self) -> list[Trial]:
+        """Unraced times are on no rival's scale, so one that broke a limit gets no second chance."""
+        if self._measuring.races or not (places := self._board.ranking(_UNRACED_FINALISTS)):
+            return self._board.finalists
+        is_safe = self._measuring.has_margin(places[0].trial.result)
+        return [each.trial for each in places[: 1 if is_safe else None]]
+
     def _next_field(self, field: list[Trial]) -> list[Trial]:
         """If all of `field` have turned out to break a limit: they, and the next best."""
         with self._ledger.lock:
-            places = self._board.ranking(FINALISTS) if self._board.objective.limits else []
+            count = FINALISTS if self._measuring.races else 2 * _UNRACED_FINALISTS
+            places = self._board.ranking(count) if self._board.objective.limits else []
         return [*field, *(each.trial for each in places)] if places and not places[0].confirmed else []
 
     def _has_leader(self) -> bool:

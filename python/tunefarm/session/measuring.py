@@ -107,6 +107,12 @@ class Measuring:
         future.add_done_callback(partial(self._forget, identity))
         return self._start(candidate, future, timing, built, give_up_seconds, predicted)
 
+    @property
+    def races(self) -> bool:
+        """A program's runs are dear, and a race tells nothing of an objective such as its output's size."""
+        task = self.task
+        return not (task and task.problem.command) or depends_on_time(task, self._board.objective.name)
+
     def wait(self) -> None:
         """Until all that was submitted is measured or cancelled."""
         concurrent.futures.wait([each for each in list(self._pending.values()) if not each.cancelled()])
@@ -290,10 +296,7 @@ class Measuring:
             outage = msgspec.structs.replace(twin, all_cost=0.0)
         if outage:
             return self._record(submission, build, self._with_metrics(outage, candidate, job))
-        # A program's runs are dear, and a race tells nothing of an objective such as its output's size.
-        is_raced = not (job.problem.command and self.task) or depends_on_time(
-            self.task, self._board.objective.name
-        )
+        is_raced = self.races
         while True:
             rival = self._rival if timing.adaptive and is_raced else None
             once = timing.adaptive and not is_raced
@@ -323,13 +326,15 @@ class Measuring:
         result = self._judged(self.pipeline.runner.measure(job, timing, rival, lost), job, candidate)
         return self._with_metrics(result, candidate, job)
 
+    def has_margin(self, result: MeasureResult) -> bool:
+        """Whether it would keep to the limits even if its time turned out somewhat longer."""
+        slower = msgspec.structs.replace(result, seconds=(result.seconds or 0) * FINALIST_RATIO)
+        return self._board.objective.admits(reading_of(slower))
+
     def _is_near_limit(self, result: MeasureResult) -> bool:
         """Whether it may win, and one sample cannot tell if it keeps to a limit on its time."""
         with self.ledger.lock:
-            if not (result.seconds and self._board.would_be_finalist(result)):
-                return False
-        slower = msgspec.structs.replace(result, seconds=result.seconds * FINALIST_RATIO)
-        return not self._board.objective.admits(reading_of(slower))
+            return self._board.would_be_finalist(result) and not self.has_margin(result)
 
     def _with_metrics(self, result: MeasureResult, candidate: Measurable, job: Job) -> MeasureResult:
         if not (self.task and self.task.metrics and result.ok and result.seconds) or result.lower_bound:
