@@ -31,6 +31,8 @@ MAX_PENDING = 32
 # With few features the best candidates are picked. With this many the forecast is too rough for that, and
 # they are drawn in proportion to their worth.
 FEATURES_FOR_DRAWING = 24
+# While nothing improves the draws grow more even, in case the forecast is what holds the search back.
+WARMING_TRIALS, HOTTEST = 12, 4
 
 _logger = logging.getLogger("tunefarm")
 
@@ -157,6 +159,7 @@ class GuidedSearch:
         self, forecast: Forecast, is_open: NDArray[np.bool_], pending: list[int], count: int
     ) -> list[int]:
         temperature = min(max((forecast.width / FEATURES_FOR_DRAWING) ** 3, 0.03), 1)
+        temperature *= min(1 + self._model.trials_since_gain / WARMING_TRIALS, HOTTEST)
         for index in pending:
             forecast.posterior.assume_measured(index)
         # The largest after Gumbel noise is a draw in proportion to worth, or at a low temperature the best.

@@ -1,5 +1,6 @@
 """The cost model: it learns the objective, failure and build time, and knows how unsure it is."""
 
+import math
 import os
 import random
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from tunefarm.kernels.task import MeasureInput, Task
 from tunefarm.records.lines import WorkloadInfo
 from tunefarm.records.objective import FASTEST
 from tunefarm.records.results import Config, MeasureResult
-from tunefarm.search.experience import MAX_SAMPLES, Sample, labels_of, thinned
+from tunefarm.search.experience import Sample, labels_of, thinned
 from tunefarm.search.features import Encoded, Matrix
 from tunefarm.search.forecast import Fit, Forecast
 from tunefarm.search.inspection import Inspector
@@ -31,6 +32,7 @@ MODEL_VERSION = 1
 MAX_MODEL_BYTES = 64 << 20
 MIN_SAMPLES = 4
 _PROPOSALS_PER_SOURCE = 64
+_LEAST_GAIN = 0.02
 _DETOUR_TRIALS, _DETOUR_PERIOD = range(6, 38), 56  # Counted from the last gain.
 _SAMPLES_BEFORE_DETOUR = 12
 
@@ -54,6 +56,7 @@ class CostModel(Closable):
             str
         ] = ()  # Features that vary in the space, though perhaps not yet in the samples.
         self.sources: list[Source] = []
+        self.trials_since_gain, self._best_cost = 0, math.inf
         self._rule = CpuPrior.of(task) if task else None
         self._find_sources: Callable[[], list[Source]] = list
         self._belongs: Callable[[Config], bool] = lambda config: True
@@ -66,6 +69,10 @@ class CostModel(Closable):
         """Learns from results, failures included. Training waits for the next prediction."""
         pairs = zip(_configs(candidates), results, strict=True)
         new = [Sample.of(config, result) for config, result in pairs if not result.farm_fault]
+        for reading in (sample.reading for sample in new):
+            cost, self.trials_since_gain = self.objective.cost(reading), self.trials_since_gain + 1
+            if self.objective.admits(reading) and cost + _LEAST_GAIN * abs(cost) < self._best_cost:
+                self._best_cost, self.trials_since_gain = cost, 0
         self.samples = thinned(self.samples + new, self._random, self.objective)
         self._fits.clear()
         if self._column:
@@ -179,11 +186,9 @@ class CostModel(Closable):
 
         Once that stops giving gains, this device's may lie elsewhere.
         """
-        if self._rule or not self.sources or not _SAMPLES_BEFORE_DETOUR <= len(self.samples) < MAX_SAMPLES:
+        if self._rule or not self.sources or len(self.samples) < _SAMPLES_BEFORE_DETOUR:
             return False
-        labels = labels_of(self.samples, self.objective)
-        since_gain = len(labels) - 1 - int(np.argmax(labels > 0.98 * labels.max()))
-        return since_gain % _DETOUR_PERIOD in _DETOUR_TRIALS
+        return self.trials_since_gain % _DETOUR_PERIOD in _DETOUR_TRIALS
 
     @property
     def _priors(self) -> list[Source | CpuPrior]:
