@@ -121,7 +121,12 @@ def most(extent: Extent) -> int:
 
 
 def typical(extent: Extent) -> int:
-    return extent if isinstance(extent, int) else int(fold(extent, lambda each: each.typical, ARITHMETIC))
+    """Nothing is planned for an empty size, so one that is typically 0 counts as 1."""
+    return (
+        extent
+        if isinstance(extent, int)
+        else int(fold(extent, lambda each: max(each.typical, 1), _ON_VALUES))
+    )
 
 
 def fixed(extent: Extent) -> int:
@@ -133,7 +138,7 @@ def fixed(extent: Extent) -> int:
 
 def value_at(extent: Extent, values: Mapping[str, Extent]) -> Extent:
     """With the named sizes replaced. It is an int if all of them are."""
-    found: Extent = fold(extent, lambda each: values.get(each.name, each.extent), ARITHMETIC)
+    found: Extent = fold(extent, lambda each: values.get(each.name, each.extent), _ON_VALUES)
     return found
 
 
@@ -216,6 +221,10 @@ ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "%": operator.mod,
     "min": smaller,
     "max": larger,
+}
+_ON_VALUES = ARITHMETIC | {
+    "//": lambda a, b: a // (b if b != 0 else 1),
+    "%": lambda a, b: a % (b if b != 0 else 1),
 }
 
 

@@ -1,16 +1,16 @@
 """Programs for a range of sizes against NumPy, at random sizes, with every array between guard pages."""
 
 import os
-import zlib
 
 import numpy as np
 import pytest
 
 from codegen import loop_cases, ranged_cases
 from codegen.contractions.contraction_rig import stressed
+from codegen.contractions.test_contractions import TARGETS, generator
 from codegen.guarded import Guarded
 from codegen.loop_cases import te, tvm
-from codegen.test_loop_nests import HOST, TARGETS, compare, drawn
+from codegen.test_loop_nests import HOST, compare, drawn
 from tunefarm.codegen.spaces import match
 from tunefarm.ir.sizes import least, most, symbol
 from tunefarm.tvm_api import operators
@@ -90,10 +90,6 @@ def check(name, rng, always="", never="", method=None, empty=""):
         assert not guarded[0].array.any()
         assert all(each.margins_are_untouched for each in guarded)
         compare(guarded[-1].array, reference, arrays[1:-1])
-
-
-def generator(*names):
-    return np.random.default_rng(zlib.crc32(repr(names).encode()))
 
 
 @pytest.mark.parametrize("number", range(ROUNDS))

@@ -1,7 +1,7 @@
 """The knobs of a program with contractions, and the order in which its parts run."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 from tunefarm.codegen.contractions.attention import attention_method, is_worth_fusing
@@ -142,7 +142,11 @@ def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer], attenti
     found = over_range(problem, cpu, partial(methods_for, cpu=cpu, constants=constants))
     methods = {each.name: each for each in found if not each.cost > SLOWEST_RIVAL * found[0].cost}
     if attention:
-        whole = {"attention": attention_method(attention, cpu, partial(methods_for, cpu=cpu, constants=()))}
+        whole = {
+            "attention": attention_method(
+                attention, cpu, partial(methods_for, cpu=replace(cpu, threads=1), constants=())
+            )
+        }
         methods = whole | methods if is_worth_fusing(attention) else methods | whole
 
     def emit(body: Body, config: Config) -> None:
