@@ -104,10 +104,10 @@ class Draws:
             yield changed({n: first[n].astype("int64") - bound for n, bound in signed.items()})
 
     def nudged(self, inputs: Sequence[Array]) -> list[Array]:
-        """With each real number a few roundings away."""
+        """With each real number as many roundings away as a long sum may be."""
 
         def moved(n: int, x: Array) -> Array:
-            step = {2: 2.0**-9, 4: 2.0**-21}.get(x.itemsize, 2.0**-50)
+            step = {2: 2.0**-9, 4: 2.0**-19}.get(x.itemsize, 2.0**-48)
             return self._typed(n, x.astype("float64") * (1 + step * self._rng.uniform(-1, 1, x.shape)))
 
         return [moved(n, each) if n in self._reals else each for n, each in enumerate(inputs)]

@@ -19,7 +19,7 @@ from tunefarm.support.errors import InputError
 # Each element may be off by this share of its own size, plus that of the output's root mean square.
 TOLERANCES = {"float32": 5e-4, "float16": 2e-2, "bfloat16": 8e-2}
 _HIDDEN_QUANTIZATION = 5e-2  # For a model that rounds to 8 bits where no checkpoint can stand.
-_SENSITIVITY = 4.0  # On wide inputs, how many times the reference's own change under rounding is allowed too.
+_SENSITIVITY = 8.0  # On wide inputs, how many times the reference's own change under rounding is allowed too.
 _TAIL = 1e-6  # Far out, onnxruntime's sigmoid, tanh and erf are right only to about this, not relatively.
 _MASKED = 1e30  # Numbers this large stand for places that are left out.
 

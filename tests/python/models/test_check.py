@@ -9,7 +9,7 @@ import pytest
 from importing_kit import assert_agree, in_numpy, integers, normal, onnx, read, runnable, written
 from tunefarm import InputError
 from tunefarm.ir.graph import where
-from tunefarm.ir.operators.arithmetic import isnan, minimum
+from tunefarm.ir.operators.arithmetic import isnan, minimum, reduced, sqrt
 from tunefarm.ir.operators.moving import take
 from tunefarm.kernels.ranges import Ranges
 from tunefarm.models.onnx_operators.table import CONVERTERS
@@ -121,3 +121,14 @@ def test_external_weights_are_mapped_through_links_but_not_from_elsewhere(tmp_pa
     link.symlink_to("../elsewhere/2")
     with pytest.raises(InputError, match="outside its folder"):
         read(path, tmp_path)
+
+
+def test_a_variance_that_cancels_is_refused_and_one_that_does_not_passes(tmp_path, spoil):
+    def cancelling(x, scale):
+        mean = reduced("mean", x, [-1])
+        return (x - mean) / sqrt(reduced("mean", x * x, [-1]) - mean * mean + 1e-5) * scale
+
+    path = written(tmp_path, "y = LayerNormalization(x, g)", {"x": normal(8, 3000)}, {"g": normal(3000)})
+    assert not failure(path)
+    spoil("LayerNormalization", cancelling)
+    assert "differs is LayerNormalization" in failure(path)
