@@ -46,8 +46,10 @@ class Draws:
     An integer that is no index is taken for a mask at first, as is a boolean or whatever is named "mask".
     """
 
-    def __init__(self, graph: Graph, sizes: Mapping[str, int], reference: Run) -> None:
-        self._inputs, self._reference = graph.inputs, reference
+    def __init__(
+        self, graph: Graph, sizes: Mapping[str, int], reference: Run, example: Sequence[Array]
+    ) -> None:
+        self._inputs, self._reference, self._example = graph.inputs, reference, example
         self._shapes = [at_sizes(each.shape, sizes) for each in graph.inputs]
         self._bounds, self._rng = index_bounds(graph, sizes), np.random.default_rng(INPUT_SEED)
         others = [n for n in range(len(graph.inputs)) if n not in self._bounds]
@@ -117,6 +119,10 @@ class Draws:
 
     def _mask(self, n: int, *, padded: bool) -> Array:
         node, shape = self._inputs[n], self._shapes[n]
+        if node in self._guarded and node.dtype != "bool" and not _is_named_mask(node):
+            # A length or a divisor, which must agree with the other inputs in ways that we cannot guess.
+            is_known = self._example and self._example[n].shape == shape
+            return self._example[n] if is_known else self._typed(n, np.ones(shape))
         if node.dtype in ("uint8", "int8") and not _is_named_mask(node):  # Pixels, or quantized values.
             return self._typed(n, self._rng.integers(0, 256, shape))
         if not padded or not shape or shape[-1] < 2:

@@ -1,13 +1,13 @@
 """The right answers of an ONNX model: onnxruntime's with no rewrites, or else those of ONNX's evaluator."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, inliner, numpy_helper
 from onnx.external_data_helper import _get_all_tensors
 
 from tunefarm.checking.check import Array
@@ -36,6 +36,11 @@ def opened(path: str) -> Any:
         raise InputError(f"Cannot read {path} as an ONNX model: {error}. Check the file.") from None
     if not model.graph.output:
         raise InputError(f"{path} holds no ONNX graph with an output. Check the file.")
+    if model.functions:
+        defaults = {(each.domain, each.name, each.overload): each.attribute_proto for each in model.functions}
+        for body in (model.graph, *model.functions):
+            _spell_out(defaults, body)
+        model = inliner.inline_local_functions(model)
     nodes = model.graph.node
     for place in reversed(range(len(nodes))):
         node = nodes[place]
@@ -51,6 +56,16 @@ def opened(path: str) -> Any:
             if each.name == "accuracy_level":  # It allows a product in fewer bits, and we use all.
                 each.i = 0
     return model
+
+
+def _spell_out(defaults: Mapping[tuple[str, str, str], Any], body: Any) -> None:
+    """ONNX's inliner drops the default attributes of a model's own functions."""
+    for node in body.node:
+        given = {each.name for each in node.attribute}
+        own = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(each for each in own if each.name not in given)
+        for each in node.attribute:
+            _spell_out(defaults, each.g)
 
 
 def reference_of(path: str, tensors: Tensors) -> Reference:

@@ -88,7 +88,6 @@ class Translator:
         self.faults, self.refusals = Faults(), Refusals()
         self.named: dict[str, tuple[str, Node]] = {}
         self._tensors, self._graph, self._ir_version = tensors, model.graph, max(model.ir_version, 4)
-        self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._opsets = {_domain(each.domain): each.version for each in model.opset_import}
         self._scope: MutableMapping[str, Any] = {}
         self._bound: Mapping[str, Any] = {}  # The attributes of the function that is being expanded.
@@ -147,7 +146,7 @@ class Translator:
 
     def _translated(self, node: Any) -> Sequence[Any]:
         """An operator inside a definition from ONNX itself is refused under the name of what it defines."""
-        owner = next((each for each in self._outer if self._is_defined_by_onnx(each)), node)
+        owner = next((each for each in self._outer if _full_name(each) not in CONVERTERS), node)
         self.faults.place = self._place(owner)
         try:
             inputs = [self._value(name) for name in node.input]
@@ -165,25 +164,18 @@ class Translator:
             self.refusals.add(_full_name(owner), owner.name or next(filter(None, owner.output)), error)
         return [_REFUSED] * len(node.output)
 
-    def _is_defined_by_onnx(self, node: Any) -> bool:
-        return (
-            _full_name(node) not in CONVERTERS
-            and (node.domain, node.op_type, node.overload) not in self._functions
-        )
-
     def _converted(self, node: Any, inputs: list[Any]) -> Sequence[Any]:
         attributes = {}
         for each in node.attribute:
             if (given := self._bound.get(each.ref_attr_name) if each.ref_attr_name else each) is not None:
                 attributes[each.name] = given
         opset = self._opsets.get(_domain(node.domain), 1)
-        function = self._functions.get((node.domain, node.op_type, node.overload))
         converter = CONVERTERS.get(_full_name(node))
-        schema = self._schema(node, opset) if function is None and converter is None else None
-        if any(word in node.op_type for word in _RANDOM) and function is None:
+        schema: Any = None if converter else self._schema(node, opset)
+        if any(word in node.op_type for word in _RANDOM):
             raise Unsupported("its results are random, so they could not be checked")
         is_defined = schema and (schema.has_function or schema.has_context_dependent_function)
-        if not (function or converter or is_defined):
+        if not (converter or is_defined):
             if schema and all(each is None or getattr(each, "is_constant", False) for each in inputs):
                 return self._folded(node, inputs, attributes)
             raise Unsupported(
@@ -191,16 +183,10 @@ class Translator:
             )
         if any(each is _REFUSED for each in inputs):
             raise _FollowsRefusal
-        if converter and function is None:
+        if converter:
             return self._applied(converter, node, inputs, attributes, opset)
-        defaults = {each.name: each for each in function.attribute_proto} if function else {}
-        if schema:
-            defaults = {
-                name: each.default_value
-                for name, each in schema.attributes.items()
-                if each.default_value.type
-            }
-            function = _definition(schema, opset, _with_attributes(node, attributes), inputs)
+        defaults = {name: n.default_value for name, n in schema.attributes.items() if n.default_value.type}
+        function = _definition(schema, opset, _with_attributes(node, attributes), inputs)
         return self._expanded(function, node, inputs, defaults | attributes)
 
     def _schema(self, node: Any, opset: int) -> Any:

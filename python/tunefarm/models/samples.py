@@ -98,11 +98,16 @@ def own_samples(model: Imported, examples: Sequence[Sequence[Array]]) -> list[Sa
 
 
 def drawn_samples(
-    model: Imported, sizes: Mapping[str, int], *, wide: bool = True, needed: bool = True
+    model: Imported,
+    sizes: Mapping[str, int],
+    *,
+    wide: bool = True,
+    example: Sequence[Array] = (),
+    needed: bool = True,
 ) -> list[Sample]:
     """At those values of the ranged sizes. Unless they are `needed`, a model that takes none is no error."""
     run, tolerance = model.reference.run, Tolerance.of(model.graph)
-    draws, samples, failure = Draws(model.graph, sizes, run), [], None
+    draws, samples, failure = Draws(model.graph, sizes, run, example), [], None
     for padded in (False, True)[: 1 + draws.has_masks]:
         try:
             inputs = draws.ordinary(padded=padded)

@@ -19,7 +19,9 @@ def checkpoint(value: Node, name: str) -> Node:
 
 
 def _is_quantized(value: Node) -> bool:
-    return value.op == "quantize" or (value.op in _JOINS and any(map(_is_quantized, value.inputs)))
+    if value.op == "quantize":  # onnxruntime gives no tensor of fewer than 8 bits.
+        return bool(value.attrs["limits"][1] - value.attrs["limits"][0] >= 255)
+    return value.op in _JOINS and any(map(_is_quantized, value.inputs))
 
 
 def has_hidden_quantization(graph: Graph) -> bool:

@@ -37,7 +37,7 @@ class Verifier:
         self._require_tensors(ready)
         self._checkpoints = exposed_run(model, self.cut) if self.cut else None
         given = model.examples if examples is None else [self._ordered(examples)]
-        self._needed = not given
+        self._example = given[0] if given else ()
         self.samples = [(self._point_of(each), own_samples(model, [each])) for each in given]
         for at, point in enumerate(ranges.timed()):
             if drawn := self._drawn(point, wide=not at):
@@ -77,11 +77,16 @@ class Verifier:
             spent, own = monotonic() - began, typical(value_at(self._volume, point))
             if spent + spent * own / (volume or math.inf) < _SWEEP_SECONDS:
                 volume += own
-                yield point, drawn_samples(self._model, point, wide=False, needed=False)[-1:]
+                yield (
+                    point,
+                    drawn_samples(self._model, point, wide=False, example=self._example, needed=False)[-1:],
+                )
 
     def _drawn(self, point: Point, *, wide: bool = False) -> list[Sample]:
         try:
-            return drawn_samples(self._model, point, wide=wide, needed=self._needed)
+            return drawn_samples(
+                self._model, point, wide=wide, example=self._example, needed=not self._example
+            )
         except InputError as error:
             raise InputError(f"At {_text(point)}, {error}") if point else error from None
 

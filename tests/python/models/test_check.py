@@ -132,3 +132,11 @@ def test_a_variance_that_cancels_is_refused_and_one_that_does_not_passes(tmp_pat
     assert not failure(path)
     spoil("LayerNormalization", cancelling)
     assert "differs is LayerNormalization" in failure(path)
+
+
+def test_lengths_that_must_agree_with_other_inputs_are_kept_from_the_example(tmp_path):
+    text = """y, y2, y3 = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1>
+        (q, k, k, past, past, last, total)"""
+    example = {"q": normal(1, 1, 32), "k": normal(1, 1, 16), "past": normal(1, 1, 3, 16)}
+    example |= {"last": np.int32([3]), "total": np.array(4, "int32")}
+    assert not failure(written(tmp_path, text, example), example)

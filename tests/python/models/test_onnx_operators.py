@@ -40,6 +40,7 @@ def test_a_seeded_sample_of_the_onnx_packages_own_tests():
         (9, "y, y2 = TopK <k = 2, axis = 1> (x)"),
         (7, 'y = Upsample <scales = [1.0, 1.0, 2.0, 1.5], mode = "linear"> (x)'),
         (9, "y = Upsample(x, up)"),
+        (8, "y = ImageScaler <scale = 0.5, bias = [1.0, 2.0, 3.0]> (x)"),
         (10, 'y = Resize(x, down) y2 = Resize <mode = "linear"> (x, up)'),
         (11, "a = Unsqueeze <axes = [0, -1]> (x) y = Squeeze <axes = [0]> (a)"),
         (11, "y, y2 = Split <split = [1, 2], axis = 1> (x)"),
@@ -165,6 +166,8 @@ FUSED = [
     "y = RotaryEmbedding(x, places, cos, sin)",
     "y = RotaryEmbedding <interleaved = 1> (past_k, first, cos, sin)",
     "y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1> (x, k, k, no, no, lasts, four)",
+    """y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+        (x, k, k, no, no, padded, four, cos, sin)""",
     """y, y2, y3 = GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1,
         local_window_size = 2> (token, token_k, token_k, cache, cache, lasts, four, cos, sin)""",
 ]
@@ -182,7 +185,8 @@ def test_onnxruntimes_fused_operators(tmp_path, text):
     inputs |= {"no": normal(2, 1, 0, 16), "places": integers(0, 8, 2, 4), "first": np.int64([2])}
     counts = {"ids": integers(0, 9, 2, 4), "mask": [[1, 1, 1, 1], [1, 1, 0, 0]], "lengths": [4, 2]}
     inputs |= {
-        name: np.int32(each) for name, each in (counts | {"bounds": [4, 3, 0, 1], "lasts": [3, 3]}).items()
+        name: np.int32(each)
+        for name, each in (counts | {"bounds": [4, 3, 0, 1], "lasts": [3, 3], "padded": [3, 1]}).items()
     }
     constants = {"g": normal(32), "w": normal(32, 96) / 5, "b": normal(96), "table": normal(9, 32)}
     constants |= {"cos": normal(8, 8), "sin": normal(8, 8), "four": np.int32(4), "bank": normal(3, 2, 1, 1)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tunefarm.ir.graph import Node, Unsupported, arange, broadcast, cast, constant, reshape, where
 from tunefarm.ir.operators import layers
-from tunefarm.ir.operators.arithmetic import clip, equal, gelu, reduced, sqrt, tanh
+from tunefarm.ir.operators.arithmetic import clip, equal, gelu, minimum, reduced, sqrt, tanh
 from tunefarm.ir.operators.faults import Faults
 from tunefarm.ir.operators.layers import heads_of, matmul, per_head, plus, softmax, swapped, without_heads
 from tunefarm.ir.operators.moving import (
@@ -262,11 +262,10 @@ def _grouped_attention(
     length = held + tokens if total.data is None else larger(extents(total)[0], held)
     faults.forbid(cast(total, "int64") > length, f"a total length above {length}")
     # Each row's new tokens follow its own earlier ones. A first prompt has none, and is padded at its end.
-    earlier = where(
-        equal(cast(total, "int64"), tokens), 0, cast(reshaped(lasts, -1, 1), "int64") + 1 - tokens
-    )
+    last = cast(reshaped(lasts, -1, 1), "int64")
+    earlier = where(equal(cast(total, "int64"), tokens), 0, last + 1 - tokens)
     own = earlier + arange(tokens)
-    faults.index(own, length, from_end=False)
+    faults.forbid((earlier < 0) | (last < 0) | (last >= length), "lengths that do not fit its cache")
     if do_rotary:
         query, key = (
             _rotated(x, positions or own, cosines, sines, rotary_interleaved, faults) for x in (query, key)
@@ -283,6 +282,6 @@ def _grouped_attention(
     )
     scores = per_head(query, swapped(key)) * _scale(scale, query)
     scores = plus(tanh(scores / softcap) * softcap if softcap else scores, bias)
-    age = unsqueeze(own, 1, 3) - places
+    age = unsqueeze(minimum(own, last), 1, 3) - places
     is_seen = (age >= 0) & (age < local_window_size) if local_window_size >= 0 else age >= 0
     return [without_heads(per_head(softmax(where(is_seen, scores, -math.inf), -1), value)), key, value]

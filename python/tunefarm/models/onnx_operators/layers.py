@@ -91,6 +91,11 @@ def _standardise(x: Node, *, axes: Any = (0, 2, 3)) -> Node:
     return centred / (sqrt(variance) + 1e-9)
 
 
+@converts("ImageScaler")  # Withdrawn from ONNX, but in older vision models.
+def _image_scaler(x: Node, *, scale: float = 1.0, bias: Any = 0.0) -> Node:
+    return plus(x * scale, layers.per_channel(constant(bias, x.dtype), x))
+
+
 @converts("LpNormalization")
 def _lp_norm(x: Node, *, axis: int = -1, p: int = 2) -> Node:
     norm = reduced("sum", absolute(x), [axis]) if p == 1 else sqrt(reduced("sum", x * x, [axis]))
