@@ -1,5 +1,8 @@
 """Cuts a convolution over a large image into bands, so that the padded copy of each stays in the cache.
 
+A GEMM of constant weights and run-time rows is cut likewise, so that its rows are not read and written in
+long, narrow strips.
+
 for each band (some images, or some rows of one):        # threads share these
     stage the band with its padding
     GEMM over the band
@@ -12,14 +15,14 @@ from dataclasses import replace
 from functools import partial
 
 from tunefarm.codegen.contractions.methods import Method, Settings
-from tunefarm.codegen.contractions.operands import Operand
+from tunefarm.codegen.contractions.operands import Operand, sole_constant
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.contractions.staging import staged_extents
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import Blocking, even_size, exact_size, volume
 from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Var, reads, size_of, variables
 from tunefarm.ir.ranges import at, linear
-from tunefarm.ir.sizes import Extent, ceiling, larger, least, most, product, typical
+from tunefarm.ir.sizes import Extent, Size, ceiling, larger, least, most, product, typical
 from tunefarm.ir.statements import Body
 
 Methods = Callable[[Contraction, Cpu, Collection[Buffer]], Iterable[Method]]
@@ -31,17 +34,12 @@ def in_bands(
     problem: Contraction, cpu: Cpu, constants: Collection[Buffer], methods: Methods
 ) -> Iterator[Method]:
     """The same methods, each run band by band if the image is large."""
-    weights, image = sorted(problem.operands, key=lambda operand: len(operand.windows))
-    if not image.windows and all(each.buffer in constants for each in reads(image.value)):
-        weights, image = image, weights
+    weights, image = sorted(
+        problem.operands, key=lambda each: (len(each.windows), not sole_constant(each, constants))
+    )
     positions = [axis for axis in problem.axes if axis not in weights.axes]
-    cuts = _cuts(positions, image, cpu)
-    if (
-        not image.windows
-        and cpu.threads == 1
-        and all(each.buffer in constants for each in reads(weights.value))
-    ):
-        cuts = _row_cuts(positions, image, cpu)
+    has_many_rows = isinstance(volume(positions), Size) and sole_constant(weights, constants)
+    cuts = _cuts(positions, image, cpu) if image.windows or has_many_rows else {}
     if not cuts:
         yield from methods(problem, cpu, constants)
         return
@@ -76,7 +74,7 @@ def _cuts(positions: list[Var], image: Operand, cpu: Cpu) -> dict[Var, Blocking]
             image.value.dtype
         )
 
-    if not image.windows or most(staged_bytes({})) <= cpu.l2_bytes:
+    if most(staged_bytes({})) <= cpu.l2_bytes:
         return {}
     for n, axis in enumerate(positions):
         extent, whole = axis.extent, staged_bytes({})
