@@ -8,6 +8,7 @@ import pytest
 from codegen import loop_cases, ranged_cases
 from codegen.contractions.contraction_rig import stressed
 from codegen.contractions.test_contractions import TARGETS, generator
+from codegen.emulated import needs_qemu, run_on_arm
 from codegen.guarded import Guarded
 from codegen.loop_cases import te, tvm
 from codegen.test_loop_nests import HOST, compare, drawn
@@ -108,6 +109,19 @@ def test_contractions(name, always, never, method, number):
 @pytest.mark.parametrize(("name", "empty"), [("cached_attention", "d"), ("matmul", "bc"), ("pad", "d")])
 def test_sizes_that_may_be_zero(name, empty, number):
     check(name, generator(name, number), always=empty, method="attention", empty=empty)
+
+
+@needs_qemu
+def test_tails_on_neon(tmp_path):
+    target = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "cortex-a72"}
+    make, rng = CASES["cached_attention"], generator("neon")
+    space = match(
+        ranged(lambda b, d: make(2, b, 8, d)[0], {"b": symbol("b", 1, 40), "d": symbol("d", 1, 40)}), target
+    )
+    tensors, reference = make(2, 19, 8, 6)
+    *inputs, output = arrays = [drawn(rng, each) for each in tensors]
+    written = run_on_arm(space.build(space.first), target, arrays, tmp_path)
+    compare(np.frombuffer(written[-output.nbytes :], output.dtype).reshape(output.shape), reference, inputs)
 
 
 def test_weights_are_packed_once_for_every_size():

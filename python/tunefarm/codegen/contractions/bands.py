@@ -1,7 +1,7 @@
 """Cuts a convolution over a large image into bands, so that the padded copy of each stays in the cache.
 
-A GEMM of constant weights and run-time rows is cut likewise, so that its rows are not read and written in
-long, narrow strips.
+A GEMM of constant weights and many rows is cut likewise, so that its rows are not read and written in long,
+narrow strips.
 
 for each band (some images, or some rows of one):        # threads share these
     stage the band with its padding
@@ -38,8 +38,7 @@ def in_bands(
         problem.operands, key=lambda each: (len(each.windows), not sole_constant(each, constants))
     )
     positions = [axis for axis in problem.axes if axis not in weights.axes]
-    has_many_rows = isinstance(volume(positions), Size) and sole_constant(weights, constants)
-    cuts = _cuts(positions, image, cpu) if image.windows or has_many_rows else {}
+    cuts = _cuts(positions, image, cpu) if image.windows or sole_constant(weights, constants) else {}
     if not cuts:
         yield from methods(problem, cpu, constants)
         return
@@ -61,8 +60,15 @@ def in_bands(
             if method.name == name:
                 method.emit(body, settings)
 
-    for method in in_each_band(Body()):
-        yield replace(method, cost=method.cost * count, emit=partial(emit, method.name))
+    banded = [replace(m, cost=m.cost * count, emit=partial(emit, m.name)) for m in in_each_band(Body())]
+    if image.windows or isinstance(volume(positions), Size):
+        yield from banded
+        return
+    # Stored knobs name the whole GEMM of a fixed shape, so its bands are a further method, ranked just above.
+    for whole in methods(problem, cpu, constants):
+        twins = (each for each in banded if each.name == whole.name and each.packs)
+        yield from (replace(each, name=f"{each.name}_banded", cost=whole.cost) for each in twins)
+        yield whole
 
 
 def _cuts(positions: list[Var], image: Operand, cpu: Cpu) -> dict[Var, Blocking]:

@@ -107,6 +107,17 @@ def test_the_first_method_follows_the_structure():
     assert [each["method"] for each in firsts] == ["dots", "packed", "packed_swapped", "winograd6", "direct"]
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_many_rows_times_constant_weights_are_done_in_bands(threads):
+    rng, target = generator("rows"), {**HOST, "num-cores": threads}
+    x, w = (rng.standard_normal(shape).astype("float32") for shape in [(1501, 256), (128, 256)])
+    found = match(dense(1501), target, constants=[1])
+    assert found.knobs["method"][:2] == ["packed_banded", "packed"]
+    tensors = [tvm.runtime.tensor(each) for each in (x, found.pack(found.first, 1, w), x[:, :128].copy())]
+    tvm.tirx.build(found.build(found.first), tvm.target.Target(target))(*tensors)
+    np.testing.assert_allclose(tensors[2].numpy(), x @ w.T, atol=1e-3)
+
+
 def test_only_constants_are_packed():
     found = match(dense(96), HOST, constants=[1])
     x, w = np.ones((96, 256), "float32"), np.ones((128, 256), "float32")
