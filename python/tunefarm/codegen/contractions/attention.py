@@ -201,15 +201,12 @@ class _Head:
                 if self.may_skip
                 else contextlib.nullcontext()
             ):
-                for row, n, total in self.gemm(k, key, depth, panel, count):
-                    body.store(scores, row * nr + n, total)
+                for row, left, total in self.gemm(k, key, depth, panel, count):
+                    body.store(scores, row * nr + left, total)
                 self.softmax(self.with_transposed_reads(score, query, key), query, key, scores, state)
-                for row, n, total in self.gemm(v, column, key, scores, count):
-                    body.store(
-                        sums,
-                        row * nr + n,
-                        ir.fma(Read(sums, row * nr + n, lanes), Read(decays, n, lanes), total),
-                    )
+                for row, left, total in self.gemm(v, column, key, scores, count):
+                    before = Read(sums, row * nr + left, lanes)
+                    body.store(sums, before.offset, ir.fma(before, Read(decays, left, lanes), total))
 
         with body.loop(ceiling(count, lanes)) as n:
             scale = body.let(1 / Read(totals, n * lanes, lanes))
