@@ -36,14 +36,14 @@ def model_of(name: str):
 def measure(report: Report, name: str, options: dict, seconds: float) -> None:
     model, x = model_of(name)
 
-    def compiled(**settings):
+    def compiled(clock=time.process_time, **settings):
         function = torch.compile(lambda x: model(x)[0], **settings)
-        began = time.monotonic()
+        began = clock()
         function(x)
-        return function, time.monotonic() - began
+        return function, clock() - began
 
     torch.compiler.reset()
-    first = compiled(backend="tunefarm", options=options)[1]
+    first = compiled(time.monotonic, backend="tunefarm", options=options)[1]
     torch.compiler.reset()
     tracing = compiled(backend="eager")[1]
     torch.compiler.reset()
