@@ -174,7 +174,10 @@ def main() -> None:
             if not (library := path.with_suffix(".so")).exists():
                 report.figure(f"{name}: the command's time", tuned(path, [*sizes, *budget], folder)[2], "s")
             report.figure(
-                f"{name}: library over model", library.stat().st_size / path.stat().st_size, "x", at_most=None if name == "encoder" else 1.2
+                f"{name}: library over model",
+                library.stat().st_size / path.stat().st_size,
+                "x",
+                at_most=None if name == "encoder" else 1.2,
             )
             if name == "minilm":
                 from_c(report, library)
