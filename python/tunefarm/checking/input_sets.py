@@ -15,6 +15,7 @@ from tunefarm.checking.reference import Answers, Reference
 from tunefarm.checking.small_elements import has_many_small
 from tunefarm.checking.stress import NEAR_COPIES, STRESSES, Stress, is_as_finite
 from tunefarm.checking.sweeps import DOWN, INTEGERS, NEGATIVE, OFFSET, UP, Stop, Sweeper
+from tunefarm.checking.tolerance import NUDGE, OFFSET_NUDGE
 
 Draw = Callable[[np.random.Generator], Sequence[Any]]
 Made = tuple[InputSet, dict[str, bytes]]
@@ -94,7 +95,8 @@ class InputSets:
         # Terms with a common offset round alike, so their errors add up and do not cancel.
         slack = max(_STRESS_SLACK, (self._checking.reduction_length or 1) ** 0.5 / 4 * (stop.sweep is OFFSET))
         floor = self._floor() if stop.sweep is DOWN else 0.0
-        return self._described(*found, slack, extreme=True, floor=floor)
+        nudge = OFFSET_NUDGE if stop.sweep is OFFSET else NUDGE
+        return self._described(*found, slack, extreme=True, floor=floor, nudge=nudge)
 
     def _floor(self) -> float:
         """A function that saturates, as tanh does, has a scale that tiny inputs do not shrink."""
@@ -206,11 +208,12 @@ class InputSets:
         near: bool = False,
         extreme: bool = False,
         floor: float = 0.0,
+        nudge: float = NUDGE,
     ) -> Made:
         checking = self._checking
         checking = replace(checking, atol=max(floor, checking.atol or 0)) if floor else checking
         describer = Describer(values, self._roles, checking)
-        arguments = describer.with_answers(self._reference, answers, _SET_SECONDS, slack, extreme)
+        arguments = describer.with_answers(self._reference, answers, _SET_SECONDS, slack, extreme, nudge)
         return InputSet(name=name, arguments=arguments, stress=slack > 1, near_copy=near), describer.blobs
 
     def _is_first(self, values: list[Any]) -> bool:

@@ -114,6 +114,7 @@ class Describer:
         seconds: float,
         slack: float = 1.0,
         extreme: bool = False,
+        nudge: float = tolerance.NUDGE,
     ) -> tuple[Argument, ...]:
         """Spends about `seconds` more of the reference's time on the tolerances.
 
@@ -135,7 +136,7 @@ class Describer:
         wanted = 8 if elements < 1 << 10 else 2 if elements > 1 << 16 and floats else 4
         runs = max(min(wanted, affordable - 1), 1 if floats else 2)
         summing = tolerance.Summing(terms, slack, checking.sums_narrowly)
-        bounds = tolerance.derived_bounds(experiments, answers, summing, runs)
+        bounds = tolerance.derived_bounds(experiments, answers, summing, runs, nudge)
         if extreme:
             bounds = tolerance.with_conditioning(bounds, experiments, terms)
         if checking.is_given:

@@ -35,7 +35,8 @@ _WRITTEN_ERRORS = 8  # Times the typical error of the reference in its own preci
 # A 16-bit sum of both signs that is rounded at a few steps uses under 0.09 of its allowance. One that is
 # rounded at each of 64 steps uses 0.15, and yet no single element of it is out of bounds.
 _SHARE_OF_WIDE_SUM, _LONG_SUM = 1 / 8, 32
-_NUDGE, _INTEGER_NUDGE = 2.0**-10, 2.0**-12
+NUDGE, _INTEGER_NUDGE = 2.0**-10, 2.0**-12
+OFFSET_NUDGE = 2.0**-16  # Beside a large common offset, the usual one would swamp the values' own spread.
 _HONEST_NUDGE = 16  # Roundoffs, times the fourth root of the number of terms.
 _LIFT = 16  # How far the other elements may raise one's sensitivity, which a few nudges can underrate.
 _JUMP = 16  # A nudge that moves an element this much more one way than the other has crossed a step.
@@ -84,11 +85,11 @@ class Bounds:
 
 
 def derived_bounds(
-    experiments: Experiments, written: Answers, summing: Summing, runs: int
+    experiments: Experiments, written: Answers, summing: Summing, runs: int, nudge: float = NUDGE
 ) -> dict[int, Bounds]:
     """Calls the reference about `runs` times."""
     floats = [each for each in written.values() if is_float(each)]
-    size = max([_NUDGE, *(2 * roundoff(each.dtype) for each in floats)]) if floats else _INTEGER_NUDGE
+    size = max([nudge, *(2 * roundoff(each.dtype) for each in floats)]) if floats else _INTEGER_NUDGE
     tried = [experiments.nudge(size, runs > 1) for _ in range(max(runs // 2, 1)) if experiments.can_nudge]
     nudges = [each for each in tried if each]
     return {

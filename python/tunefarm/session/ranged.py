@@ -152,7 +152,14 @@ class RangedSession:
         is_checked = all(
             any(ok for (own, _), (_, ok) in self._tried.items() if own == kernel) for kernel in kernels
         )
+        # A limit holds for the range if it holds for every kernel.
+        metrics = {
+            name: [each.metrics.get(name, math.nan) for each in results] for name in results[0].metrics
+        }
+        metrics = {name: values for name, values in metrics.items() if all(map(math.isfinite, values))}
         result = MeasureResult(
+            metrics={name: statistics.fmean(values) for name, values in metrics.items()},
+            metric_intervals={name: (min(values), max(values)) for name, values in metrics.items()},
             seconds=statistics.geometric_mean(each.seconds for each in times),
             checked=is_checked and all(each.seal and not each.doubt for each in results),
             caveats=tuple(

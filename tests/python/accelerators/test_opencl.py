@@ -1,6 +1,7 @@
 """The accelerator design, with real launches, events and crashes. It runs on the first OpenCL device."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ from accelerators.accelerator_rig import HERE, require
 from rig import EXAMPLES, Rig, write
 from tunefarm import (
     LocalFarm,
+    OpenCLKernel,
     RPCRunner,
     Session,
     SetupError,
+    Space,
     TirKernel,
     Workload,
     export,
@@ -108,6 +111,37 @@ def test_each_fault_gets_its_record_and_the_next_candidate_is_not_blamed(rig):
 def test_the_deep_check_applies(rig):
     (result,) = rig.measure(HERE / "faulty.py", [{"MODE": 9, "GROUP": 16}])
     assert result.error_no == 5 and "put into the same buffers" in result.error_msg
+
+
+@pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not on PATH")
+def test_a_missing_barrier_is_found_where_the_device_cannot_show_it(rig, tmp_path):
+    source = """
+        __kernel void run(__global const float *x, __global float *y) {
+          __local float shared[16];
+          int own = get_local_id(0), before = max(own - 1, 0);
+          shared[own] = x[own];
+          if (BARRIER) barrier(CLK_LOCAL_MEM_FENCE);
+          y[own] = BARRIER ? shared[before] : x[before] + (shared[before] == 12345.f);
+        }"""
+    workload = Workload(
+        "shift",
+        OpenCLKernel(write(tmp_path / "shift.cl", source), global_size=16, local_size=16),
+        Space({"BARRIER": [0, 1]}),
+        lambda rng: [rng.random(16, "float32"), np.empty(16, "float32")],
+        reference=lambda x, y: [np.r_[x[:1], x[:-1]]],
+    )
+    result = tune(workload, builder=rig.builder, runner=rig.runner, strategy="grid")
+    assert result.best.checked and result.best.config == {"BARRIER": 1}
+    assert [each.cause for each in result.failures] == ["data_race"]
+
+
+def test_a_range_picks_its_launch_by_the_size(rig, tmp_path):
+    write(tmp_path / "scale.cl", SCALE)
+    text = IN_PLACE.replace("global_size=64", "global_size=lambda n: n").replace("rng:", "rng, n=4:")
+    workload = write(tmp_path / "scale.py", text.replace("random(64", "random(n"))
+    assert tune(workload, sizes={"n": range(2, 5)}, log=tmp_path / "log", builder=rig.builder).best.checked
+    load_best(tmp_path / "log")(1.5, y := np.ones(3, "float32"))
+    assert (y == 4.5).all()
 
 
 def test_an_in_place_kernel_timed_cold_then_from_source_then_exported(rig, tmp_path):
