@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tunefarm.records.roofline import Bound, is_near
 from tunefarm.search.loop import Budget, Stop
 from tunefarm.search.tuner import Tuner
 
@@ -12,6 +13,8 @@ ROUND_TRIALS = 8
 TRIVIAL_SHARE = 0.01  # Of the costliest task's time.
 _RECALLING_TRIALS = 2  # For a kernel that was tuned before: the analytic choice, and that run's winner.
 _RECENT_SHARE = 0.5  # How much of a round's gain the next is expected to repeat.
+_USUAL_GAIN = 0.1  # Of a task's time, in its first round.
+_WORTH_A_ROUND = 0.005  # Of the model's time.
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Account:
     profiled_seconds: float | None = None  # Its time inside the whole model, less its gains since.
     recent_gain: float = 0.0  # The share of its time that its last round saved.
     retired: Stop | None = None
+    bound: Bound | None = None
 
     @property
     def cost(self) -> float | None:
@@ -37,13 +41,17 @@ class Account:
         known = [each for each in (self.baseline_seconds, self.tuner.tally.best_seconds) if each]
         return min(known, default=None)
 
-    def promise(self, largest_cost: float) -> float:
+    @property
+    def is_near_bound(self) -> bool:
+        return is_near(self.bound, self.profiled_seconds or self.seconds)
+
+    def promise(self, largest_cost: float, first_gain: float = 1.0) -> float:
         """The seconds that another round may save. That falls with its trials, and rises after a gain."""
         trials = self.tuner.tally.trials
         hope = ROUND_TRIALS / (ROUND_TRIALS + trials + (self.tuner.earlier_trials if trials else 0))
         # One that has no time goes first, and then counts as the costliest, so that it cannot take all.
         cost = self.cost or (largest_cost if trials else math.inf)
-        return cost * (hope + _RECENT_SHARE * self.recent_gain)
+        return cost * (first_gain * hope + _RECENT_SHARE * self.recent_gain)
 
 
 def trials_of(accounts: Sequence[Account]) -> int:
@@ -55,9 +63,17 @@ def is_trivial(account: Account, accounts: Sequence[Account]) -> bool:
 
 
 def spend(
-    accounts: Sequence[Account], budget: Budget, width: int = 1, clock: Callable[[], float] = time.monotonic
+    accounts: Sequence[Account],
+    budget: Budget,
+    width: int = 1,
+    clock: Callable[[], float] = time.monotonic,
+    *,
+    thrifty: bool = False,
 ) -> Stop:
-    """Gives each round to the most promising task. `trials` and `time` are shared; `plateau` is each's."""
+    """Gives each round to the most promising task. `trials` and `time` are shared; `plateau` is each's.
+
+    If `thrifty`, only rounds that are expected to pay are given.
+    """
     deadline = clock() + (budget.time or math.inf)
     while True:
         room, seconds = (budget.trials or math.inf) - trials_of(accounts), deadline - clock()
@@ -70,6 +86,15 @@ def spend(
             reasons = {each.retired for each in accounts}
             return next((stop for stop in (Stop.FAILING, Stop.PLATEAU) if stop in reasons), Stop.EXHAUSTED)
         largest_cost = max(each.cost or 0 for each in accounts) or 1
+        if thrifty:
+            least = _WORTH_A_ROUND * sum(each.cost or 0 for each in accounts)
+            claimants = [
+                each
+                for each in claimants
+                if each.promise(largest_cost, _USUAL_GAIN) >= least and not each.is_near_bound
+            ]
+            if not claimants:
+                return Stop.LITTLE_LEFT
         account = max(claimants, key=lambda each: each.promise(largest_cost))
         before, done = account.seconds, account.tuner.tally.trials
         count = int(min(max(ROUND_TRIALS, width, done // 4), room))

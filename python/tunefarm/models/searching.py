@@ -33,6 +33,7 @@ class ModelSearch:
     ) -> None:
         self._name, self._planner, self._trials, self._plateau = name, planner, trials, plateau
         self.deadline = deadline
+        self._is_thrifty = trials is None and planner.options.time is None and planner.options.plateau is None
         self._profile: Mapping[str, float] = {}
         self._parts: list[Part] = []
         self._accounts: dict[Part, Account] = {}
@@ -80,7 +81,8 @@ class ModelSearch:
         )
         for part, tuner in zip(tasks, tuners, strict=True):
             untuned = None if profile else tuner.session.untuned_seconds()
-            self._accounts[part] = Account(tuner, part.weight, untuned, profile.get(part.name))
+            bound = tuner.bound if self._is_thrifty else None
+            self._accounts[part] = Account(tuner, part.weight, untuned, profile.get(part.name), bound=bound)
 
     def search(self) -> str:
         accounts, pipeline = list(self._accounts.values()), self._planner.pipeline
@@ -90,7 +92,8 @@ class ModelSearch:
         if self._trials == 0 or left <= 0:
             return (Stop.TRIALS if self._trials == 0 else Stop.TIME).value
         budget = Budget(self._trials, left if math.isfinite(left) else None, self._plateau)
-        return spend(accounts, budget, max(pipeline.builder.n_parallel, pipeline.runner.n_parallel)).value
+        width = max(pipeline.builder.n_parallel, pipeline.runner.n_parallel)
+        return spend(accounts, budget, width, thrifty=self._is_thrifty).value
 
     def finish(self) -> tuple[list[TaskResult], dict[str, Config]]:
         """The tasks, costliest first, and the configurations that beat their analytic ones."""
@@ -108,7 +111,7 @@ class ModelSearch:
                 elif result.trials or result.farm_faults:
                     reason = result.diagnosis or "no candidate succeeded"
                 else:
-                    reason = self._why_unsearched()
+                    reason = "near its roofline" if account.is_near_bound else self._why_unsearched()
                 task = TaskResult(part.name, part.weight, untuned, result, not reason, reason)
             tasks.append(task)
         tried = [
@@ -120,6 +123,8 @@ class ModelSearch:
         return tasks, choices
 
     def _why_unsearched(self) -> str:
+        if self._is_thrifty and monotonic() < self.deadline:
+            return "little to gain"
         return "no search was asked for" if self._trials == 0 else "the budget ran out"
 
     @property

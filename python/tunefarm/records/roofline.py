@@ -12,6 +12,8 @@ _ARITHMETIC = {
     **dict.fromkeys(("int8", "uint8"), "int8"),
     "float64": "float64",
 }
+# Beyond the upper share, a kernel does less work than is counted, so the bound says nothing of it.
+_NEAR_SHARES = (0.9, 1.03)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ def bound_of(info: WorkloadInfo, seconds: float | None = None) -> Bound | None:
         return None
     least, limit = max((info.flops / arithmetic, "arithmetic"), (size / memory, "memory"))
     return Bound(least, limit, info.flops, size, arithmetic, memory, least / seconds if seconds else None)
+
+
+def is_near(bound: Bound | None, seconds: float | None) -> bool:
+    return bool(bound and seconds and _NEAR_SHARES[0] <= bound.seconds / seconds <= _NEAR_SHARES[1])
 
 
 def _kinds_of_arithmetic(info: WorkloadInfo) -> set[str]:

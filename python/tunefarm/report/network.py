@@ -12,6 +12,7 @@ _LEAST_ROWS = 12
 _ENDINGS = {
     "time": "The time ran out.",
     "plateau": "It stopped on a plateau.",
+    "little_left": "It stopped, since little is left to gain. --time searches on.",
     "exhausted": "Every configuration worth trying has been tried.",
     "failing": "Some tasks kept failing.",
 }

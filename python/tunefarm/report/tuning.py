@@ -25,6 +25,7 @@ _FRONT_ROWS = 12
 _ENDINGS = {
     "time": "The time ran out.",
     "plateau": "It stopped on a plateau.",
+    "little_left": "It stopped near its roofline, with little left to gain. --trials searches on.",
     "exhausted": "Every configuration has been tried.",
     "none_found": "No other valid configuration was found, but some may be missing: "
     "the space is too large to search whole.",
@@ -78,7 +79,7 @@ def tuning_text(result: TuneResult) -> str:
         detail = "" if cause in (outcome, "") else f" ({cause})"
         lines.append(f"{kind.count} x {outcome}{detail}, first: {message}")
     if result.farm_faults:
-        spent = result.stopped in ("trials", "plateau")  # The same command would stop at once.
+        spent = result.stopped in ("trials", "plateau", "little_left")  # The same command would stop at once.
         advice = "They do not count as trials." if spent else "Run this again to measure them."
         lines.append(f"The farm lost {counted(result.farm_faults, 'attempt')}. {advice}")
     if result.log:

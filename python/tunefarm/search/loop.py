@@ -10,12 +10,14 @@ from typing import NamedTuple, Protocol
 from tunefarm.kernels.space import config_key
 from tunefarm.records.objective import FASTEST, Objective
 from tunefarm.records.results import Config, MeasureResult
+from tunefarm.records.roofline import Bound, is_near
 from tunefarm.search.strategies import Strategy
 from tunefarm.search.tally import Tally
 from tunefarm.support.digests import DigestSet
 from tunefarm.support.errors import require_positive
 
 MAX_BATCH = 32
+_PLATEAU_NEAR_BOUND = 24
 _REPEATED_ASKS = 100  # A strategy that offers nothing new this often in a row has run out.
 
 
@@ -64,6 +66,7 @@ class Stop(StrEnum):
     TRIALS = "trials"
     TIME = "time"
     PLATEAU = "plateau"
+    LITTLE_LEFT = "little_left"
     EXHAUSTED = "exhausted"
     NONE_FOUND = "none_found"  # In a space that is too large to be sure of.
     FAILING = "failing"
@@ -71,11 +74,15 @@ class Stop(StrEnum):
 
 @dataclass(frozen=True)
 class Budget:
-    """Whichever runs out first. `trials` counts recalled ones too; `plateau` is trials without a gain."""
+    """Whichever runs out first. `trials` counts recalled ones too; `plateau` is trials without a gain.
+
+    Near `bound`, a short plateau is enough.
+    """
 
     trials: int | None = None
     time: float | None = None
     plateau: int | None = None
+    bound: Bound | None = None
 
     def __post_init__(self) -> None:
         require_positive(trials=self.trials, time=self.time, plateau=self.plateau)
@@ -141,12 +148,11 @@ class Search:
             return Stop.TRIALS
         if self._measurer.now() >= deadline:
             return Stop.TIME
-        if (
-            budget.plateau
-            and self.tally.improved_at
-            and self.tally.trials - self.tally.improved_at >= budget.plateau
-        ):
+        idle = self.tally.improved_at and self.tally.trials - self.tally.improved_at
+        if budget.plateau and idle >= budget.plateau:
             return Stop.PLATEAU
+        if idle >= _PLATEAU_NEAR_BOUND and is_near(budget.bound, self.tally.best_seconds):
+            return Stop.LITTLE_LEFT
         return None
 
     def _ask(self, count: int) -> list[Config]:

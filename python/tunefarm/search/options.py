@@ -39,7 +39,7 @@ WarmStart = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class SearchOptions:
     trials: Annotated[
-        int | None, Flag("Stop at this many, counting the log's. Default: 128, but none for a model.")
+        int | None, Flag("Stop at this many, counting the log's. Default: 128, or fewer near the roofline.")
     ] = None
     time: Annotated[
         float | None,

@@ -7,8 +7,10 @@ from tunefarm.kernels.space import Space
 from tunefarm.kernels.task import Task
 from tunefarm.records.failures import stress_failure
 from tunefarm.records.lines import Trial
+from tunefarm.records.objective import FASTEST
 from tunefarm.records.pareto import pareto_front, unmet_limits
 from tunefarm.records.results import Config
+from tunefarm.records.roofline import Bound, bound_of
 from tunefarm.records.status import Cause
 from tunefarm.search.loop import Budget, Measurer, Outcome, Search, Stop
 from tunefarm.search.results import Progress, TuneResult
@@ -44,6 +46,12 @@ class Tuner:
     @property
     def tally(self) -> Tally:
         return self._search.tally
+
+    @property
+    def bound(self) -> Bound | None:
+        """The roofline, where time alone counts."""
+        info = self.task.info
+        return bound_of(with_peaks(self.session.pipeline, info)) if info.objective == FASTEST else None
 
     def search(self, budget: Budget) -> Stop:
         self._budget, self._began, self._trials_at_start = budget, time.monotonic(), self.tally.trials

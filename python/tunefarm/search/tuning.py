@@ -31,7 +31,8 @@ def tune(workload: WorkloadLike, options: SearchOptions) -> TuneResult:
     """Tunes a Workload, a workload file, a T1 problem or a built-in. It resumes from the trials in `log`.
 
     It stops at `trials` (those in the log count), after `time` seconds of searching, or after `plateau`
-    trials with no gain; with none of these, at 128 trials. Then the finalists meet in fresh paired rounds.
+    trials with no gain; with none of these, at 128 trials, or sooner near its roofline. Then the finalists
+    meet in fresh paired rounds.
     With `retry_failed`, the log's failed trials are measured again first. Code in the log that this user has
     not measured is run only with `trust`.
 
@@ -67,7 +68,7 @@ def _searched(workload: WorkloadLike, planner: SearchPlanner, pipeline: Pipeline
 
         limits = (*budget_of(str(source.name), str(source.text), task.space.at_most), None)
     (tuner,) = planner.tuners([task], planner.progress, pipeline)
-    budget = Budget(*limits) if any(limits) else Budget(DEFAULT_TRIALS)
+    budget = Budget(*limits) if any(limits) else Budget(DEFAULT_TRIALS, bound=tuner.bound)
     if budget.trials and budget.trials < task.space.at_most:  # Some are kept for the other kinds' leaders.
         budget = replace(
             budget, trials=budget.trials - min(LEADERS * (len(options.runners) - 1), budget.trials // 2)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 from tunefarm.models.allocation import Account, spend, trials_of
+from tunefarm.records.roofline import Bound
 from tunefarm.search.loop import Budget, Stop
 
 
@@ -41,6 +42,13 @@ def test_a_task_that_is_gaining_gets_the_next_round():
 def test_a_task_with_no_time_goes_first_but_cannot_take_everything():
     assert shares([steady(1), steady(None)], 8) == [0, 8]
     assert shares([steady(1), steady(None)], 64) == [32, 32]
+
+
+def test_with_no_budget_only_rounds_that_may_pay_are_given():
+    at_bound, costly, small = accounts = [steady(1.0), steady(1.0), steady(0.05)]
+    at_bound.bound = Bound(0.95, "arithmetic", 1, 1, 1, 1)
+    assert spend(accounts, Budget(), thrifty=True) is Stop.LITTLE_LEFT
+    assert at_bound.tuner.tally.trials == small.tuner.tally.trials == 0 < costly.tuner.tally.trials < 100
 
 
 def test_the_logs_trials_count():

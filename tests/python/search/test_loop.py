@@ -15,6 +15,7 @@ from tunefarm import CostModel, InputError, MeasureErrorNo, MeasureResult, Space
 from tunefarm.kernels.space import config_key
 from tunefarm.records.failures import farm_fault
 from tunefarm.records.objective import Objective
+from tunefarm.records.roofline import Bound
 from tunefarm.search import experience
 from tunefarm.search.catalogue import STRATEGIES
 from tunefarm.search.evaluation import pairwise_accuracy, top_k_recall
@@ -105,6 +106,14 @@ def test_the_search_follows_the_objective_and_steers_clear_of_a_limit():
     tried = list(map(json.loads, landscape.asked))
     assert {"a": 32, "b": 8, "c": 8, "d": 8} in tried
     assert sum(each["a"] > 32 for each in tried[16:]) <= 10  # At random it would be 19.
+
+
+@pytest.mark.parametrize(
+    ("least", "stop"), [(0.5, Stop.TRIALS), (0.95, Stop.LITTLE_LEFT), (1.5, Stop.TRIALS)]
+)
+def test_near_a_bound_that_holds_a_short_plateau_is_enough(least, stop):
+    search, _ = search_of(LARGE, lambda _: MeasureResult(seconds=1.0), "random")
+    assert search.run(Budget(64, bound=Bound(least, "memory", 1, 1, 1, 1))) is stop
 
 
 def test_a_plateau_stops_the_search():
