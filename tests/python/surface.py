@@ -177,19 +177,21 @@ def _keys(value, prefix=""):
     return found
 
 
-def _example(hint):
+def _example(hint, within=()):
     """A value of the type with every optional part present, which no single real run gives."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if fields(hint):
-        return hint(**{name: _example(each) for name, each in fields(hint).items()})
+        return hint(**{name: _example(each, (*within, hint)) for name, each in fields(hint).items()})
     if origin is dict:
-        return {"*": _example(arguments[1])} if fields(arguments[1]) else {}
+        return {"*": _example(arguments[1], within)} if fields(arguments[1]) else {}
+    if origin is tuple and ... not in arguments:
+        return [_example(each, within) for each in arguments]
     if origin in (list, tuple):
-        return [_example(arguments[0])]
+        return [] if arguments[0] in within else [_example(arguments[0], within)]
     if origin is typing.Literal:
         return arguments[0]
     if arguments:
-        return _example(arguments[0])
+        return _example(arguments[0], within)
     return "text" if hint is str else 1
 
 
@@ -224,7 +226,7 @@ def json_surface():
             "log convert": run("log", "convert", sample, "-o", "table.csv"),
         }
     printed["check"]["baseline"] = None  # A configuration.
-    return surface | {f"json {command}": _keys(value) for command, value in printed.items()}
+    return surface | {f"json {name}": _keys(msgspec.to_builtins(value)) for name, value in printed.items()}
 
 
 def farm_surface():

@@ -103,7 +103,7 @@ def export(
     inputs = [*map(Path, [log.path, *named, *info.files, *info.kernel.get("sources", ())])]
     if Path(output).suffix == ".h":
         return _export_header(leaders, Path(output), inputs, force, workload_file, trust)
-    if info.kind not in ("tir", "c", "cuda", "opencl"):
+    if info.kind in ("python", "command"):
         raise InputError(
             f"{label(info)!r} is {'Python code' if info.kind == 'python' else 'a program'}, "
             "so it has no library. "
@@ -217,7 +217,7 @@ def _as_one(best: Best, winners: Sequence[Vetted]) -> Vetted:
 
 def _loaded(leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: bool) -> Callable[..., Any]:
     info, dispatch = leaders[0].workload, dispatch_in(leaders[0].trial.recipe)
-    if info.kind not in ("tir", "c", "cuda", "opencl", "python"):
+    if info.kind == "command":
         raise InputError(f"{label(info)!r} is a program. Its best knobs are {leaders[0].trial.config}.")
     _require_runnable_here(info, info.kernel.get("cpu_features", ()))
     with _pipeline(None) as pipeline:

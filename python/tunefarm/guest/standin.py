@@ -38,6 +38,7 @@ class Workload:
         target: Any = None,
         threads: int | None = None,
         strict: bool = True,
+        metrics: Any = None,
     ) -> None:
         self.name, self.kernel, self.space = name, kernel, space
         self.inputs, self.outputs, self.reference, self.inplace = inputs, outputs, reference, inplace

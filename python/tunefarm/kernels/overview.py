@@ -72,5 +72,5 @@ def describe(report: dict[str, Any]) -> str:
         lines.append(f"  {name}: {', '.join(map(str, knob['first']))}{more}")
     lines += report["doubts"]
     if not (report["checked"] or report["doubts"]):
-        lines.append("Answers will not be checked. Give reference= to have them checked.")
+        lines.append("There is no reference=, so the first configuration's outputs count as right.")
     return "\n".join(lines)

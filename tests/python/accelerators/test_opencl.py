@@ -154,7 +154,7 @@ def test_an_in_place_kernel_timed_cold_then_from_source_then_exported(rig, tmp_p
         assert session.measure(source=SCALE.replace("(terms[0] + terms[1])", "3")).result.checked
         assert "takes 1 arguments" in session.measure(source="__kernel void run(int a) {}").result.error_msg
     y = np.arange(64, dtype="float32")
-    np.testing.assert_allclose(after_exported_call(log, tmp_path, np.float32(2), y)[1], 6 * y)
+    np.testing.assert_allclose(after_exported_call(log, tmp_path, np.float32(1.5), y)[1], 4.5 * y)
 
 
 def test_the_tiled_matmul_tunes_through_a_tracker(rig, tmp_path):

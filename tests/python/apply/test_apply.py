@@ -164,7 +164,7 @@ def test_export_replaces_nothing_unasked_and_leaves_nothing_when_it_fails(c_log,
 def test_export_never_replaces_a_source_under_any_name(c_log, tmp_path, name):
     source = c_log.with_name(name)
     before = source.read_bytes()
-    with pytest.raises(InputError, match="export writes a shared library"):
+    with pytest.raises(InputError, match="also an input" if ".h" in name else "writes a shared library"):
         export(c_log, source, force=True)
     for alias in ("a.so", "b.so.json"):
         (tmp_path / alias).symlink_to(source)

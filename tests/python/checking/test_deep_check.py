@@ -112,10 +112,10 @@ def test_a_kernel_without_caveats_is_preferred(rig, tmp_path):
 
 def test_a_caveat_is_shown_everywhere_and_strict_makes_it_wrong(rig, tmp_path):
     path, log = files(tmp_path, CLAMPED, [1], LENIENT)
-    (caveat,) = tune(path, log=log).best.caveats
-    assert caveat.startswith("It fails on inputs scaled up.")
+    caveats = tune(path, log=log).best.caveats
+    assert caveats[0].startswith("It fails on inputs scaled up.")
     export(log, tmp_path / "k.so")
-    assert json.loads((tmp_path / "k.so.json").read_text())["caveats"] == [caveat]
+    assert json.loads((tmp_path / "k.so.json").read_text())["caveats"] == list(caveats)
     write_report(Log(log), tmp_path / "r.html")
     assert "inputs scaled up" in (tmp_path / "r.html").read_text()
     files(tmp_path, CLAMPED, [1])
@@ -128,7 +128,7 @@ def test_a_caveat_is_shown_everywhere_and_strict_makes_it_wrong(rig, tmp_path):
     with pytest.raises(TunefarmError, match=r"inputs scaled up.*strict=False"):
         export(log, tmp_path / "other.so")
     files(tmp_path, CLAMPED, [1], LENIENT)
-    assert tune(path, log=log).best.caveats == (caveat,)
+    assert tune(path, log=log).best.caveats == caveats
 
 
 def test_a_tolerance_that_passes_zeros_checks_nothing(rig, tmp_path):
@@ -138,7 +138,7 @@ def test_a_tolerance_that_passes_zeros_checks_nothing(rig, tmp_path):
 
 
 def test_an_old_logs_winner_gets_the_deep_check_on_resume(rig, tmp_path):
-    path, log = files(tmp_path, "(calls ? 0 : x[i])", options="outputs=[]")
+    path, log = files(tmp_path, "(calls ? 0 : x[i])", options="outputs=[1], atol=1e30")
     assert tune(path, log=log).best.config == {"N": 1}
     old = Log(tmp_path / "old.jsonl")
     lines = [json.loads(line) for line in log.read_text().splitlines()]

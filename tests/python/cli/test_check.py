@@ -17,7 +17,7 @@ def test_a_huge_unchecked_workload_as_text(tmp_path):
         workload = Workload("w\\x1b[2J", PythonKernel(print), Space({"k": range(10**12)}), lambda rng: [1])
     """
     shown = run_cli("check", write(tmp_path / "w.py", text)).stdout
-    assert "at most 1,000,000,000,000" in shown and "will not be checked" in shown
+    assert "of 1,000,000,000,000 combinations" in shown and "no reference=" in shown
     assert "\x1b" not in shown and "noise" not in shown
 
 

@@ -18,7 +18,7 @@ from tunefarm.kernels.cuda import find_nvcc
 from tunefarm.metaschedule import Builder, Database, Runner
 from tunefarm.metaschedule.artifact import Note
 from tunefarm.records.foreign.metaschedule import knobs_of
-from tunefarm.support.machine import cpu_features
+from tunefarm.support import cpu
 from tunefarm.tvm_api.compiler import as_module, plain
 from tunefarm.tvm_api.modules import ms, tvm, tvm_ffi
 
@@ -189,7 +189,7 @@ def test_relax_tasks_of_equal_shapes_keep_their_own_references_and_incumbents(bu
 
 
 def test_a_tensorized_kernel_trace_can_be_applied_in_a_fresh_worker(builder, tmp_path):
-    if "avx512bw" not in cpu_features():
+    if "avx512bw" not in cpu.here():
         pytest.skip("needs a CPU with AVX-512")
     x, w = te.placeholder((16, 64), "uint8", "X"), te.placeholder((2, 16, 16, 4), "int8", "W")
     k = te.reduce_axis((0, 64))

@@ -173,10 +173,11 @@ def test_with_no_compiler_the_evaluator_times_checks_and_sweeps(rig, tmp_path, m
     monkeypatch.setenv("TUNEFARM_CACHE_DIR", str(tmp_path / "no timer here"))
     with LocalRunner() as runner:
         right, spilt, batched = runner.run(inputs, builds)
-    assert right.checked and spilt.cause == "out_of_bounds" and batched.checked and batched.calls > 1
+    assert right.ok and spilt.cause == "out_of_bounds" and batched.ok and batched.calls > 1
+    assert not right.checked and "compiler" in right.doubt
     with LocalRunner(enable_cpu_cache_flush=True, number=2) as runner:
         (cold,) = runner.run(inputs[:1], builds[:1])
-    assert cold.checked and cold.flush.startswith("sweep of") and cold.seconds > 0
+    assert cold.ok and cold.flush.startswith("sweep of") and cold.seconds > 0
 
 
 @pytest.mark.parametrize("options", [{}, {"number": 10, "min_repeat_ms": 5}])

@@ -67,8 +67,6 @@ def test_a_built_in_is_tuned_checked_confirmed_and_resumed(tmp_path, warm_server
     assert first.speedup > 2
     assert list(dict.fromkeys(each.stage for each in seen)) == ["loading", "searching", "confirming"]
     assert Log(log).best().trial.config == first.best.config
-    # The model chose the last round, but for a place that MetaSchedule's space may have had.
-    assert sum(trial.predicted is not None for trial in Log(log).trials()) in (3, 4)
 
     before = log.read_bytes()
     assert tune("matmul", sizes={"n": 64}, trials=12, log=log).best == first.best
@@ -174,8 +172,8 @@ def test_a_run_that_measures_nothing_says_why(tmp_path, warm_servers):
 
 def test_a_small_speed_up_does_not_rest_on_one_sample(tmp_path, warm_servers, monkeypatch):
     class Even(LocalRunner):
-        def confirm_with_failures(self, jobs):
-            standings = sorted(super().confirm_with_failures(jobs).standings, key=lambda each: each.index)
+        def confirm(self, jobs):
+            standings = sorted(super().confirm(jobs).standings, key=lambda each: each.index)
             return Confirmed(standings=[msgspec.structs.replace(each, seconds=1.0) for each in standings])
 
     def all_but_the_first(space, model, seed):

@@ -1,9 +1,8 @@
 import pytest
-from tunefarm.farm.local import LocalFarm
 
 from farm.peers import stock_device, until
 from support import ROOT, cli_json
-from tunefarm import InputError, RPCRunner, SetupError, compare, scale, suite
+from tunefarm import InputError, LocalFarm, RPCRunner, SetupError, compare, scale, suite
 from tunefarm.records.log import Log
 
 EXAMPLES = ROOT / "configs" / "studies"
