@@ -17,7 +17,6 @@ from tunefarm.search.loop import Budget, Stop
 from tunefarm.search.planner import SearchPlanner
 from tunefarm.search.results import Progress
 from tunefarm.support.errors import InputError, TunefarmError
-from tunefarm.timing.rules import RESOLUTION
 from tunefarm.tvm_api.targets import Target
 
 _LOADING_SHARE = 0.3  # Of the time that is left, beyond which no further task is loaded.
@@ -104,7 +103,8 @@ class ModelSearch:
                 result = account.tuner.finish(confirm=monotonic() < self.deadline)
                 untuned, best, reason = result.baseline_seconds or account.baseline_seconds, result.best, ""
                 is_other = best and best.config != account.tuner.task.baseline
-                if best and is_other and (untuned is None or best.seconds < untuned * (1 - RESOLUTION)):
+                # However small its lead alone, it may be large inside the model, where that is decided.
+                if best and is_other and (untuned is None or best.seconds < untuned):
                     choices[part.name] = best.config
                 elif best:
                     reason = "no faster than untuned"
