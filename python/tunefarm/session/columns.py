@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 
 import msgspec
 
@@ -11,7 +12,7 @@ from tunefarm.records.code import has_code, is_only_knobs
 from tunefarm.records.dispatch import TYPICAL
 from tunefarm.records.leaderboard import is_rankable, reading_of
 from tunefarm.records.lines import Trial, trial_id
-from tunefarm.records.results import Config
+from tunefarm.records.results import BuildResult, Config
 from tunefarm.session.session import Session
 
 Kernel = bytes  # A configuration as JSON, the same in every column.
@@ -21,6 +22,7 @@ LEADERS = 2  # Of each column, that the others time too.
 class Columns:
     def __init__(self, sessions: Sequence[Session]) -> None:
         self.sessions = list(sessions)
+        self._builds: dict[Kernel, Future[BuildResult]] = {}
 
     @staticmethod
     def task_of(session: Session) -> Task:
@@ -43,10 +45,25 @@ class Columns:
     def measure_everywhere(self, kernels: Sequence[Kernel], sessions: Sequence[Session] = ()) -> None:
         """A column at a time, so that its device keeps its arguments and its incumbent."""
         for session in sessions or self.sessions:
-            candidates = [
-                MeasureInput(self.task_of(session), self.config_at(session, each)) for each in kernels
+            candidates = {
+                each: MeasureInput(self.task_of(session), self.config_at(session, each)) for each in kernels
+            }
+            # A program that was generated for a range is the same at every size, and is dear to generate.
+            shared = {
+                kernel
+                for kernel, each in candidates.items()
+                if session.info.ranges and is_generated(each.config) and not self.trial(session, kernel)
+            }
+            self._builds |= {
+                each: session.measuring.build(candidates[each]) for each in shared - self._builds.keys()
+            }
+            futures = [
+                session.measuring.submit(
+                    each, built=self._builds[kernel].result() if kernel in shared else None
+                )
+                for kernel, each in candidates.items()
             ]
-            for future in [session.measuring.submit(each) for each in candidates]:
+            for future in futures:
                 future.result()
 
     def config_at(self, session: Session, kernel: Kernel) -> Config:

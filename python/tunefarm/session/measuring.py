@@ -213,7 +213,7 @@ class Measuring:
             at_hand = kept is not None and Path(kept[1].filename or "").is_file()
             building[identity] = (
                 candidate,
-                _finished(kept[1]) if kept and at_hand else self._build(candidate),
+                _finished(kept[1]) if kept and at_hand else self.build(candidate),
             )
         jobs = {}
         for identity, (candidate, future) in building.items():
@@ -257,7 +257,7 @@ class Measuring:
         predicted: float | None = None,
     ) -> "Future[Trial]":
         try:
-            building = _finished(built) if built else self._build(candidate, give_up_seconds)
+            building = _finished(built) if built else self.build(candidate, give_up_seconds)
             case = candidate.case
             sets = self.pipeline.examiner.sets_of(*case) if case else _finished(Sets())
             submission = _Submission(
@@ -269,7 +269,7 @@ class Measuring:
             raise
         return future
 
-    def _build(self, candidate: Measurable, give_up_seconds: float | None = None) -> "Future[BuildResult]":
+    def build(self, candidate: Measurable, give_up_seconds: float | None = None) -> "Future[BuildResult]":
         if isinstance(order := candidate.order, BuildResult):
             return _finished(order)
         logged = self._trials.get(self.id_of(candidate))
