@@ -41,6 +41,7 @@ class Database(plug_ins.DatabaseBase):  # type: ignore[misc]
         self._target = _options(plain_target(target)) if plug_ins.is_target(target) else target
         self._others = Log(self._log.path)  # To this one, every writer is another.
         self._logged: set[str] = set()
+        self._bases: dict[str, str] = {}  # A Runner's keys name its device, which TVM's records do not.
         self._committed: list[Any] = []
         self._modules: dict[tuple[str, str], Any] = {}
         self._by_workload: list[_Records] = []
@@ -65,8 +66,10 @@ class Database(plug_ins.DatabaseBase):  # type: ignore[misc]
         result = result_of(plug_ins.seconds_of(record))
         # A Runner with the same log has already written a richer line, warm or cold, or a farm's fault.
         for line in self._others.new_lines():
-            if isinstance(line, Trial | FarmFault):
-                self._logged.add(trial_id(line.workload, line.config))
+            if isinstance(line, WorkloadInfo):
+                self._bases[line.key] = line.base or line.key
+            elif isinstance(line, Trial | FarmFault):
+                self._logged.add(trial_id(self._bases.get(line.workload, line.workload), line.config))
         own = trial_id(info.key, config)
         cold = trial_id(standalone.workload_key(info.module, target, cold=True), config)
         if own not in self._logged and cold not in self._logged:
