@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Benchmarks get an environment without PyTorch, which stock TVM would otherwise import in every worker.
 BENCH_VENV ?= .venv-bench
 BENCHES ?= $(filter-out replay transfer,$(patsubst tools/bench_%.py,%,$(sort $(wildcard tools/bench_*.py))))
-WITH_TORCH := model_ranges studies torch_compile
+WITH_TORCH := model_ranges models studies torch_compile
 LOGS ?=
 
 # PoCL runs OpenCL on the CPU. Once `make pocl` has installed it, the tests and benchmarks use it.

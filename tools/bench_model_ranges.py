@@ -10,7 +10,6 @@ import random
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,8 +17,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-import ranged_models
-from bench_models import EXAMPLES, TOLERANCE, tuned
+import public_models
+from bench_models import EXAMPLES, TOLERANCE, tuned, under_openvino
 from benchkit import Report, arguments
 from tunefarm import load_model
 from tunefarm.device.cores import for_timing, physical_cores, usable_cores
@@ -33,15 +32,6 @@ SIZES = {
 }
 PROMPT = [464, 3139, 286, 4881, 318, 6342, 11, 290]
 NEW_TOKENS = 64
-
-
-def under_openvino(path: Path):
-    sys.modules["openvino_telemetry"] = None  # It would report its use over the network.
-    import openvino
-
-    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
-    return lambda *arrays: list(request.infer(list(arrays), share_inputs=True).values())
 
 
 def traffic(name: str, rng: random.Random) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
@@ -169,7 +159,7 @@ def main() -> None:
             if name == "encoder":
                 onnx.save(EXAMPLES[name](), path)
             elif not path.exists():
-                getattr(ranged_models, name)(path)
+                getattr(public_models, name)(path)
             sizes = [word for each in SIZES[name] for word in ("--size", each)]
             if not (library := path.with_suffix(".so")).exists():
                 report.figure(f"{name}: the command's time", tuned(path, [*sizes, *budget], folder)[2], "s")

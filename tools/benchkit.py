@@ -1,9 +1,12 @@
 """How benchmarks report: each figure beside its target, on the terminal and in bench-results/."""
 
 import argparse
+import ctypes
 import json
 import os
+import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 RESULTS = Path(__file__).resolve().parents[1] / "bench-results"
@@ -49,3 +52,23 @@ class Report:
         self._figures.append({"label": label, "value": float(value), "unit": unit, "notes": notes})
         RESULTS.mkdir(exist_ok=True)
         self._path.write_text(json.dumps(self._figures, indent=1))
+
+
+class Peak:
+    """Calls that do some arithmetic, or move some bytes, and nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
+        flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
+        source = Path(__file__).with_name("kernels") / "peak.c"
+        if not (folder / "peak.so").exists():
+            subprocess.run(["cc", *flags, source, "-o", folder / "peak.so"], check=True)
+        self._library = ctypes.CDLL(str(folder / "peak.so"))
+
+    def arithmetic(self, multiply_adds: float, of_floats: bool):
+        products = self._library["float_products" if of_floats else "byte_products"]
+        return partial(products, ctypes.c_int64(int(multiply_adds) // products(ctypes.c_int64(1))))
+
+    def memory(self, source, target):
+        spans = [(each.ctypes, ctypes.c_int64(each.nbytes)) for each in (source, target)]
+        return partial(self._library.stream, *spans[0], *spans[1])

@@ -1,9 +1,6 @@
 """Races libraries against onnxruntime, NumPy and the core's peak, in one process and on the same arrays."""
 
-import ctypes
 import math
-import os
-import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +12,7 @@ import tvm
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
+from benchkit import Peak
 from vendor_operators import Operator, onnxruntime_call
 
 SAMPLE_SECONDS = 0.002
@@ -58,27 +56,13 @@ def drawn(tensor: Any, rng: np.random.Generator) -> NDArray[Any]:
     return array
 
 
-class Peak:
-    """Calls that do an operator's arithmetic, or move its bytes, and nothing else."""
-
-    def __init__(self, folder: Path) -> None:
-        native = "-march=native" if os.uname().machine == "x86_64" else "-mcpu=native"
-        flags = ["-O2", native, "-ffp-contract=fast", "-shared", "-fPIC"]
-        source = Path(__file__).with_name("kernels") / "peak.c"
-        if not (folder / "peak.so").exists():
-            subprocess.run(["cc", *flags, source, "-o", folder / "peak.so"], check=True)
-        self._library = ctypes.CDLL(str(folder / "peak.so"))
-
-    def calls(self, operator: Operator, arrays: list[NDArray[Any]]) -> dict[str, Call]:
-        source = aligned((sum(each.nbytes for each in arrays[:-1]),), "uint8")
-        source[:] = 1  # Pages that were never written would all be one page.
-        spans = [(each.ctypes, ctypes.c_int64(each.nbytes)) for each in (source, arrays[-1])]
-        products = self._library["float_products" if arrays[0].dtype.kind == "f" else "byte_products"]
-        turns = ctypes.c_int64(operator.multiply_adds // products(ctypes.c_int64(1)))
-        return {
-            "memory": partial(self._library.stream, *spans[0], *spans[1]),
-            "arithmetic": partial(products, turns),
-        }
+def peak_calls(peak: Peak, operator: Operator, arrays: list[NDArray[Any]]) -> dict[str, Call]:
+    source = aligned((sum(each.nbytes for each in arrays[:-1]),), "uint8")
+    source[:] = 1  # Pages that were never written would all be one page.
+    return {
+        "memory": peak.memory(source, arrays[-1]),
+        "arithmetic": peak.arithmetic(operator.multiply_adds, arrays[0].dtype.kind == "f"),
+    }
 
 
 def least_times(
@@ -105,5 +89,5 @@ def least_times(
         if threads == 1:
             one = [aligned((1,), "float32") for _ in range(2)]
             calls["call"] = onnxruntime_call(Operator(((1,),), lambda x: x, "Relu"), one[:1], one[1])
-            calls |= Peak(libraries["first"].parents[1]).calls(operator, arrays)
+            calls |= peak_calls(Peak(libraries["first"].parents[1]), operator, arrays)
         return race(calls, threads, seconds)

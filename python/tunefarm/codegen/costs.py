@@ -14,11 +14,14 @@ TRANSPOSED_COPY = 6
 SCALARS_FROM = {"L1": 1, "L2": 3, "L3": 6}  # The smaller operand of a GEMV, which each column reads again.
 WEIGHTS_FROM = {"L2": 0, "L3": 5, "memory": 10}  # For each cache line.
 WINOGRAD_TRANSFORM, WINOGRAD_SPILL, WINOGRAD_WEIGHTS = 6, 10, 8  # The second is added beyond L2.
+BALANCING, FAST_TERM = 8, 4  # For each vector of a row, and again for each of a scheme's sums.
 
 # Overheads.
 LOAD_ISSUE = 0.1  # What a load still costs when it hides behind arithmetic.
 LOOP_STEP = 0.5
 TILE_ROW = 4  # Finding a row's addresses.
+BALANCED_ROW = 120  # Finding a row's scale.
+PAIRED_PRODUCT = 0.72  # Two multiply-adds do the work of three, but not every slot is filled.
 FOLD = 8  # Combining the lanes of one vector.
 FOLDED_ROW, FOLDED_TILE = 12, 10  # Storing a row of folded sums, and starting a tile of them.
 STREAMED_LOAD, STREAMED_ROW = 3.5, 1.5  # Interleaving a vector of integers, and adding it to a row in memory.

@@ -10,6 +10,7 @@ from tunefarm.tvm_api.emitting import cpu_has
 _FEATURES = (
     *("sse2", "ssse3", "sse4.1", "sse4a", "avx", "avx2", "fma", "f16c", "avxvnni"),
     *("avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512vnni", "avx512bf16", "avx512fp16"),
+    "avx512vp2intersect",
     *("neon", "dotprod", "i8mm", "fullfp16"),
 )
 KIB = 1024
@@ -37,6 +38,16 @@ class Cpu:
     @property
     def fma(self) -> bool:
         return self.family == "arm" or self.has("fma")
+
+    @property
+    def adds_beside_fma(self) -> bool:
+        """Whether whole vectors have adders of their own, which a GEMM leaves idle: AMD's, from Zen 4."""
+        return self.has("sse4a") and self.vector_bytes == 64
+
+    @property
+    def loads_for_every_operation(self) -> bool:
+        """Zen 4 takes two cycles for each operation, and in that time can load a scalar for it."""
+        return self.adds_beside_fma and not self.has("avx512vp2intersect")
 
     @property
     def converts_float16(self) -> bool:

@@ -64,6 +64,15 @@ def expressions_of(statement: Statement) -> list[Expr]:
     return [value for name, value in fields if isinstance(value, Expr) and name not in ("name", "index")]
 
 
+def scattered_buffers(statements: Sequence[Statement]) -> Iterator[Buffer]:
+    """Those that are written at a place which is itself read from memory."""
+    for each in statements:
+        if isinstance(each, Loop | Branch):
+            yield from scattered_buffers(each.body if isinstance(each, Loop) else each.then + each.otherwise)
+        elif isinstance(each, Store) and ir.reads(each.offset):
+            yield each.buffer
+
+
 @dataclass(frozen=True)
 class Packing:
     """The form in which a constant parameter is passed, and the function that gives it from a NumPy array."""

@@ -33,6 +33,7 @@ class TaskResult:
     applied: bool  # Its tuned schedule is in the compiled model.
     reason: str  # Why not, otherwise.
     profiled_seconds: float | None = None  # One call inside the final model, if that can run on this machine.
+    flops: float = 0.0  # Of one call, as it is written. A faster method may do fewer.
 
 
 @dataclass(frozen=True)

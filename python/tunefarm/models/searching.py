@@ -113,7 +113,7 @@ class ModelSearch:
                 else:
                     reason = "near its roofline" if account.is_near_bound else self._why_unsearched()
                 task = TaskResult(part.name, part.weight, untuned, result, not reason, reason)
-            tasks.append(task)
+            tasks.append(replace(task, flops=part.flops))
         tried = [
             each.tuning for each in tasks if each.tuning and (each.tuning.trials or each.tuning.farm_faults)
         ]

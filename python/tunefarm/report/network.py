@@ -71,6 +71,7 @@ def _task_json(task: TaskResult) -> dict[str, Any]:
         "applied": task.applied,
         "reason": task.reason,
         "profiled_seconds": task.profiled_seconds,
+        "flops": task.flops,
     }
 
 

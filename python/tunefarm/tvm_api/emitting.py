@@ -9,7 +9,17 @@ from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Read, Var
 from tunefarm.ir.ranges import bounds
 from tunefarm.ir.sizes import Extent, Size, larger, most, round_up, symbols, value_at
-from tunefarm.ir.statements import Allocate, Body, Branch, Let, Loop, Prefetch, Statement, Store
+from tunefarm.ir.statements import (
+    Allocate,
+    Body,
+    Branch,
+    Let,
+    Loop,
+    Prefetch,
+    Statement,
+    Store,
+    scattered_buffers,
+)
 from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.reading import BINARY_NODES
 from tunefarm.tvm_api.sizes import is_scalar, size_variables, sizes_of, to_tir
@@ -135,6 +145,8 @@ class _Emitter:
         self.prologue: list[Any] = []
         self.buffers: dict[Buffer, Any] = {}
         self.registers: set[Buffer] = set()
+        # TVM takes an index that is read from memory for a constant, and would shrink these to fit that.
+        self.scattered = set(scattered_buffers(body.statements))
         self.workspace: Any = None
         self.workspace_bytes: list[Extent] = []
         self.scratch_bytes: set[int] = set()
@@ -229,7 +241,8 @@ class _Emitter:
         buffer, dtype = node.buffer, _stored(node.buffer.dtype)
         if not node.lanes:
             size = larger(value_at(buffer.size, self.limits), 1)
-            if self.is_ranged and (isinstance(size, Size) or size * ir.size_of(dtype) > _STACK_BYTES):
+            is_large = isinstance(size, Size) or size * ir.size_of(dtype) > _STACK_BYTES
+            if (self.is_ranged and is_large) or buffer in self.scattered:
                 return self.in_workspace(buffer, size)
             # TVM puts up to 1 KiB on the stack, and takes the rest from a pool that keeps its pages.
             # It lets a loop overwrite an input of the same size, which is wrong where steps overlap.

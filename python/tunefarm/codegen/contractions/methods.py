@@ -31,3 +31,4 @@ class Method:
     cost: float
     emit: Callable[[Body, Settings], None]
     packs: bool = False  # Whether it takes a constant in another form.
+    must_win: bool = False  # Whether it is taken only where a race shows it to be faster.

@@ -9,6 +9,7 @@ from tunefarm.codegen.contractions.attention_pattern import Attention, find_atte
 from tunefarm.codegen.contractions.bands import in_bands
 from tunefarm.codegen.contractions.direct import direct_methods
 from tunefarm.codegen.contractions.dots import dot_methods
+from tunefarm.codegen.contractions.fast_gemm import FAST_GEMMS, fast_gemm_methods
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed import packed_methods
 from tunefarm.codegen.contractions.phases import phase_methods
@@ -129,18 +130,25 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
 
     def methods(each: Contraction) -> Iterator[Method]:
         yield from in_bands(each, cpu, packable, packed_methods)
+        yield from fast_gemm_methods(each, cpu, packable)
         yield from direct_methods(each, cpu)
         yield from dot_methods(each, cpu)
         yield from stream_methods(each, cpu)
         yield from winograd_methods(each, cpu, packable)
 
     found = [*methods(problem), *phase_methods(problem, cpu, methods)]
-    return sorted(found, key=lambda method: method.cost)
+    return sorted(found, key=lambda method: (method.must_win, method.cost))
 
 
 def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer], attention: Attention | None) -> Part:
     found = over_range(problem, cpu, partial(methods_for, cpu=cpu, constants=constants))
-    methods = {each.name: each for each in found if not each.cost > SLOWEST_RIVAL * found[0].cost}
+    # Stored knobs may name any method that is near the best of those with the plain number of products.
+    usual = next(each.cost for each in found if not each.name.endswith(FAST_GEMMS))
+    methods = {
+        each.name: each
+        for each in found
+        if not each.cost > (usual if each.must_win else SLOWEST_RIVAL * usual)
+    }
     if attention:
         whole = {
             "attention": attention_method(

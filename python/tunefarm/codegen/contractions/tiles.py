@@ -1,6 +1,6 @@
 """The micro-kernel: its MR x NR register tile, its inner loop, and the way from its sums to the output."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tunefarm.codegen import costs
@@ -103,8 +103,12 @@ def multiply(
     panel: Sequence[Read],
     loops: Sequence[Reduction],
     lookaheads: Sequence[Lookahead] = (),
+    step: Callable[[Body, Sequence[Read], Sequence[Read], list[list[Read]]], None] | None = None,
 ) -> list[list[Read]]:
-    """The sums for each row and vector, from the reads at the first step. A row of None is all ones."""
+    """The sums for each row and vector, from the reads at the first step. A row of None is all ones.
+
+    `step` takes the place of the products: it gets one step's scalars and vectors, and the sums.
+    """
     lanes, group = panel[0].lanes, product.group
     totals = [[body.register(Const(0, dtype, each.lanes)) for each in panel] for _ in scalars]
     starts = [None if each is None else body.let(each.offset) for each in scalars]
@@ -118,12 +122,20 @@ def multiply(
                 moved = scalar + k * first.scalar_step, vector + k * first.panel_step
                 steps(loops[1:], *moved, done * first.count + k)
             return
-        for ahead, origin, step in wanted:
+        for ahead, origin, pace in wanted:
             for line in ahead.lines:
-                body.prefetch(ahead.buffer, origin + done * step + line, 2)
-        vectors = [
-            body.let(ir.cast(Read(each.buffer, each.offset + vector, each.lanes), dtype)) for each in panel
-        ]
+                body.prefetch(ahead.buffer, origin + done * pace + line, 2)
+        reads = [Read(each.buffer, each.offset + vector, each.lanes) for each in panel]
+        if step:
+            rows = zip(scalars, starts, strict=True)
+            step(
+                body,
+                [Read(r.buffer, n + scalar) for r, n in rows if r is not None and n is not None],
+                reads,
+                totals,
+            )
+            return
+        vectors = [body.let(ir.cast(each, dtype)) for each in reads]
         for row, start, sums in zip(scalars, starts, totals, strict=True):
             if row is None or start is None:
                 value = product.ones(0, lanes)
