@@ -1,7 +1,7 @@
-"""Public models: `tunefarm tune MODEL --output lib.so` with default settings, against onnxruntime and OpenVINO.
+"""Public models: `tunefarm tune MODEL` with default settings, against onnxruntime and OpenVINO.
 
-All take and return NumPy arrays, in float32, in alternating calls on the same cores. The quick form uses the two
-small examples and no search. --full needs torch and transformers to export the models.
+All take and return NumPy arrays, in float32, in alternating calls on the same cores. The quick form uses
+the two small examples and no search. --full needs torch and transformers to export the models.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import os
 import runpy
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -22,7 +21,7 @@ import onnx
 import psutil
 
 import public_models
-from benchkit import TUNEFARM, Peak, Report, arguments
+from benchkit import TUNEFARM, Peak, Report, arguments, openvino_request
 from tunefarm import load_model
 from tunefarm.device.cores import for_timing, physical_cores, usable_cores
 from tunefarm.models.onnx_runtime import under_onnxruntime
@@ -53,20 +52,7 @@ def located(name: str, folder: Path) -> Path:
 
 
 def under_openvino(path: Path, threads: int = 1, shapes: dict | None = None):
-    """With `shapes` it compiles for those alone, as its users do for a fixed size."""
-    sys.modules["openvino_telemetry"] = None  # It would report its use over the network.
-    import openvino
-
-    core = openvino.Core()
-    model = core.read_model(str(path))
-    if shapes:
-        model.reshape(shapes)
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-    }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    request = openvino_request(str(path), threads, shapes)[1]
     return lambda *arrays: list(request.infer(list(arrays), share_inputs=True).values())
 
 
@@ -91,7 +77,7 @@ def tuned(path: Path, options: list[str], folder: Path) -> tuple[Path, dict, flo
 def race(
     libraries: dict[str, Path], path: Path, threads: int, seconds: float, flops: float
 ) -> tuple[dict, float]:
-    """Each one's times, round by round, and our error in relative norm. "peak" does only `flops` operations."""
+    """Each one's times, round by round, and our error in relative norm. "peak" does only the arithmetic."""
     os.sched_setaffinity(0, for_timing(physical_cores(usable_cores()))[:threads])
     models, rng = {name: load_model(each) for name, each in libraries.items()}, np.random.default_rng(1)
     inputs, tokens = models["ours"].inputs, {"input_ids": (1000, 30000), "token_type_ids": (0, 2)}

@@ -1,4 +1,4 @@
-"""Tunes each operator with default settings, exports it, and races the export against onnxruntime."""
+"""Tunes each operator, exports it, and races the export against onnxruntime and OpenVINO."""
 
 import json
 import multiprocessing
@@ -15,6 +15,7 @@ import tvm
 from tvm import te
 
 from benchkit import TUNEFARM, Report, arguments
+from tunefarm import Session
 from tunefarm.codegen.spaces import match
 from tunefarm.kernels.tir import building, generated
 from tunefarm.kernels.toolchain import Toolchain
@@ -22,8 +23,9 @@ from vendor_breadth import BREADTH
 from vendor_operators import DEVELOPED, HELD_OUT
 from vendor_race import least_times
 
-SETS = {"developed": DEVELOPED, "held-out": HELD_OUT, "breadth": BREADTH}
+SETS = {"developed": DEVELOPED, "held-out": HELD_OUT, "sixteen": DEVELOPED | HELD_OUT, "breadth": BREADTH}
 OPERATORS = DEVELOPED | HELD_OUT | BREADTH
+PEERS = ("onnxruntime", "OpenVINO")
 WORKLOAD_FILE = """\
 from pathlib import Path
 
@@ -31,7 +33,8 @@ import tvm
 from tunefarm import TirKernel, Workload
 
 path = Path(__file__)
-workload = Workload(path.stem, TirKernel(tvm.ir.load_json(path.with_suffix(".json").read_text())))
+function = tvm.ir.load_json(path.with_suffix(".json").read_text())
+workload = Workload(path.stem, TirKernel(function, constants={constants}))
 """
 
 
@@ -40,10 +43,11 @@ class Round:
     threads: int
     budget: tuple[str, ...]  # Options of `tunefarm tune`. With none, only the first trial is built and raced.
     race_seconds: float
+    turns: int = 0  # Of a fresh confirmation and a timing of the export.
 
 
-FULL = (Round(1, ("--time", "45"), 2), Round(2, ("--time", "8"), 3))
-QUICK = (Round(1, ("--trials", "2"), 0.5), Round(2, (), 1))
+FULL = (Round(1, ("--trials", "24"), 1.5, 3), Round(2, ("--trials", "8"), 3))
+QUICK = (Round(1, ("--trials", "2"), 0.5, 1), Round(2, (), 1))
 FIRST_TRIALS = (Round(1, (), 0.3), Round(2, (), 1))
 
 
@@ -58,11 +62,14 @@ def libraries_of(name: str, each: Round, folder: Path) -> dict[str, Path]:
     """The analytic choice, which is a run's first trial, and the exported winner if there is a budget."""
     function = te.create_prim_func(OPERATORS[name].tensors())
     target = building.complete_target({"kind": "llvm", "num-cores": each.threads})
-    module = generated.generate(match(function, target), {})
-    found = {"first": building.plan(module, target, Toolchain(), {}).make(folder)}
+    module = generated.generate(
+        match(function, target, constants := OPERATORS[name].constants), {}, packs_itself=True
+    )
+    found = {"first": (plan := building.plan(module, target, Toolchain(), {})).make(folder)}
+    found["first"].with_name("packs.json").write_text(json.dumps(plan.recipe.get(generated.PACKS, [])))
     if each.budget:
         source, log, found["export"] = (folder / f"{name}{suffix}" for suffix in (".py", ".jsonl", ".so"))
-        source.write_text(WORKLOAD_FILE)
+        source.write_text(WORKLOAD_FILE.format(constants=constants))
         source.with_suffix(".json").write_text(tvm.ir.save_json(function))
         run(*TUNEFARM, "tune", source, *each.budget, "--threads", each.threads, "--log", log)
         run(*TUNEFARM, "export", log, "--output", found["export"])
@@ -74,24 +81,33 @@ def raced(name: str, libraries: dict[str, Path], each: Round) -> dict[str, float
     return least_times(OPERATORS[name], libraries, each.threads, each.race_seconds)
 
 
-def export_notes(library: Path, threads: int) -> list[str]:
+def export_notes(library: Path) -> list[str]:
     exported = json.loads(Path(f"{library}.json").read_text())
-    timer = Path(__file__).with_name("time_export.py")
-    alone = float(run("env", f"TVM_NUM_THREADS={threads}", sys.executable, timer, library))
     return [
         "checked" if exported["checked"] else "NOT CHECKED",
         f"CAVEATS: {' '.join(exported['caveats'])}" if exported.get("caveats") else "no caveat",
-        f"without tunefarm it takes {alone / exported['seconds']:.2f} of its reported time",
     ]
 
 
+def deployed_over_reported(library: Path, each: Round) -> float:
+    """The two are taken in turns, so that the machine's drift cancels."""
+    timer, ratios = Path(__file__).with_name("time_export.py"), []
+    with Session(library.with_suffix(".py"), library.with_suffix(".jsonl"), threads=each.threads) as session:
+        for _ in range(each.turns):
+            reported = session.confirm([session.ranking()[0].trial]).seconds
+            ratios.append(float(run(sys.executable, timer, library)) / reported)
+    return statistics.median(ratios)
+
+
 def speed_notes(times: dict[str, float], ours: float) -> list[str]:
-    notes = [f"{ours * 1e6:.1f} us against {times['onnxruntime'] * 1e6:.1f} us"]
+    notes = [
+        f"{ours * 1e6:.1f} us against " + " and ".join(f"{peer}'s {times[peer] * 1e6:.1f}" for peer in PEERS)
+    ]
     if "memory" in times:
         limit = max(("memory", "arithmetic"), key=times.__getitem__)
         notes.append(f"{times[limit] / ours:.0%} of the {limit} peak")
     if "export" in times:
-        notes.append(f"first trial {times['onnxruntime'] / times['first']:.2f} x")
+        notes.append(f"first trial {min(map(times.get, PEERS)) / times['first']:.2f} x")
     if "blas" in times:
         notes.append(f"{times['blas'] / ours:.2f} x NumPy's BLAS")
     return notes
@@ -108,17 +124,27 @@ def report_round(report: Report, names: list[str], each: Round, folder: Path) ->
             libraries = libraries_of(name, each, own)
             times = racer.submit(raced, name, libraries, each).result()
             ours = times.get("export", times["first"])
-            ratios.append(times["onnxruntime"] / ours)
-            net_ratios.append((times["onnxruntime"] - times.get("call", 0)) / ours)
+            ratios.append(min(map(times.get, PEERS)) / ours)
+            net_ratios.append(min(times[peer] - times.get(f"{peer}'s call", 0) for peer in PEERS) / ours)
             notes = speed_notes(times, ours)
-            notes += export_notes(libraries["export"], each.threads) if each.budget else []
-            floor = 0.8 if is_single else None
-            report.figure(name + suffix, ratios[-1], "x onnxruntime", at_least=floor, detail="; ".join(notes))
-    net = f"{statistics.geometric_mean(net_ratios):.3g} less the time of onnxruntime's call on one element"
+            notes += export_notes(libraries["export"]) if each.budget else []
+            floor = 1.0 if is_single else None
+            report.figure(
+                name + suffix, ratios[-1], "x the better peer", at_least=floor, detail="; ".join(notes)
+            )
+            if each.turns:
+                ratio = deployed_over_reported(libraries["export"], each)
+                report.figure(
+                    f"{name}: deployed time off the reported",
+                    abs(ratio - 1),
+                    at_most=0.1,
+                    detail=f"{ratio:.2f} x",
+                )
+    net = f"{statistics.geometric_mean(net_ratios):.3g} less the time of a peer's call on one element"
     report.figure(
         f"geometric mean{suffix}",
         statistics.geometric_mean(ratios),
-        "x onnxruntime",
+        "x the better peer",
         at_least=1.1 if is_single else None,
         detail=net if is_single else "",
     )

@@ -72,3 +72,19 @@ class Peak:
     def memory(self, source, target):
         spans = [(each.ctypes, ctypes.c_int64(each.nbytes)) for each in (source, target)]
         return partial(self._library.stream, *spans[0], *spans[1])
+
+
+def openvino_request(model: str | bytes, threads: int, shapes: dict | None = None):
+    """The package, and a request in float32. With `shapes` it is for those alone, as for any fixed size."""
+    sys.modules["openvino_telemetry"] = None  # It would report its use over the network.
+    import openvino
+
+    read = (core := openvino.Core()).read_model(model)
+    if shapes:
+        read.reshape(shapes)
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    return openvino, core.compile_model(read, "CPU", settings).create_infer_request()

@@ -5,13 +5,16 @@ The spaces were developed on DEVELOPED. HELD_OUT was written down before them, a
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import helper, parser
+from onnx import helper, numpy_helper, parser
 from tvm import te, topi
+
+from benchkit import openvino_request
 
 Shape = tuple[int, ...]
 
@@ -25,6 +28,7 @@ class Operator:
     dtypes: tuple[str, ...] = ()  # Of the inputs; float32 where none is given.
     multiply_adds: int = 0  # 0 where memory, not arithmetic, sets the limit.
     blas: Literal["plain", "transposed"] | None = None  # How NumPy's matmul takes the second input.
+    constants: tuple[int, ...] = ()  # The inputs that are weights, which every contender may pack beforehand.
 
     def tensors(self) -> list[Any]:
         dtypes = self.dtypes or ("float32",) * len(self.inputs)
@@ -50,7 +54,14 @@ def _product(a: Any, b: Any, transposed: bool = False) -> Any:
 
 def _matmul(m: int, k: int, n: int, batch: Shape = ()) -> Operator:
     work = m * k * n * int(np.prod(batch))
-    return Operator(((*batch, m, k), (*batch, k, n)), _product, "MatMul", multiply_adds=work, blas="plain")
+    return Operator(
+        ((*batch, m, k), (*batch, k, n)),
+        _product,
+        "MatMul",
+        multiply_adds=work,
+        blas="plain",
+        constants=() if batch else (1,),
+    )
 
 
 def _dense(m: int, k: int, n: int) -> Operator:
@@ -58,7 +69,13 @@ def _dense(m: int, k: int, n: int) -> Operator:
         return _product(a, b, transposed=True)
 
     return Operator(
-        ((m, k), (n, k)), compute, "Gemm", {"transB": 1}, multiply_adds=m * k * n, blas="transposed"
+        ((m, k), (n, k)),
+        compute,
+        "Gemm",
+        {"transB": 1},
+        multiply_adds=m * k * n,
+        blas="transposed",
+        constants=(1,),
     )
 
 
@@ -71,6 +88,7 @@ def _convolution(channels: int, side: int, filters: int, window: int, stride: in
         "Conv",
         {"pads": [pad] * 4, "strides": [stride] * 2},
         multiply_adds=filters * channels * (window * result_side) ** 2,
+        constants=(1,),
     )
 
 
@@ -89,6 +107,7 @@ DEVELOPED = {
         lambda x, scale, shift: topi.nn.layer_norm(x, scale, shift, axis=[1]),
         "LayerNormalization",
         {"axis": -1},
+        constants=(1, 2),
     ),
     "gelu": Operator(((128, 3072),), _gelu, "Gelu"),
     "int8_matmul": Operator(
@@ -97,6 +116,7 @@ DEVELOPED = {
         "MatMulInteger",
         dtypes=("uint8", "int8"),
         multiply_adds=128 * 768 * 768,
+        constants=(1,),
     ),
 }
 
@@ -107,6 +127,7 @@ HELD_OUT = {
         "Conv",
         {"pads": [1] * 4, "group": 144},
         multiply_adds=144 * 56 * 56 * 9,
+        constants=(1,),
     ),
     "conv_strided": _convolution(64, 56, 96, window=3, stride=2),
     "conv_1x1": _convolution(512, 14, 192, window=1),
@@ -125,27 +146,32 @@ HELD_OUT = {
 }
 
 
-def onnxruntime_call(
-    operator: Operator, inputs: Sequence[NDArray[Any]], output: NDArray[Any], threads: int = 1
-) -> Callable[[], object]:
-    """A call that reads `inputs` and fills `output` in place. As for our kernels, no input is a constant."""
+def as_onnx(operator: Operator, inputs: Sequence[NDArray[Any]], output: NDArray[Any]) -> tuple[bytes, dict]:
+    """A model that holds the constants, and the other inputs by name."""
     arrays = {f"input{number}": array for number, array in enumerate(inputs)}
-    described = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        for name, array in [*arrays.items(), ("output", output)]
-    ]
     if operator.onnx_type.isidentifier():
         nodes = [helper.make_node(operator.onnx_type, list(arrays), ["output"], **operator.attributes)]
     else:
         nodes = list(parser.parse_graph(f"operator () => () {{ {operator.onnx_type} }}").node)
-    model = helper.make_model(
-        helper.make_graph(nodes, "operator", described[:-1], described[-1:]),
-        opset_imports=[helper.make_opsetid("", 20)],
-        ir_version=9,
-    )
+    weights = [numpy_helper.from_array(arrays.pop(f"input{n}"), f"input{n}") for n in operator.constants]
+    described = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in [*arrays.items(), ("output", output)]
+    ]
+    graph = helper.make_graph(nodes, "operator", described[:-1], described[-1:], weights)
+    return helper.make_model(
+        graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=9
+    ).SerializeToString(), arrays
+
+
+def onnxruntime_call(
+    operator: Operator, inputs: Sequence[NDArray[Any]], output: NDArray[Any], threads: int = 1
+) -> Callable[[], object]:
+    """A call that reads `inputs` and fills `output` in place."""
+    model, arrays = as_onnx(operator, inputs, output)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     binding = session.io_binding()
     for name, array in arrays.items():
         binding.bind_cpu_input(name, array)
@@ -155,3 +181,14 @@ def onnxruntime_call(
         session.run_with_iobinding(binding)
 
     return call
+
+
+def openvino_call(
+    operator: Operator, inputs: Sequence[NDArray[Any]], output: NDArray[Any], threads: int = 1
+) -> Callable[[], object]:
+    """Likewise."""
+    model, arrays = as_onnx(operator, inputs, output)
+    openvino, request = openvino_request(model, threads)
+    for name, array in (arrays | {"output": output}).items():
+        request.set_tensor(name, openvino.Tensor(array, shared_memory=True))
+    return partial(request.infer, share_outputs=True)

@@ -1,5 +1,8 @@
-"""Races libraries against onnxruntime, NumPy and the core's peak, in one process and on the same arrays."""
+"""Races libraries against onnxruntime, OpenVINO, NumPy and the core's peak, in one process and on the same
+arrays.
+"""
 
+import json
 import math
 import time
 from collections.abc import Callable
@@ -13,7 +16,8 @@ from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
 from benchkit import Peak
-from vendor_operators import Operator, onnxruntime_call
+from time_export import aligned, exported_call
+from vendor_operators import Operator, onnxruntime_call, openvino_call
 
 SAMPLE_SECONDS = 0.002
 PAUSE_SECONDS = 0.15  # One library's threads spin on after a call, and would slow the next library's.
@@ -40,13 +44,6 @@ def race(calls: dict[str, Call], threads: int, seconds: float) -> dict[str, floa
     return least
 
 
-def aligned(shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
 def drawn(tensor: Any, rng: np.random.Generator) -> NDArray[Any]:
     array = aligned(tuple(map(int, tensor.shape)), str(tensor.dtype))
     # With larger bytes, onnxruntime's sums of two products saturate on a CPU without VNNI.
@@ -65,16 +62,34 @@ def peak_calls(peak: Peak, operator: Operator, arrays: list[NDArray[Any]]) -> di
     }
 
 
+def _call_of(name: str, library: Path, arrays: list[NDArray[Any]]) -> Call:
+    """An export is called as from C. The first trial is a bare function, which is told when to pack."""
+    if name == "export":
+        return exported_call(str(library), arrays)
+    main, packs = (
+        tvm.runtime.load_module(str(library))["main"],
+        json.loads(library.with_name("packs.json").read_text()),
+    )
+    tensors = [
+        *map(tvm.runtime.from_dlpack, arrays),
+        *(tvm.runtime.empty(shape, dtype) for _, dtype, shape in packs),
+    ]
+    if packs:
+        main(*tensors, 1)
+    return partial(main, *tensors, *[0] * bool(packs))
+
+
 def least_times(
     operator: Operator, libraries: dict[str, Path], threads: int, seconds: float
 ) -> dict[str, float]:
     """Of every contender. All read the same inputs, and must write the same answer to the same output."""
     rng = np.random.default_rng(0)
     *inputs, output = arrays = [drawn(tensor, rng) for tensor in operator.tensors()]
-    tensors = [tvm.runtime.from_dlpack(each) for each in arrays]
-    modules = {name: tvm.runtime.load_module(str(path)) for name, path in libraries.items()}
-    calls: dict[str, Call] = {"onnxruntime": onnxruntime_call(operator, inputs, output, threads)}
-    calls |= {name: partial(module["main"], *tensors) for name, module in modules.items()}
+    calls: dict[str, Call] = {
+        "onnxruntime": onnxruntime_call(operator, inputs, output, threads),
+        "OpenVINO": openvino_call(operator, inputs, output, threads),
+    }
+    calls |= {name: _call_of(name, path, arrays) for name, path in libraries.items()}
     if operator.blas:
         right = inputs[1].swapaxes(-1, -2) if operator.blas == "transposed" else inputs[1]
         calls["blas"] = partial(np.matmul, inputs[0], right, out=output)
@@ -88,6 +103,7 @@ def least_times(
             np.testing.assert_allclose(output, expected, rtol=0, atol=allowed, err_msg=name)
         if threads == 1:
             one = [aligned((1,), "float32") for _ in range(2)]
-            calls["call"] = onnxruntime_call(Operator(((1,),), lambda x: x, "Relu"), one[:1], one[1])
+            for peer, maker in (("onnxruntime", onnxruntime_call), ("OpenVINO", openvino_call)):
+                calls[f"{peer}'s call"] = maker(Operator(((1,),), lambda x: x, "Relu"), one[:1], one[1])
             calls |= peak_calls(Peak(libraries["first"].parents[1]), operator, arrays)
         return race(calls, threads, seconds)

@@ -24,6 +24,7 @@ from tunefarm.checking.arguments import Argument
 from tunefarm.device.arena import ALIGNMENT
 from tunefarm.kernels.recorded import recorded_arguments
 from tunefarm.kernels.spec import CandidateOrder, WorkloadLike
+from tunefarm.kernels.tir.generated import CONSTANTS, PACKS
 from tunefarm.pool import Scratch
 from tunefarm.protocol.opencl_program import FORMAT, OpenCLProgram
 from tunefarm.protocol.requests import Problem, Program, mismatch
@@ -37,6 +38,7 @@ from tunefarm.records.results import ALIGNMENT_CAVEAT, BuildResult, Config
 from tunefarm.session.journal import LogLike, as_log
 from tunefarm.session.pipeline import Pipeline
 from tunefarm.shipping import entry
+from tunefarm.shipping.constants import with_constants
 from tunefarm.shipping.files import Destination
 from tunefarm.shipping.interface import Interface, Parameter
 from tunefarm.shipping.kernels import LibraryOrder
@@ -316,8 +318,12 @@ def _library_order(name: str, winner: Vetted, rebuilder: Rebuilder) -> LibraryOr
         threads=int(info.target.get("num-cores", 1)),
         device_type=device_type,
     )
-    interface = Interface(parameters=tuple(map(Parameter.of, arguments)))
-    return LibraryOrder(name, interface, launch, info.target, [("1", order)], order.preload, arguments)
+    interface, packs = (
+        Interface(parameters=tuple(map(Parameter.of, arguments))),
+        winner.build.recipe.get(PACKS, ()),
+    )
+    interface = with_constants(interface, info.kernel.get(CONSTANTS, ()), packs)
+    return LibraryOrder(name, interface, launch, info.target, [("1", order)], order.preload, arguments, packs)
 
 
 def _built(order: LibraryOrder, pipeline: Pipeline) -> Path:

@@ -33,6 +33,10 @@ def with_older_levels(
     """Each level is checked as the winner was. One that fails is left out, with a warning."""
     if library.target["kind"] in targets.ACCELERATORS:
         raise InputError(f"--portable is for CPU kernels, and this one is for {library.target['kind']}.")
+    if library.interface.constants:
+        raise InputError(
+            "Constants are packed for one CPU. Tune with an older --target, or without constants=."
+        )
     launch, failures = library.launch, []
     choices = [(f"level == 0 && ({when})", order) for when, order in library.choices]
     for target in targets.older_than(library.target, launch.levels[0]):

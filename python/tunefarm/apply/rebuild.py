@@ -23,6 +23,7 @@ from tunefarm.kernels.spec import (
     python_digest,
 )
 from tunefarm.kernels.task import LOAD_TIMEOUT_SECONDS, Job, Task, load_task
+from tunefarm.kernels.tir.generated import with_packed_forms
 from tunefarm.kernels.tir.kernel import UNTUNED
 from tunefarm.kernels.tir.logged import GeneratedOrder
 from tunefarm.kernels.toolchain import Toolchain
@@ -126,7 +127,7 @@ class Rebuilder:
     def job(self, trial: Trial, build: BuildResult) -> Job:
         if "interface" in build.recipe:
             job: Job = build.recipe["interface"].job(*self.case, build.filename, build.time_cost)
-            return job
+            return with_packed_forms(job, build.recipe)
         return logged(self.required_task, trial).job(build)
 
     @property

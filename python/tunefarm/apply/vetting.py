@@ -80,7 +80,7 @@ def _verdict_on(best: Best, build: BuildResult, rebuilder: Rebuilder, pipeline: 
     timed = build
     if interface := build.recipe.get("interface"):  # Shipped code repacks its own weights.
         timed = msgspec.structs.replace(
-            build, recipe={"interface": msgspec.structs.replace(interface, layouts=())}
+            build, recipe=build.recipe | {"interface": msgspec.structs.replace(interface, layouts=())}
         )
     try:
         if result.checked:

@@ -1,7 +1,7 @@
 """The entry point: the space of our own programs for a function."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tunefarm.codegen.contractions.space import contraction_part
@@ -9,13 +9,14 @@ from tunefarm.codegen.cpu import describe_cpu
 from tunefarm.codegen.loop_nests.part import loop_nest_part
 from tunefarm.codegen.parts import Config, Part
 from tunefarm.ir.dataflow import Program
-from tunefarm.ir.expressions import Buffer
+from tunefarm.ir.expressions import Buffer, Var
 from tunefarm.ir.printer import program_text, statements_text
 from tunefarm.ir.sizes import symbols
 from tunefarm.ir.statements import Body
 from tunefarm.ir.verifier import verify_program, verify_statements
 from tunefarm.support.errors import InputError
-from tunefarm.tvm_api.emitting import emit_function
+from tunefarm.tvm_api.emitting import as_converter, emit_function
+from tunefarm.tvm_api.functions import PACKS
 from tunefarm.tvm_api.reading import read_program
 from tunefarm.tvm_api.sizes import is_scalar, sizes_of
 
@@ -40,6 +41,32 @@ class Match:
         taken = [body.packings[p].buffer if p in body.packings else p for p in self._program.parameters]
         return emit_function(body, taken, self._function)
 
+    def build_with_packing(self, config: Config) -> Any:
+        """A PrimFunc that can pack its own constants, if it takes any in another form.
+
+        After the original's parameters come the packed forms, and then 1 to fill those or 0 to compute.
+        """
+        computing, body, is_packing = self._body(config), Body(), Var("is_packing")
+        if not (
+            packings := {
+                n: computing.packings[p]
+                for n, p in enumerate(self._parameters)
+                if p and p in computing.packings
+            }
+        ):
+            return self.build(config)
+        with body.when(is_packing > 0):
+            for each in packings.values():
+                each.emit(body)
+        with body.otherwise():
+            body.statements += computing.statements
+        body.limits |= computing.limits
+        added: list[Buffer | Var] = [*(each.buffer for each in packings.values()), is_packing]
+        verify_statements(body.statements, [*self._program.parameters, *added])
+        return emit_function(body, self._program.parameters, self._function, added).with_attr(
+            PACKS, list(packings)
+        )
+
     def pack(self, config: Config, position: int, array: Any) -> Any:
         """The NumPy array to pass at this position to what `build` gives for the same configuration.
 
@@ -53,8 +80,15 @@ class Match:
                 f"Parameter {position} is {parameter.dtype}{list(parameter.shape)}, "
                 f"but the array to pack is {array.dtype}{list(array.shape)}."
             )
-        packing = self._body(config).packings.get(parameter) if parameter in self._constants else None
-        return array if packing is None else packing.convert(array)
+        packings = self._body(config).packings if parameter in self._constants else {}
+        if (packing := packings.get(parameter)) is None:
+            return array
+        if (convert := packing.convert) is None:
+            packing.emit(body := Body())
+            packings[parameter] = replace(
+                packing, convert=(convert := as_converter(body, parameter, packing.buffer))
+            )
+        return convert(array)
 
     def text(self, config: Config) -> str:
         """The stages as they were read, and the loops for a configuration."""

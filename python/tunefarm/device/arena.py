@@ -175,21 +175,28 @@ class Arena:
     def for_program(self, program: Program, blobs: Blobs) -> "Arena":
         """The same buffers, but for the inputs that `program` wants in a layout of its own."""
         buffers, arguments = dict(self.buffers), program.repacked(self.problem.arguments)
-        for each in program.repackings:
-            buffers[each.index] = Buffer(each.index, arguments[each.index], blobs)
+        packed = range(len(self.problem.arguments), len(arguments))
+        for index in (*(each.index for each in program.repackings), *packed):
+            buffers[index] = Buffer(index, arguments[index], blobs)
         return Arena(self.problem, buffers)
 
     @property
     def size(self) -> int:
         return sum(buffer.size for buffer in self.buffers.values())
 
-    def passed(self, tensors: Mapping[int, Any]) -> list[Any]:
+    @property
+    def packed(self) -> list[int]:
+        """The buffers that a program fills itself, from its constants."""
+        return [index for index in self.buffers if index >= len(self.problem.arguments)]
+
+    def passed(self, tensors: Mapping[int, Any], *, is_packing: bool = False) -> list[Any]:
         """A call's arguments, given what stands for each buffer."""
-        return [
+        own = [
             each.scalar if each.role == "scalar" else tensors[each.same_as if each.role == "alias" else index]
             for index, each in enumerate(self.problem.arguments)
             if each.role != "returned"
         ]
+        return [*own, *(tensors[index] for index in self.packed), int(is_packing)] if self.packed else own
 
     def with_role(self, role: str) -> list[Buffer]:
         return [buffer for buffer in self.buffers.values() if buffer.argument.role == role]

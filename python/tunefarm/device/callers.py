@@ -95,9 +95,12 @@ class NativeCaller(Caller):
         self._preparation = CallPreparation(arena, self._cold)
         tensors = {index: _view(each, each.address, self._device) for index, each in arena.buffers.items()}
         self._call = [self._function, *arena.passed(tensors)]
+        self._packing = arena.passed(tensors, is_packing=True)
         self.flush = self._preparation.flush
 
     def first_call(self) -> float:
+        if self._arena.packed:
+            self._function(*self._packing)
         return float(self._time_calls(0, 0, 1, *self._call))  # The supervisor has filled the arena.
 
     def time_calls(self, calls: int) -> float:
@@ -129,7 +132,7 @@ class EvaluatorCaller(Caller):
             index: _view(buffer, self._mirrors[index].data_ptr() + GUARD_BYTES, device)
             for index, buffer in arena.buffers.items()
         }
-        self._arguments = arena.passed(views)
+        self._arguments, self._packing = arena.passed(views), arena.passed(views, is_packing=True)
         # A line flush would reach the arena, not its mirrors; only a sweep evicts those.
         self._preparation = CallPreparation(arena, sweep, sweep=True)
         self.flush = self._preparation.flush
@@ -137,6 +140,8 @@ class EvaluatorCaller(Caller):
     def first_call(self) -> float:
         for index, host in self._host.items():
             runtime.copy(host, self._mirrors[index])
+        if self._arena.packed:
+            self._library[self._entry](*self._packing)
         runtime.synchronize(self._device)
         began = time.perf_counter()
         self._library[self._entry](*self._arguments)

@@ -47,4 +47,5 @@ class CompiledCode(Code):
 
     def outputs(self) -> list[Any]:
         written = ("output", "inout")
-        return [buffer.array for buffer in self._arena.buffers.values() if buffer.argument.role in written]
+        buffers = (each for each in self._arena.buffers.values() if each.index not in self._arena.packed)
+        return [each.array for each in buffers if each.argument.role in written]

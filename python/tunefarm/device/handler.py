@@ -148,7 +148,7 @@ class RequestHandler(ABC):
 
     def _call(self, request: Call) -> Reply:
         with self._allocating(request.problem):
-            arena = Arena.allocate(request.problem, self.blobs)
+            arena = Arena.allocate(request.problem, self.blobs).for_program(request.program, self.blobs)
         arena.reset()
         backend = self.backend(request.problem, request.program)
         if returned := backend.just_returned(request.problem, request.program):
@@ -164,7 +164,7 @@ class RequestHandler(ABC):
         changed = {
             at: each.array.tobytes()
             for at, each in arena.buffers.items()
-            if each.data.tobytes() != each.initial
+            if at not in arena.packed and each.data.tobytes() != each.initial
         }
         return Called(changed=changed, returned=returned)
 

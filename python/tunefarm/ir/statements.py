@@ -75,10 +75,14 @@ def scattered_buffers(statements: Sequence[Statement]) -> Iterator[Buffer]:
 
 @dataclass(frozen=True)
 class Packing:
-    """The form in which a constant parameter is passed, and the function that gives it from a NumPy array."""
+    """The form in which a constant parameter is passed. `emit` writes the code that fills it.
+
+    `convert`, if there is one, gives the same from a NumPy array, with nothing to compile.
+    """
 
     buffer: Buffer
-    convert: Callable[[Any], Any]
+    emit: Callable[["Body"], None]
+    convert: Callable[[Any], Any] | None = None
 
 
 class Body:
@@ -89,9 +93,9 @@ class Body:
         self.packings: dict[Buffer, Packing] = {}
         self.limits: dict[str, Extent] = {}  # For each local size, a bound in the function's own sizes.
 
-    def take_packed(self, parameter: Buffer, packed: Buffer, convert: Callable[[Any], Any]) -> None:
-        """The function takes `packed` in the parameter's place."""
-        self.packings[parameter] = Packing(packed, convert)
+    def take_packed(self, parameter: Buffer, packing: Packing) -> None:
+        """The function takes the packed form in the parameter's place."""
+        self.packings[parameter] = packing
 
     @contextlib.contextmanager
     def _inside(self, block: list[Statement]) -> Iterator[None]:

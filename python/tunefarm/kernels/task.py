@@ -12,6 +12,7 @@ from tunefarm.kernels.prepare import Task as Task
 from tunefarm.kernels.prepare import prepare
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.spec import WORKER_ENVIRONMENT, CandidateOrder, Source, WorkloadLike
+from tunefarm.kernels.tir.generated import with_packed_forms
 from tunefarm.kernels.workload import Workload
 from tunefarm.pool import TaskTimeout, Worker, WorkerDied
 from tunefarm.protocol.job import Job as Job
@@ -110,4 +111,4 @@ class MeasureInput:
         if kind == "command":
             details = {"knobs": self.config}
         job = Job.of(task.problem, task.blobs, build.filename or "", build.time_cost, **details)
-        return task.packer(self.config, job) if task.packer else job
+        return task.packer(self.config, job) if task.packer else with_packed_forms(job, build.recipe)

@@ -38,7 +38,7 @@ class ModelKernel(TirKernel):
         with_rivals: bool = False,
     ) -> None:
         super().__init__(partial(_typical, function))
-        self._function, self._constants, self._with_rivals = function, constants, with_rivals
+        self._function, self._weights, self._with_rivals = function, constants, with_rivals
         self._left_out = left_out
 
     def analyse(self, spec: Spec) -> Analysis:
@@ -50,7 +50,7 @@ class ModelKernel(TirKernel):
                 raise InputError("only our generators serve a range of sizes, and none handles this")
             return analysis
         space = space if self._with_rivals and not ranges else ScheduleSpace([], space.generated, space.first)
-        identity = analysis.identity, self._constants, *ranges, *self._left_out
+        identity = analysis.identity, self._weights, *ranges, *self._left_out
         return replace(analysis, identity=identity, space=space, baseline=space.first)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
@@ -58,7 +58,7 @@ class ModelKernel(TirKernel):
         from tunefarm.tvm_api import compiler, sizes
 
         is_ranged = sizes.sizes_of(_unpickled(self._function))
-        if not ((self._constants or is_ranged) and generated.is_generated(config)):
+        if not ((self._weights or is_ranged) and generated.is_generated(config)):
             return super().plan(spec, config, toolchain)
         module = generated.generate(self._match(self.scheduler(spec)), config)
         if any(map(sizes.is_scalar, module["main"].params)):  # A task is called with tensors alone.
@@ -68,7 +68,7 @@ class ModelKernel(TirKernel):
 
     def _match(self, scheduler: "Scheduler") -> "Match | None":
         return without(
-            space_of(self._function, self._constants, msgspec.json.encode(scheduler.target)), self._left_out
+            space_of(self._function, self._weights, msgspec.json.encode(scheduler.target)), self._left_out
         )
 
 

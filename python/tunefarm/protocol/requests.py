@@ -89,6 +89,9 @@ class Program(_Data, frozen=True, kw_only=True):
     entry: str = "main"
     generated: bool = False  # Made by the compiler from a schedule: sure to end, and with no lazy set-up.
     repackings: tuple[Repacking, ...] = ()
+    # Its constants' packed forms. It takes them after the problem's arguments, and then 1 to fill them or 0
+    # to run.
+    packed: tuple[Argument, ...] = ()
     knobs: dict[str, Any] = {}  # For a Python kernel or a command.
     origin: str = ""  # A workload file's path on the host, for its tracebacks and sibling imports.
     preload: tuple[str, ...] = ()  # Modules worth importing once for all candidates.
@@ -112,7 +115,7 @@ class Program(_Data, frozen=True, kw_only=True):
 
     def repacked(self, arguments: tuple[Argument, ...]) -> tuple[Argument, ...]:
         changed = {each.index: each.applied_to(arguments[each.index]) for each in self.repackings}
-        return tuple(changed.get(index, argument) for index, argument in enumerate(arguments))
+        return (*(changed.get(index, argument) for index, argument in enumerate(arguments)), *self.packed)
 
 
 class Incumbent(_Data, frozen=True, kw_only=True):

@@ -195,4 +195,4 @@ def _repacked(inputs: InputSet, job: Job, blobs: dict[str, bytes]) -> InputSet:
         arguments[layout.index] = msgspec.structs.replace(
             argument, shape=layout.shape, dtype=packed.dtype.name, initial=name
         )
-    return msgspec.structs.replace(inputs, arguments=tuple(arguments))
+    return msgspec.structs.replace(inputs, arguments=(*arguments, *job.program.packed))

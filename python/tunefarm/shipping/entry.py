@@ -9,7 +9,7 @@ import msgspec
 
 from tunefarm.checking.check import numpy_dtype
 from tunefarm.checking.layout import span
-from tunefarm.shipping.interface import Interface, Parameter, names_in, range_text, substituted
+from tunefarm.shipping.interface import ALIGNMENT, Interface, Parameter, names_in, range_text, substituted
 from tunefarm.support import cpu
 from tunefarm.support.errors import InputError
 from tunefarm.support.text import identifier
@@ -64,10 +64,17 @@ def header(name: str, interface: Interface) -> str:
         note = f"{msgspec.structs.replace(each, shape=shape)}{', written' * each.written}"
         if each.same_as is not None:
             note = f"the same pointer as {names[len(sizes) + each.same_as]}"
+        elif each.packed_from:
+            note += f", as {name}_pack makes it from {each.packed_from}"
         elif each.shape is None:
             note = f"must be {substituted(each.value, sizes) if isinstance(each.value, str) else each.value}"
         notes.append(f"{own}: {note}")
     listed = "".join(f"\n     {note}" for note in notes)
+    packing = (
+        "\n/* Packs the constants once, for any number of calls to this build of the library. "
+        "A packed form that is\n"
+        f"   aligned to {ALIGNMENT} bytes is used where it lies. */\n{pack_prototype(name, interface)};\n"
+    )
     return f"""{HEADER_MARK}. Any thread may call these. */
 #ifndef TUNEFARM_{name}_H
 #define TUNEFARM_{name}_H
@@ -80,7 +87,7 @@ extern "C" {{
    and dense unless strides are given.{listed} */
 {_prototype(name, interface)};
 const char *{name}_error(int code);
-
+{packing if interface.constants else ""}
 #ifdef __cplusplus
 }}
 #endif
@@ -241,13 +248,24 @@ def _checked_value(each: Parameter, place: int) -> str:
     return float(each.value or 0).hex().replace("inf", "__builtin_inf()")
 
 
+def pack_prototype(name: str, interface: Interface, names: Sequence[str] = ()) -> str:
+    types = [
+        each for given in interface.constants.values() for each in (f"const {_pointee(given)} *", "uint8_t *")
+    ]
+    own = [each for at in interface.constants for each in (f"constant{at}", _parameter_names(interface)[at])]
+    return f"int {name}_pack({', '.join(map(str.__add__, types, names or own))})"
+
+
+def _pointee(each: Parameter) -> str:
+    return SCALARS.get(each.dtype, "uint16_t" if each.dtype.endswith("float16") else "void")
+
+
 def _prototype(name: str, interface: Interface, names: Sequence[str] = ()) -> str:
     def declared(each: Parameter) -> str:
         if each.shape is None:
             return f"{SCALARS[each.dtype]} "
         written = each.written or (each.same_as is not None and interface.parameters[each.same_as].written)
-        bits = "uint16_t" if each.dtype.endswith("float16") else "void"
-        return f"{'' if written else 'const '}{SCALARS.get(each.dtype, bits)} *"
+        return f"{'' if written else 'const '}{_pointee(each)} *"
 
     types = ["int64_t "] * len(interface.sizes) + list(map(declared, interface.parameters))
     declarations = map(str.__add__, types, names or _parameter_names(interface))

@@ -25,6 +25,9 @@ class Parameter(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     )
     strides: tuple[int, ...] = ()  # In elements, unless it is dense and in C order.
     same_as: int | None = None  # It must be the very array that this earlier argument is.
+    packed_from: "Parameter | None" = (
+        None  # The constant, if these are the bytes that the library packs it into.
+    )
 
     @classmethod
     def of(cls, argument: Argument) -> "Parameter":
@@ -68,6 +71,11 @@ class Interface(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def extents(self) -> list[Extent]:
         return [extent for each in self.parameters for extent in each.extents]
+
+    @property
+    def constants(self) -> dict[int, Parameter]:
+        """Those that are passed packed, by position."""
+        return {at: each.packed_from for at, each in enumerate(self.parameters) if each.packed_from}
 
     def label(self, index: int) -> str:
         name = self.parameters[index].name

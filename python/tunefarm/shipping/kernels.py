@@ -10,6 +10,7 @@ from tunefarm.checking.arguments import Argument
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan, Target
 from tunefarm.protocol.opencl_program import OpenCLProgram
+from tunefarm.shipping.constants import Packs
 from tunefarm.shipping.entry import Launch
 from tunefarm.shipping.interface import Interface
 from tunefarm.shipping.linking import link, link_kernels
@@ -29,6 +30,7 @@ class LibraryOrder:
     choices: Sequence[tuple[str, Order]]
     preload: tuple[str, ...]
     arguments: Sequence[Argument] = ()
+    packs: Packs = ()
 
     def plan(self, toolchain: Toolchain) -> Plan:
         if (compiler := toolchain.compiler(self.target)) is None:
@@ -47,7 +49,7 @@ class LibraryOrder:
                     assert plan.compile is not None
                     choices.append((condition, plan.compile(own)))
             if choices:
-                return link_kernels(self.name, self.interface, launch, choices, folder, compiler)
+                return link_kernels(self.name, self.interface, launch, choices, folder, compiler, self.packs)
             return link(self.name, self.interface, launch, folder, compiler, ["-ldl"])
 
         return Plan(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tunefarm.kernels.workload import Objects
 from tunefarm.shipping import entry
+from tunefarm.shipping.constants import Packs, with_packing
 from tunefarm.shipping.entry import Launch
 from tunefarm.shipping.interface import Interface
 from tunefarm.support.errors import InputError
@@ -44,6 +45,7 @@ def link(
         "__tvm_ffi_tunefarm_*",
         f"{name}_run",
         f"{name}_error",
+        *[f"{name}_pack"] * bool(interface.constants),
         *exported,
     ]
     (folder / "symbols").write_text(f"{{ global: {'; '.join(public)}; local: *; }};")
@@ -70,6 +72,7 @@ def link_kernels(
     choices: Sequence[Choice],
     folder: Path,
     compiler: Command,
+    packs: Packs = (),
 ) -> Path:
     """The first choice whose condition holds is called.
 
@@ -122,6 +125,8 @@ def link_kernels(
         uses_openmp=any(each.startswith("GOMP_") for each in symbols),
         needs_tvm=needs_tvm,
     )
+    if interface.constants:
+        launch = with_packing(name, launch, interface, packs, "shipped_kernel0")
     return link(
         name,
         interface,

@@ -10,6 +10,7 @@ import os
 import shutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ import numpy as np
 from tunefarm.checking.check import Array, numpy_dtype
 from tunefarm.checking.layout import laid_out, strides_of
 from tunefarm.shipping.files import damage, weights_in
-from tunefarm.shipping.interface import ALIGNMENT, Interface
+from tunefarm.shipping.interface import ALIGNMENT, Interface, Parameter
 from tunefarm.support.errors import InputError, TunefarmError
 
 _NO_MEMORY, _LAST_OWN_FAULT = 2, 4  # Codes of tables.h. The later ones are the caller's mistakes.
@@ -143,6 +144,18 @@ class Library:
     def call(self, sizes: Any, arrays: Sequence[Array]) -> None:
         self.raise_for(self._enter(sizes, self._pointers(*map(_address, arrays))))
 
+    def packed(self, constants: Sequence[Any]) -> list[Array]:
+        arrays = []
+        for (index, given), value in zip(self.interface.constants.items(), constants, strict=True):
+            arrays.append(self._accepted(index, value, given))
+            if arrays[-1].shape != given.shape:
+                raise self._mistaken(index, value, wanted=given)
+            arrays.append(
+                aligned(tuple(map(int, self.interface.parameters[index].extents)), self.dtypes[index])
+            )
+        self.raise_for(self.library.tunefarm_pack((ctypes.c_void_p * len(arrays))(*map(_address, arrays))))
+        return arrays[1::2]
+
     def write_back(self, values: Sequence[Any], arrays: Sequence[Array]) -> None:
         """For outputs that went through a copy."""
         for wanted, given, used in zip(self.interface.parameters, values, arrays, strict=True):
@@ -151,8 +164,9 @@ class Library:
                 if not np.may_share_memory(view, used):
                     view[...] = used
 
-    def _accepted(self, index: int, value: Any) -> Array:
-        wanted, dtype = self.interface.parameters[index], self.dtypes[index]
+    def _accepted(self, index: int, value: Any, other: Parameter | None = None) -> Array:
+        wanted = other or self.interface.parameters[index]
+        dtype = numpy_dtype(other.dtype) if other else self.dtypes[index]
         if wanted.shape is None:
             number = value.item() if isinstance(value, np.generic) else value
             if isinstance(number, int | float if dtype.kind == "f" else int):
@@ -163,7 +177,7 @@ class Library:
             with contextlib.suppress(BufferError, RuntimeError, TypeError):
                 value = np.from_dlpack(value)
         if not isinstance(value, np.ndarray) or value.dtype != dtype or value.ndim != len(wanted.shape):
-            raise self._mistaken(index, value)
+            raise self._mistaken(index, value, wanted=wanted)
         if wanted.written and not value.flags.writeable:
             raise InputError(f"The kernel may write to argument {index}, which is read-only. Pass a copy.")
         if wanted.strides and value.shape != wanted.shape:
@@ -174,9 +188,11 @@ class Library:
             else laid_out(value, wanted.strides)
         )
 
-    def _mistaken(self, index: int, value: Any, remark: str = "") -> InputError:
+    def _mistaken(
+        self, index: int, value: Any, remark: str = "", wanted: Parameter | None = None
+    ) -> InputError:
         given = f"{value.dtype}{list(value.shape)}" if isinstance(value, np.ndarray) else type(value).__name__
-        wanted = self.interface.parameters[index]
+        wanted = wanted or self.interface.parameters[index]
         return InputError(f"{self.interface.label(index)} must be an array, {wanted}{remark}, not {given}.")
 
 
@@ -214,6 +230,15 @@ def _is_same_view(one: Any, other: Any) -> bool:
     return one is other or getattr(one, "__array_interface__", 0) == getattr(other, "__array_interface__", 1)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Packed:
+    """A constant in the form that one loaded kernel reads. Another's may be as large, and yet differ."""
+
+    owner: Library
+    position: int
+    array: Array
+
+
 class LoadedKernel:
     """Takes all the kernel's arguments.
 
@@ -223,15 +248,44 @@ class LoadedKernel:
     def __init__(self, path: Path, elsewhere: Callable[[Sequence[Array]], None] | None = None) -> None:
         self._library, self._elsewhere = Library(*open_library(path, copy=True)), elsewhere
         self._parameters = self._library.interface.parameters
+        self._constants = list(self._library.interface.constants)
+
+    def pack(self, *constants: Any) -> Packed | list[Packed]:
+        """What to pass in the place of its constants, so that they are not packed in every call."""
+        if len(constants) != len(self._constants) or not constants:
+            raise InputError(
+                f"pack() takes the arguments that constants= named, which are {self._constants}."
+            )
+        packed = self._pack(constants)
+        return packed if len(packed) > 1 else packed[0]
+
+    def _pack(self, constants: Sequence[Any]) -> list[Packed]:
+        return [
+            Packed(self._library, *each)
+            for each in zip(self._constants, self._library.packed(constants), strict=True)
+        ]
 
     def __repr__(self) -> str:
-        return f"<kernel({', '.join(map(str, self._parameters))})>"
+        return f"<kernel({', '.join(str(each.packed_from or each) for each in self._parameters)})>"
 
     def __call__(self, *values: Any) -> None:
         if len(values) != len(self._parameters):
             raise InputError(
                 f"{self!r} takes {len(self._parameters)} arguments, outputs too, not {len(values)}."
             )
+        if self._constants and not any(isinstance(values[at], Packed) for at in self._constants):
+            packed = dict(
+                zip(self._constants, self._pack([values[at] for at in self._constants]), strict=True)
+            )
+            values = tuple(packed.get(at, value) for at, value in enumerate(values))
+        for at in self._constants:
+            if not (
+                isinstance(given := values[at], Packed)
+                and given.owner is self._library
+                and given.position == at
+            ):
+                raise InputError(f"Argument {at} must be what this kernel's own pack() gave for it.")
+            values = (*values[:at], given.array, *values[at + 1 :])
         arrays, sizes, _ = self._library.accepted(values)
         self._library.call(sizes, arrays)
         if self._elsewhere:

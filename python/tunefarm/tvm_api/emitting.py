@@ -1,9 +1,11 @@
 """Turns low-level statements into a PrimFunc that needs no scheduling."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Load, Op, Read, Var
@@ -20,6 +22,7 @@ from tunefarm.ir.statements import (
     Store,
     scattered_buffers,
 )
+from tunefarm.tvm_api.compiler import checked_target
 from tunefarm.tvm_api.modules import tvm
 from tunefarm.tvm_api.reading import BINARY_NODES
 from tunefarm.tvm_api.sizes import is_scalar, size_variables, sizes_of, to_tir
@@ -30,26 +33,46 @@ _STACK_BYTES = 1024
 _LARGEST_FIXED_BYTES = 2**16  # Smaller scratch gets room for the largest sizes, which saves working it out.
 
 
-def emit_function(body: Body, parameters: Sequence[Buffer], original: Any) -> Any:
-    """A PrimFunc with the attributes and the scalars of `original`. `parameters` stand for its tensors."""
-    emitter, declared, views, buffers = _Emitter(body, original), [], [], iter(parameters)
+def emit_function(
+    body: Body, parameters: Sequence[Buffer], original: Any, added: Sequence[Buffer | Var] = ()
+) -> Any:
+    """A PrimFunc with the attributes and the scalars of `original`. `parameters` stand for its tensors.
+
+    It then takes those that are `added`.
+    """
+    emitter, views, buffers = _Emitter(body, original), [], iter(parameters)
     packed = [each.buffer for each in body.packings.values()]
-    for given in original.params:
-        if not is_scalar(given):
-            buffer = next(buffers)
-            # The flat view has no offset, so the call must refuse a tensor that has one.
-            if buffer in packed or not isinstance(given.ty.elem_offset, tirx.IntImm):
-                shape = given.ty.shape if symbols(*buffer.shape) else list(map(emitter.extent, buffer.shape))
-                given = tirx.decl_buffer(shape, buffer.dtype, buffer.name)
-            flat = tirx.decl_buffer(
-                (emitter.extent(buffer.size),), _stored(buffer.dtype), buffer.name, layout=None
-            )
-            emitter.buffers[buffer] = flat
-            views.append(tirx.DeclBuffer(flat, data=given.data))
-        declared.append(given)
+
+    def tensor(buffer: Buffer, given: Any = None) -> Any:
+        # The flat view has no offset, so the call must refuse a tensor that has one.
+        if given is None or buffer in packed or not isinstance(given.ty.elem_offset, tirx.IntImm):
+            shape = given.ty.shape if symbols(*buffer.shape) else list(map(emitter.extent, buffer.shape))
+            given = tirx.decl_buffer(shape, buffer.dtype, buffer.name)
+        flat = tirx.decl_buffer(
+            (emitter.extent(buffer.size),), _stored(buffer.dtype), buffer.name, layout=None
+        )
+        emitter.buffers[buffer] = flat
+        views.append(tirx.DeclBuffer(flat, data=given.data))
+        return given
+
+    declared = [given if is_scalar(given) else tensor(next(buffers), given) for given in original.params]
+    declared += [emitter.declare(each) if isinstance(each, Var) else tensor(each) for each in added]
     statements = emitter.task(body.statements)
     made = tirx.PrimFunc(declared, _sequence([*views, *emitter.prologue, *statements]), attrs=original.attrs)
     return made.with_attr("tirx.is_scheduled", True).with_attr("tirx.noalias", True)
+
+
+def as_converter(body: Body, source: Buffer, target: Buffer) -> Callable[[Any], Any]:
+    """Compiles for this machine code that fills one buffer from another, and calls it on NumPy arrays."""
+    nothing = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "main")
+    host = tvm.target.Target(checked_target({"kind": "llvm"}))
+    function = tirx.build(emit_function(body, [], nothing, [source, target]), host)["main"]
+
+    def convert(array: Any) -> Any:
+        function(tvm.runtime.tensor(array), filled := tvm.runtime.empty(target.shape, target.dtype))
+        return np.from_dlpack(filled)
+
+    return convert
 
 
 def cpu_has(target: dict[str, Any], features: Sequence[str]) -> set[str]:

@@ -16,6 +16,7 @@ from tunefarm.tvm_api.modules import tvm, tvm_ffi
 from tunefarm.tvm_api.threads import without_threads
 
 _REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
+PACKS = "tunefarm.packs"  # The attribute that names those constants.
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
 _ADDRESSES = ("buffer_data", "address_of", "tvm_access_ptr")
 _PROBES = 8  # A small output may by chance be written with what it held.
@@ -121,6 +122,15 @@ def signature_of(function: Any) -> Signature:
         (str(parameter.dtype), tuple(map(int, shape)))
         for parameter, shape in zip(function.params, shapes, strict=True)
     )
+
+
+def packs_of(function: Any) -> list[tuple[int, str, tuple[int, ...]]]:
+    """For each constant that it can pack: its position, and the type and shape of the packed form."""
+    positions = list(map(int, function.attrs.get(PACKS, ())))
+    forms = function.params[len(function.params) - 1 - len(positions) : -1] if positions else []
+    return [
+        (n, str(each.dtype), tuple(map(int, each.shape))) for n, each in zip(positions, forms, strict=True)
+    ]
 
 
 def likeness_of(function: Any) -> str:

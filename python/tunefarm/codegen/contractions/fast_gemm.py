@@ -17,8 +17,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tunefarm.codegen import loops
-from tunefarm.codegen.contractions.balancing import row_scale
+from tunefarm.codegen.contractions.balancing import FLOAT, row_scale
 from tunefarm.codegen.contractions.fast_gemm_plan import FastGemm, fits
+from tunefarm.codegen.contractions.fast_gemm_weights import pack_weights
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed_plan import as_gemm
 from tunefarm.codegen.contractions.recognition import Contraction
@@ -31,10 +32,9 @@ from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Read, Var
 from tunefarm.ir.ranges import at
 from tunefarm.ir.sizes import Extent, ceiling, fixed, typical
-from tunefarm.ir.statements import Body
+from tunefarm.ir.statements import Body, Packing
 
 FAST_GEMMS = ("paired", "strassen")  # How their names end.
-FLOAT = "float32"
 _PLAIN_ROWS = 8  # In a tile of plain sums.
 _PLAIN_SHARE = 4  # If more than one row in so many needs plain sums, all get them.
 _LEAST_ROWS_FOR_STRASSEN = 32  # With fewer, reading its larger weights takes longer than the products.
@@ -59,7 +59,7 @@ def _emit(plan: FastGemm, body: Body, settings: Settings) -> None:
     plan = replace(plan, settings=settings)
     assert plan.gemm.constant is not None
     packed = Buffer(plan.gemm.constant.name, FLOAT, (plan.starts["end"],))
-    body.take_packed(plan.gemm.constant, packed, plan.pack)
+    body.take_packed(plan.gemm.constant, Packing(packed, partial(pack_weights, plan, packed)))
     is_shared = plan.is_parallel and not plan.shares_rows
     with body.loop(plan.mc.count, parallel=plan.shares_rows) as index:
         first, height = plan.mc.block(body, index)
@@ -69,11 +69,6 @@ def _emit(plan: FastGemm, body: Body, settings: Settings) -> None:
         rows.list_plain()
         with body.loop(plan.column_blocks, parallel=is_shared) as block:
             _Columns(body, plan, packed, rows, block).run()
-
-
-def _read(plan: FastGemm, packed: Buffer, name: str, *indices: Expr | int, lanes: int = 1) -> Read:
-    place = ir.dot(map(ir.as_index, indices), ir.row_major(plan.shapes[name]), plan.starts[name])
-    return Read(packed, place, lanes)
 
 
 class _Rows:
@@ -143,7 +138,7 @@ class _Rows:
             body.store(values, plan.depth + n * lanes, Const(0, FLOAT, lanes))
         for _ in filter(None, loops.cases(body, row < self.height)):
             for place, vector in self.chunks(row):
-                value = body.let(vector * _read(plan, self.packed, "steps", place, lanes=vector.lanes))
+                value = body.let(vector * plan.read(self.packed, "steps", place, lanes=vector.lanes))
                 body.store(values, place, value)
                 value = body.let(padded_lanes(value, lanes))
                 body.assign(squares, ir.fma(value, value, squares))
@@ -155,7 +150,7 @@ class _Rows:
         uneven, count = body.register(Const(0, "int32")), body.register(Const(0))
         with body.loop(self.height) as row:
             body.assign(uneven, uneven + ir.cast(ir.equal(Read(self.scales, row), 0), "int32"))
-        is_sparse = ir.equal(_read(self.plan, self.packed, "is_dense", 0), 0)
+        is_sparse = ir.equal(self.plan.read(self.packed, "is_dense", 0), 0)
         takes_all = body.let(is_sparse | (uneven * _PLAIN_SHARE > self.height))
         with body.loop(self.height) as row, body.when(takes_all | ir.equal(Read(self.scales, row), 0)):
             body.store(self.listed, count, row)
@@ -176,7 +171,7 @@ class _Columns:
     block: Expr
 
     def read(self, name: str, *indices: Expr | int) -> Read:
-        return _read(self.plan, self.packed, name, self.block, *indices, lanes=self.plan.lanes)
+        return self.plan.read(self.packed, name, self.block, *indices, lanes=self.plan.lanes)
 
     def run(self) -> None:
         body, plan, rows, gemm = self.body, self.plan, self.rows, self.plan.gemm
@@ -205,7 +200,7 @@ class _Columns:
 
     def multiply(self, depth_block: Expr, term: Expr, products: Buffer) -> None:
         body, plan, rows, lanes = self.body, self.plan, self.rows, self.plan.lanes
-        span, size, tiles = 3 if plan.is_paired else 1, plan.part * plan.kc, ceiling(rows.part, plan.tile.mr)
+        span, size, tiles = plan.span, plan.part * plan.kc, ceiling(rows.part, plan.tile.mr)
         steps, start = plan.kc // span, body.let(self.read("terms", depth_block, term, 0, 0, 0).offset)
         step = partial(paired_step, steps) if plan.is_paired else None
         is_far = 4 * typical(rows.terms.size) > plan.gemm.cpu.l2_bytes // 2 or plan.settings.prefetch > 1
@@ -268,7 +263,7 @@ class _Columns:
         """A panel of the weights as they were given."""
         body, plan, scheme = self.body, self.plan, self.plan.scheme
         weights = body.scratch(FLOAT, plan.depth, plan.nr, name="weights")
-        span = 3 if plan.is_paired else 1
+        span = plan.span
         for k in range(scheme.side):
             term = scheme.term_that_is(block := k * scheme.side + half)
             name, place = ("mixed", scheme.mixed_blocks.index(block)) if term is None else ("terms", term)
@@ -276,9 +271,11 @@ class _Columns:
                 row = (k * plan.depth_blocks + depth_block) * plan.kc + within * (plan.kc // span) + step
                 for _ in filter(None, loops.cases(body, row < plan.depth)):
                     for n in range(0, plan.nr, plan.lanes):
-                        value = self.read(name, depth_block, place, panel, step * span + within, n)
-                        value = body.let(value * self.read("columns", half * plan.part + panel * plan.nr + n))
-                        body.store(weights, row * plan.nr + n, value * _read(plan, self.packed, "steps", row))
+                        stored = self.read(name, depth_block, place, panel, step * span + within, n)
+                        value = body.let(
+                            stored * self.read("columns", half * plan.part + panel * plan.nr + n)
+                        )
+                        body.store(weights, row * plan.nr + n, value * plan.read(self.packed, "steps", row))
         return weights
 
     def sum_plainly(self, weights: Buffer, count: Expr, sums: Buffer, panel: Expr) -> None:

@@ -3,19 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
-
-import numpy as np
 
 from tunefarm.codegen import costs, loops
-from tunefarm.codegen.contractions.balancing import balanced
 from tunefarm.codegen.contractions.filling import source_step
 from tunefarm.codegen.contractions.methods import Settings
 from tunefarm.codegen.contractions.packed_plan import Gemm
-from tunefarm.codegen.contractions.panels import Panels
-from tunefarm.codegen.contractions.schemes import Scheme, signed_sum
+from tunefarm.codegen.contractions.schemes import Scheme
 from tunefarm.codegen.contractions.tiles import Tile, store_cost, tile_shapes
 from tunefarm.codegen.loops import Blocking
+from tunefarm.ir.expressions import Buffer, Expr, Read, as_index, dot, row_major
 from tunefarm.ir.sizes import Extent, Size, ceiling, fixed, most, round_up, typical
 
 LEAST_DEPTH = LEAST_COLUMNS = 128
@@ -63,10 +59,15 @@ class FastGemm:
     def width(self) -> int:
         return fixed(self.gemm.column.extent)
 
+    @property
+    def span(self) -> int:
+        """The places of the reduction that one step takes: one from each equal part of a KC."""
+        return 3 if self.is_paired else 1
+
     @cached_property
     def kc(self) -> int:
-        part, step = ceiling(self.depth, self.scheme.side), 3 if self.is_paired else 1
-        return loops.even_size(part, _KC * 4 / 3 * self.settings.depth / 100, step)
+        part = ceiling(self.depth, self.scheme.side)
+        return loops.even_size(part, _KC * 4 / 3 * self.settings.depth / 100, self.span)
 
     @property
     def depth_blocks(self) -> int:
@@ -177,46 +178,8 @@ class FastGemm:
             starts[name], size = size, size + round_up(math.prod(shape), costs.LINE_BYTES // 4)
         return starts
 
-    def pack(self, array: Any) -> Any:
-        gemm, scheme, side = self.gemm, self.scheme, self.scheme.side
-        whole = Panels(
-            gemm.product.operands[1].inlined,
-            gemm.column,
-            gemm.reduced,
-            "float32",
-            1,
-            self.width,
-            1,
-            gemm.reduced[0].extent,
+    def read(self, packed: Buffer, name: str, *indices: Expr | int, lanes: int = 1) -> Read:
+        """From a part of the packed constant."""
+        return Read(
+            packed, dot(map(as_index, indices), row_major(self.shapes[name]), self.starts[name]), lanes
         )
-        weights = balanced(whole.pack_constant([], array).reshape(self.depth, self.width))
-        packed = np.zeros(self.starts["end"], "float32")
-        parts = {
-            name: packed[self.starts[name] :][: math.prod(shape)].reshape(shape)
-            for name, shape in self.shapes.items()
-        }
-        parts["is_dense"][:], parts["steps"][:] = weights.is_dense, weights.steps
-        parts["columns"].reshape(-1)[: self.width] = weights.columns
-        for n in range(self.column_blocks):
-            given = weights.values[:, n * self.nc :][:, : self.nc]
-            values = np.zeros((self.padded_depth, self.nc), "float32")
-            values[: self.depth, : given.shape[1]] = given
-            values = values.reshape(side, self.depth_blocks, self.kc, side, self.count, self.nr)
-            blocks = [values[k, :, :, j].swapaxes(1, 2) for k in range(side) for j in range(side)]
-            for place, block in enumerate(scheme.mixed_blocks):
-                parts["mixed"][n, :, place] = self._in_step_order(blocks[block])
-            with np.errstate(all="ignore"):  # Of weights that are not finite, only whole blocks are read.
-                for term, signs in enumerate(scheme.right):
-                    parts["terms"][n, :, term] = self._in_step_order(sums := signed_sum(signs, blocks))
-                    if self.is_paired:
-                        first, second, _ = np.split(sums, 3, axis=2)
-                        parts["pairs"][n, term] = np.einsum(
-                            "dpkj,dpkj->pj", first, second, dtype="float64"
-                        ).ravel()
-        return packed
-
-    def _in_step_order(self, block: Any) -> Any:
-        """A paired step takes one place from each third of a KC."""
-        if not self.is_paired:
-            return block
-        return block.reshape(*block.shape[:2], 3, -1, self.nr).swapaxes(2, 3).reshape(block.shape)

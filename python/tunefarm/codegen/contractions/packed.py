@@ -33,7 +33,7 @@ from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at, linear, simplify
 from tunefarm.ir.sizes import Extent, ceiling, most, typical
-from tunefarm.ir.statements import Body
+from tunefarm.ir.statements import Body, Packing
 
 # With more tiles to a block, the wait for memory is too small a share of the time to be worth an instruction.
 MOST_TILES_TO_FETCH_CONSTANTS = 200
@@ -59,7 +59,11 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
     if gemm.constant is not None:
         panels = _as_stored(panels, gemm.constant, cpu)
         constant = Buffer(gemm.constant.name, panels.dtype, panels.packed_shape(gemm.batch))
-        body.take_packed(gemm.constant, constant, partial(panels.pack_constant, gemm.batch))
+        emit, convert = (
+            partial(panels.pack_all, cpu, gemm.batch, constant),
+            partial(panels.pack_constant, gemm.batch),
+        )
+        body.take_packed(gemm.constant, Packing(constant, emit, convert))
 
     extents = [*(axis.extent for axis in gemm.batch), blocks.row_tasks, panels.column_blocks]
     with body.loops(extents, parallel=blocks.is_parallel) as (*indices, row_task, block):

@@ -10,9 +10,9 @@ from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import block_start, flat_index, if_any, volume
 from tunefarm.ir import expressions as ir
-from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Var
+from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, Var
 from tunefarm.ir.interpreter import evaluate
-from tunefarm.ir.ranges import bounds
+from tunefarm.ir.ranges import at, bounds
 from tunefarm.ir.sizes import Extent, ceiling, fixed, most, product
 from tunefarm.ir.statements import Body
 
@@ -128,8 +128,20 @@ class Panels:
     def packed_shape(self, batch: Sequence[Var]) -> tuple[Extent, ...]:
         return volume(batch), self.column_blocks, self.depth_blocks, self.block_size
 
+    def pack_all(self, cpu: Cpu, batch: Sequence[Var], target: Buffer, body: Body) -> None:
+        """Every block, with zeros where a panel has no column."""
+        with body.over(batch) as point, body.loops([self.column_blocks, self.depth_blocks]) as blocks:
+            block, place = (
+                body.scratch(self.dtype, self.block_size, name="block"),
+                Var("place", self.block_size),
+            )
+            fill(body, cpu, [place], Const(0, self.dtype), block, place)
+            self.pack(body, cpu, block, point, *blocks)
+            start = ir.dot([at(flat_index(batch), point), *blocks], target.strides[:-1])
+            fill(body, cpu, [place], Read(block, place), target, start + place)
+
     def pack_constant(self, batch: Sequence[Var], array: Any) -> Any:
-        """Every block, as `pack` would write them."""
+        """What `pack_all` would write."""
         blocks = [self.column_blocks, self.depth_blocks, self.count, *self.extents, self.nr, self.group]
         shape = [fixed(each) for each in (*(axis.extent for axis in batch), *blocks)]
         grid = np.indices(shape, sparse=True)

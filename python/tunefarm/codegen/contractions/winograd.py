@@ -42,7 +42,7 @@ from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at, simplify
 from tunefarm.ir.sizes import Extent, ceiling, fixed, most, product, round_up, typical
-from tunefarm.ir.statements import Body
+from tunefarm.ir.statements import Body, Packing
 
 
 def winograd_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -> Iterator[Method]:
@@ -61,7 +61,11 @@ def _emit(conv: PatchedConv, body: Body, settings: Settings) -> None:
     weights = None
     if conv.constant is not None:
         weights = Buffer(conv.constant.name, dtype, (volume(conv.groups), *shape))
-        body.take_packed(conv.constant, weights, partial(_transformed_constant, conv, panels))
+        emit, convert = (
+            partial(_transform_all, conv, panels, weights),
+            partial(_transformed_constant, conv, panels),
+        )
+        body.take_packed(conv.constant, Packing(weights, emit, convert))
     # Threads share the blocks, or the panels of the only block.
     cuts = cuts_for(conv, blocking)
     count = product(cut.count for cut in cuts)
@@ -96,6 +100,12 @@ def _emit(conv: PatchedConv, body: Body, settings: Settings) -> None:
                 with body.when(is_spoiled):
                     _sum_plainly(body, conv, image, source, results)
                 _write_outputs(body, conv, panels, point, local, panel, results)
+
+
+def _transform_all(conv: PatchedConv, panels: Panels, weights: Buffer, body: Body) -> None:
+    with body.over(conv.groups) as point, body.loop(panels.column_blocks) as panel:
+        start = ir.dot([at(flat_index(conv.groups), point), panel], weights.strides[:2])
+        _transform_weights(body, conv, panels, point, panel, Read(weights, start))
 
 
 def _transformed_constant(conv: PatchedConv, panels: Panels, array: Any) -> Any:

@@ -1,6 +1,6 @@
 """A TIR kernel's Analysis."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from tunefarm.kernels.tir.generated import GENERATOR, GENERATOR_VERSION
 from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.kernels.workload import Analysis
 from tunefarm.records.results import Config
+from tunefarm.support.errors import InputError
 from tunefarm.tvm_api import domains, functions
 from tunefarm.tvm_api.compiler import cpu_features
 from tunefarm.tvm_api.reference import UnscheduledReference
@@ -33,6 +34,20 @@ def analyse(
         module=stored_form(scheduler.original),
         cpu_features=cpu_features(scheduler.target),
     )
+
+
+def require_constants(scheduler: Scheduler, constants: Sequence[int], is_ranged: bool) -> None:
+    if not constants:
+        return
+    if is_ranged or scheduler.target["kind"] != "llvm":
+        raise InputError(
+            "constants= is for one size on a CPU. Leave it out, "
+            "or for a range of sizes tune the kernel as a model."
+        )
+    count, outputs = len(scheduler.module["main"].params), functions.output_arguments(scheduler.module)
+    inputs = [position for position in range(count) if position not in outputs]
+    if not set(constants) <= set(inputs):
+        raise InputError(f"constants={list(constants)} must name inputs, which are the arguments {inputs}.")
 
 
 def analyse_inputs(module: Any) -> Analysis:

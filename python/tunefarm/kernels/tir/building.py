@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from tunefarm.kernels.cuda import find_nvcc, with_architecture
+from tunefarm.kernels.tir.generated import PACKS
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Objects, Plan
 from tunefarm.records.lines import fingerprint
 from tunefarm.support import machine
 from tunefarm.support.errors import InputError, SetupError
 from tunefarm.support.tools import CompileError, run_tool, tool_version
-from tunefarm.tvm_api import compiler, gpu_code, opencl_code, threads
+from tunefarm.tvm_api import compiler, functions, gpu_code, opencl_code, threads
 from tunefarm.tvm_api.targets import ACCELERATORS, Target
 
 _GPU_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
@@ -50,6 +51,8 @@ def plan(module: Any, target: Target, toolchain: Toolchain, recipe: dict[str, An
 
         return Objects(tuple(compiler.compile_objects(ready, target, folder, pack_gpu_code)))
 
+    if packs := functions.packs_of(functions.entry_function(module)):
+        recipe = recipe | {PACKS: packs}
     tools = [machine.package_version("apache-tvm"), toolchain.identity(target)]
     if target["kind"] == "cuda" and (nvcc := find_nvcc()):
         tools += [compiler.use_nvcc(nvcc), tool_version((nvcc,))]

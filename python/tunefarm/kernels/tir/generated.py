@@ -6,14 +6,21 @@ and those that may win hold the program too.
 
 import base64
 import lzma
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from tunefarm.checking.arguments import Argument
+from tunefarm.protocol.job import Job
 from tunefarm.records.results import Config
 from tunefarm.support.errors import InvalidConfig
 
 if TYPE_CHECKING:
     from tunefarm.codegen.spaces import Match
 
+CONSTANTS = "constants"  # In a workload's record: the positions of its constant inputs.
+PACKS = "packs"  # In a recipe: those that the program packs, each with the type and shape of that form.
 GENERATOR = "generator"  # The knob that marks such a configuration.
 # Raise this in a release that changes the programs, so that a resumed run tries them afresh.
 GENERATOR_VERSION = 1
@@ -23,7 +30,7 @@ def is_generated(config: Config) -> bool:
     return GENERATOR in config
 
 
-def generate(space: "Match | None", config: Config) -> Any:
+def generate(space: "Match | None", config: Config, *, packs_itself: bool = False) -> Any:
     """The module for a configuration. Knobs that it leaves out take their analytic values."""
     from tunefarm.tvm_api import compiler
 
@@ -33,7 +40,9 @@ def generate(space: "Match | None", config: Config) -> Any:
     for name, value in chosen.items():
         if value not in space.knobs.get(name, ()):
             raise InvalidConfig(f"The generator does not take {name}={value!r}. Its knobs are {space.knobs}.")
-    return compiler.as_module(space.build(space.first | chosen))
+    return compiler.as_module(
+        (space.build_with_packing if packs_itself else space.build)(space.first | chosen)
+    )
 
 
 def recipe_of(module: Any) -> dict[str, Any]:
@@ -41,3 +50,10 @@ def recipe_of(module: Any) -> dict[str, Any]:
 
     packed = lzma.compress(compiler.to_json(module).encode(), preset=1)
     return {"generated": str(compiler.program_hash(module)), "function": base64.b64encode(packed).decode()}
+
+
+def with_packed_forms(job: Job, recipe: dict[str, Any]) -> Job:
+    forms = tuple(
+        Argument(role="output", dtype=dtype, shape=tuple(shape)) for _, dtype, shape in recipe.get(PACKS, ())
+    )
+    return replace(job, program=msgspec.structs.replace(job.program, packed=forms)) if forms else job

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from tunefarm.checking.arguments import Argument
 from tunefarm.ir.sizes import symbol
 from tunefarm.kernels.python import code_identity
 from tunefarm.kernels.tir import generated
+from tunefarm.kernels.tir.generated import CONSTANTS
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Analysis, Kernel, Plan, Spec, Target, call_with_known, fixed_to_one_size
 from tunefarm.records.code import Code
@@ -33,13 +35,21 @@ class TirKernel(Kernel):
     """`make_func(**sizes)` gives a PrimFunc, an IRModule or TE tensors; a PrimFunc itself will do too.
 
     With no `schedule` the space holds our own generated programs and MetaSchedule's. `schedule(sch, config)`
-    makes it a template over the workload's Space.
+    makes it a template over the workload's Space. `constants` are the positions of inputs that seldom
+    change, such as weights: they are packed once, outside the timed call.
     """
 
     kind = "tir"
     default_target = "llvm"
+    _constants: tuple[int, ...] = ()  # Stored logs hold pickles without it.
 
-    def __init__(self, make_func: Any, schedule: Callable[[Any, Config], object] | None = None) -> None:
+    def __init__(
+        self,
+        make_func: Any,
+        schedule: Callable[[Any, Config], object] | None = None,
+        *,
+        constants: Sequence[int] = (),
+    ) -> None:
         if not (is_ir(make_func) or callable(make_func)):
             raise InputError(
                 f"TirKernel takes a function that returns a PrimFunc, not {type(make_func).__name__}."
@@ -47,7 +57,9 @@ class TirKernel(Kernel):
         if schedule is not None and not callable(schedule):
             raise InputError("schedule= takes a function schedule(sch, config).")
         self._make_func = (lambda: make_func) if is_ir(make_func) else make_func
-        self._schedule = schedule
+        if not isinstance(constants, Sequence) or any(type(each) is not int for each in constants):
+            raise InputError(f"constants= takes the positions of inputs, such as [1], not {constants!r}.")
+        self._schedule, self._constants = schedule, tuple(sorted(set(constants)))
 
     def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
         for index, each in enumerate(arguments):
@@ -71,8 +83,14 @@ class TirKernel(Kernel):
 
         template = code_identity(self._schedule, spec) if self._schedule else None
         scheduler = self._for_range(spec, spec.sizes) if spec.ranges else self.scheduler(spec)
-        return analysis.analyse(
+        analysis.require_constants(self.scheduler(spec), self._constants, bool(spec.ranges))
+        found = analysis.analyse(
             self.scheduler(spec), template, UNTUNED, self._match(scheduler), bool(spec.ranges)
+        )
+        if not self._constants:
+            return found
+        return replace(
+            found, identity=(found.identity, self._constants), record={CONSTANTS: list(self._constants)}
         )
 
     def analyse_inputs(self, spec: Spec) -> Analysis:
@@ -97,7 +115,7 @@ class TirKernel(Kernel):
         if config == UNTUNED:
             return building.plan(scheduler.module, spec.target, toolchain, {})
         if generated.is_generated(config) and not self._schedule:
-            module = generated.generate(self._match(scheduler), config)
+            module = generated.generate(self._match(scheduler), config, packs_itself=True)
             return building.plan(module, spec.target, toolchain, generated.recipe_of(module))
         schedule = scheduler.apply(config)
         recipe = {"trace": scheduling.trace_json(schedule)}
@@ -119,15 +137,15 @@ class TirKernel(Kernel):
         return _range_scheduler(self, msgspec.json.encode((sizes, spec.target, spec.ranges)))
 
     def _match(self, scheduler: "Scheduler") -> "Match | None":
-        return None if self._schedule else _match(scheduler)
+        return None if self._schedule else _match(scheduler, self._constants)
 
 
 @lru_cache(maxsize=64)
-def _match(scheduler: "Scheduler") -> "Match | None":
+def _match(scheduler: "Scheduler", constants: tuple[int, ...]) -> "Match | None":
     from tunefarm.codegen.spaces import match
 
     try:
-        return match(scheduler.module["main"], scheduler.target)
+        return match(scheduler.module["main"], scheduler.target, constants)
     except Exception as error:  # The function still has MetaSchedule's space, and its untuned form.
         _logger.warning("The generators failed on this function (%s: %s).", type(error).__name__, error)
         return None

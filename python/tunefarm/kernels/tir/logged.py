@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tunefarm.kernels.preload import COMPILER_PRELOAD
-from tunefarm.kernels.tir.generated import generate
+from tunefarm.kernels.tir.generated import CONSTANTS, generate
 from tunefarm.kernels.toolchain import Toolchain
 from tunefarm.kernels.workload import Plan
 from tunefarm.records.lines import WorkloadInfo
@@ -60,7 +60,11 @@ class GeneratedOrder(msgspec.Struct, frozen=True):
         from tunefarm.tvm_api import compiler, scheduling
 
         function = scheduling.Scheduler(original, self.info.target, None).module["main"]
-        module = generate(match(function, self.info.target), self.config)
+        module = generate(
+            match(function, self.info.target, self.info.kernel.get(CONSTANTS, ())),
+            self.config,
+            packs_itself=True,
+        )
         if self.recipe.get("generated") not in (None, str(compiler.program_hash(module))):
             raise InvalidConfig(
                 "These knobs now give another program than the one that was timed, which the log does not "

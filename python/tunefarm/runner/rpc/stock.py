@@ -163,6 +163,10 @@ class StockDevice(RequestHandler, Backend):
             kernel = "A PythonKernel" if arena.problem.device_type == "cpu" else "An OpenCL kernel"
             kernel = "A CommandKernel" if arena.problem.command else kernel
             raise SetupError(f"{kernel} needs `tunefarm device`, and {self.address} runs a stock server.")
+        if program.packed:
+            raise SetupError(
+                f"A kernel with constants= needs `tunefarm device`, and {self.address} runs a stock server."
+            )
         if arena.problem != self._problem:
             self._problem, self._memory = arena.problem, {}
         return StockSubject(self, arena, program, timing)

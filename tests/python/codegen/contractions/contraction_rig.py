@@ -46,9 +46,9 @@ def stressed(rng, target, check_bounds):
         cpu = replace(cpu, l1_bytes=1024, l2_bytes=int(rng.choice([4096, 32768])))
     emit = spaces.emit_function
 
-    def emit_checked(body, parameters, original):
+    def emit_checked(body, parameters, *rest):
         body.statements = _checked(body.statements, parameters[0]) if check_bounds else body.statements
-        return emit(body, parameters, original)
+        return emit(body, parameters, *rest)
 
     with (
         mock.patch.multiple(spaces, describe_cpu=lambda _: cpu, emit_function=emit_checked),

@@ -10,7 +10,6 @@ from codegen.contractions.contraction_cases import pick, te, topi
 from codegen.contractions.contraction_rig import stressed, tvm
 from codegen.contractions.test_contractions import HOST, ROUNDS, generator
 from tunefarm.codegen import spaces
-from tunefarm.codegen.contractions.balancing import balanced
 from tunefarm.ir.sizes import symbol
 from tunefarm.tvm_api import sizes
 
@@ -124,13 +123,13 @@ def test_a_padded_convolution_with_an_epilogue(method):
     np.testing.assert_allclose(run(image, weights, wanted.shape), wanted, atol=3e-6)
 
 
-def test_trained_looking_weights_are_balanced_exactly():
+def test_trained_looking_weights_take_the_fast_way_and_pruned_ones_do_not():
     rng = generator("weights")
     weights = (rng.standard_t(4, (768, 3072)) * rng.lognormal(0, 2, 3072)).astype("float32")
     weights[:, 9] = weights[4] = 0
-    found = balanced(weights)
-    assert found.is_dense
-    np.testing.assert_array_equal(found.values * found.columns * found.steps[:, None], weights)
+    space = spaces.match(te.create_prim_func(dense(128, 768, 3072)), HOST, [2])
+    config = space.first | {"method": "strassen"}
+    assert [space.pack(config, 2, each)[0] for each in (weights, np.maximum(weights, 0))] == [1, 0]
 
 
 @pytest.mark.parametrize(
