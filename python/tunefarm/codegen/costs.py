@@ -22,6 +22,7 @@ LOOP_STEP = 0.5
 TILE_ROW = 4  # Finding a row's addresses.
 BALANCED_ROW = 120  # Finding a row's scale.
 PAIRED_PRODUCT = 0.72  # Two multiply-adds do the work of three, but not every slot is filled.
+SPLIT_STEP = 1.5  # Four bytes a lane without VNNI, with the usual share of further steps, over two words.
 FOLD = 8  # Combining the lanes of one vector.
 FOLDED_ROW, FOLDED_TILE = 12, 10  # Storing a row of folded sums, and starting a tile of them.
 STREAMED_LOAD, STREAMED_ROW = 3.5, 1.5  # Interleaving a vector of integers, and adding it to a row in memory.

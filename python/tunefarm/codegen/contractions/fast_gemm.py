@@ -34,7 +34,6 @@ from tunefarm.ir.ranges import at
 from tunefarm.ir.sizes import Extent, ceiling, fixed, typical
 from tunefarm.ir.statements import Body, Packing
 
-FAST_GEMMS = ("paired", "strassen")  # How their names end.
 _PLAIN_ROWS = 8  # In a tile of plain sums.
 _PLAIN_SHARE = 4  # If more than one row in so many needs plain sums, all get them.
 _LEAST_ROWS_FOR_STRASSEN = 32  # With fewer, reading its larger weights takes longer than the products.
@@ -52,7 +51,7 @@ def fast_gemm_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buff
             plan = FastGemm(gemm, scheme, is_paired, Settings())
             # Strassen's weights take over twice the room, and only on Zen 4 is the pairs' gain known.
             must_win = scheme is STRASSEN or not cpu.loads_for_every_operation
-            yield Method(name, plan.cost, partial(_emit, plan), packs=True, must_win=must_win)
+            yield Method(name, plan.cost, partial(_emit, plan), packs=True, is_usual=False, must_win=must_win)
 
 
 def _emit(plan: FastGemm, body: Body, settings: Settings) -> None:

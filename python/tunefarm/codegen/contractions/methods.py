@@ -31,4 +31,5 @@ class Method:
     cost: float
     emit: Callable[[Body, Settings], None]
     packs: bool = False  # Whether it takes a constant in another form.
+    is_usual: bool = True  # Not if it saves work by what it knows of a constant's values.
     must_win: bool = False  # Whether it is taken only where a race shows it to be faster.

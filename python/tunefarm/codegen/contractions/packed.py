@@ -24,7 +24,9 @@ from tunefarm.codegen.contractions.fetching import next_rows, next_source
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed_plan import Gemm, GemmBlocks, as_gemm, choose_blocks, estimate
 from tunefarm.codegen.contractions.panels import Panels
+from tunefarm.codegen.contractions.products import saturating_product
 from tunefarm.codegen.contractions.recognition import Contraction
+from tunefarm.codegen.contractions.saturation import SplitWeights
 from tunefarm.codegen.contractions.staging import padded_layout, stage
 from tunefarm.codegen.contractions.tiles import Lookahead, Reduction, multiply, write_block, write_sums
 from tunefarm.codegen.cpu import Cpu
@@ -45,6 +47,9 @@ def packed_methods(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]
     for name, (a, b) in (("packed", problem.operands), ("packed_swapped", problem.operands[::-1])):
         if gemm := as_gemm(problem, cpu, a, b, constants):
             yield Method(name, estimate(gemm), partial(_emit, gemm), gemm.constant is not None)
+        product = saturating_product(cpu, a, b, problem.reduced)
+        if product and (gemm := as_gemm(problem, cpu, a, b, constants, product)) and gemm.constant:
+            yield Method(f"{name}_bytes", estimate(gemm), partial(_emit, gemm), packs=True, is_usual=False)
 
 
 def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
@@ -55,15 +60,16 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
         scalars = stage(body, cpu, gemm.product.operands[0], parallel=blocks.is_parallel)
     scalars = Read(scalars.buffer, at(scalars.offset, gemm.rows))
     row_sums = _row_sums(body, gemm, scalars) if gemm.product.offsets[1] is not None else None
-    constant = None
+    constant = split = None
     if gemm.constant is not None:
         panels = _as_stored(panels, gemm.constant, cpu)
         constant = Buffer(gemm.constant.name, panels.dtype, panels.packed_shape(gemm.batch))
-        emit, convert = (
-            partial(panels.pack_all, cpu, gemm.batch, constant),
-            partial(panels.pack_constant, gemm.batch),
-        )
-        body.take_packed(gemm.constant, Packing(constant, emit, convert))
+        if gemm.product.saturates:
+            split = SplitWeights.around(constant, panels, cpu.lanes(panels.dtype))
+            constant = split.buffer
+        emit = partial(panels.pack_all, cpu, gemm.batch, constant)
+        whole = Packing(constant, emit, partial(panels.pack_constant, gemm.batch))
+        body.take_packed(gemm.constant, Packing(constant, partial(split.pack, emit)) if split else whole)
 
     extents = [*(axis.extent for axis in gemm.batch), blocks.row_tasks, panels.column_blocks]
     with body.loops(extents, parallel=blocks.is_parallel) as (*indices, row_task, block):
@@ -71,7 +77,7 @@ def _emit(gemm: Gemm, body: Body, settings: Settings) -> None:
         packed = constant or body.scratch(panels.dtype, panels.block_size, name="panels")
         number = at(loops.flat_index(gemm.batch), point) * panels.column_blocks + block
         start = number * (panels.depth_blocks * panels.block_size) if constant else Const(0)
-        task = _Task(body, gemm, blocks, scalars, packed, start, point, block, settings.prefetch)
+        task = _Task(body, gemm, blocks, scalars, packed, start, point, block, settings.prefetch, split)
         task.run(row_task, row_sums)
 
 
@@ -118,6 +124,7 @@ class _Task:
     point: Point
     block: Expr
     prefetch: int
+    split: SplitWeights | None
 
     def run(self, row_task: Expr, row_sums: Read | None) -> None:
         body, gemm, panels, mc = self.body, self.gemm, self.blocks.panels, self.blocks.mc
@@ -253,7 +260,15 @@ class _Task:
         if gemm.cpu.vector_bytes == 64 and gemm.product.group == 1 and most(parts[-1][1]) <= self.lanes // 2:
             # Some CPUs take two cycles for 64 bytes.
             vectors[-1] = Read(self.packed, vectors[-1].offset, self.lanes // 2)
-        return multiply(self.body, gemm.product, gemm.problem.dtype, scalars, vectors, reductions, ahead)
+        totals = multiply(self.body, gemm.product, gemm.problem.dtype, scalars, vectors, reductions, ahead)
+        if self.split:
+            places = [Var("step", each) for each in extents]
+
+            def offset_at(step: Expr) -> Expr:
+                return ir.substitute(ir.dot(places, steps), loops.unflatten(step, places))
+
+            self.split.add_further_steps(self.body, gemm.product, scalars, offset_at, vectors, totals)
+        return totals
 
     def write(
         self,

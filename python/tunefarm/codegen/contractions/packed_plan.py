@@ -46,7 +46,12 @@ class Gemm:
 
 
 def as_gemm(
-    problem: Contraction, cpu: Cpu, a: Operand, b: Operand, constants: Collection[Buffer]
+    problem: Contraction,
+    cpu: Cpu,
+    a: Operand,
+    b: Operand,
+    constants: Collection[Buffer],
+    product: Product | None = None,
 ) -> Gemm | None:
     columns = [axis for axis in problem.axes if axis not in a.axes and axis in b.axes]
     if not columns:
@@ -60,7 +65,7 @@ def as_gemm(
     batch = [axis for axis in problem.axes if axis in b.axes and axis is not column]
     across = [axis for axis in problem.axes if axis not in b.axes]
     values = [problem.result, problem.place]
-    product = choose_product(cpu, a, b, problem.reduced)
+    product = product or choose_product(cpu, a, b, problem.reduced)
 
     row, repeats = Var("row", loops.volume(across)), []
     rows = loops.unflatten(row, across)
@@ -171,7 +176,8 @@ def estimate(gemm: Gemm) -> float:
         packing = costs.TRANSPOSED_COPY if is_across else costs.LANE_MOVE * lanes * group
     writing = costs.TRANSPOSED_STORE if gemm.is_transposed else store_cost(gemm.problem, gemm.column, lanes)
     each = loops.work(gemm.repeats) * (
-        gemm.tiles[0].cost * steps + typical(gemm.row.extent) * (vectors * writing + costs.TILE_ROW)
+        gemm.tiles[0].cost * (costs.SPLIT_STEP if gemm.product.saturates else 1) * steps
+        + typical(gemm.row.extent) * (vectors * writing + costs.TILE_ROW)
     )
     is_across = abs(source_step(a.value, a.coordinates[-1]) or 0) > 2
     copy = 0 if gemm.scalars is not None else costs.COPY + costs.TRANSPOSED_COPY * group * is_across

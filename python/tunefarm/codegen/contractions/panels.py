@@ -137,7 +137,9 @@ class Panels:
             )
             fill(body, cpu, [place], Const(0, self.dtype), block, place)
             self.pack(body, cpu, block, point, *blocks)
-            start = ir.dot([at(flat_index(batch), point), *blocks], target.strides[:-1])
+            start = ir.dot(
+                [at(flat_index(batch), point), *blocks], ir.row_major(self.packed_shape(batch))[:-1]
+            )
             fill(body, cpu, [place], Read(block, place), target, start + place)
 
     def pack_constant(self, batch: Sequence[Var], array: Any) -> Any:

@@ -9,7 +9,7 @@ from tunefarm.codegen.contractions.attention_pattern import Attention, find_atte
 from tunefarm.codegen.contractions.bands import in_bands
 from tunefarm.codegen.contractions.direct import direct_methods
 from tunefarm.codegen.contractions.dots import dot_methods
-from tunefarm.codegen.contractions.fast_gemm import FAST_GEMMS, fast_gemm_methods
+from tunefarm.codegen.contractions.fast_gemm import fast_gemm_methods
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed import packed_methods
 from tunefarm.codegen.contractions.phases import phase_methods
@@ -142,8 +142,8 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
 
 def _part(problem: Contraction, cpu: Cpu, constants: Collection[Buffer], attention: Attention | None) -> Part:
     found = over_range(problem, cpu, partial(methods_for, cpu=cpu, constants=constants))
-    # Stored knobs may name any method that is near the best of those with the plain number of products.
-    usual = next(each.cost for each in found if not each.name.endswith(FAST_GEMMS))
+    # Stored knobs may name any method that is near the best of the usual ones.
+    usual = next(each.cost for each in found if each.is_usual)
     methods = {
         each.name: each
         for each in found

@@ -59,11 +59,11 @@ def stressed(rng, target, check_bounds):
         yield cpu
 
 
-def random_program(rng, case, target, method=None, check_bounds=True):
+def random_program(rng, case, target, method=None, check_bounds=True, constants=None):
     """(function, arguments, description). The first argument counts faults, and the last is the output."""
     function = tvm.te.create_prim_func([tvm.te.placeholder((1,), "int32"), *case.tensors])
     with stressed(rng, target, check_bounds) as cpu:
-        constants = [1 + n for n in range(len(case.inputs)) if rng.random() < 0.4]
+        constants = constants or [1 + n for n in range(len(case.inputs)) if rng.random() < 0.4]
         found = spaces.match(function, target, constants)
         config = {name: values[rng.integers(len(values))] for name, values in found.knobs.items()}
         if method in found.knobs.get("method", ()):
@@ -83,8 +83,8 @@ def assert_right(case, faults, output, description):
     np.testing.assert_allclose(output.astype("float64"), case.expected, 0, limit, err_msg=description)
 
 
-def check_on_host(rng, case, target, method=None, check_bounds=True):
-    function, arrays, description = random_program(rng, case, target, method, check_bounds)
+def check_on_host(rng, case, target, method=None, check_bounds=True, constants=None):
+    function, arrays, description = random_program(rng, case, target, method, check_bounds, constants)
     tensors = [tvm.runtime.tensor(array) for array in arrays]
     tvm.tirx.build(function, tvm.target.Target(target))["main"](*tensors)
     assert_right(case, tensors[0].numpy(), tensors[-1].numpy(), description)

@@ -8,7 +8,7 @@ import pytest
 
 from codegen.contractions import contraction_cases as cases
 from codegen.contractions.contraction_cases import te, topi
-from codegen.contractions.contraction_rig import assert_right, check_on_host, random_program, tvm
+from codegen.contractions.contraction_rig import assert_right, check_on_host, random_program, stressed, tvm
 from codegen.emulated import needs_qemu, run_on_arm
 from tunefarm import InputError
 from tunefarm.codegen.cpu import describe_cpu
@@ -42,6 +42,24 @@ def test_agrees_with_numpy(kind, method, turn):
     rng = generator(kind, method, turn)
     target = {**cases.pick(rng, TARGETS), "num-cores": cases.pick(rng, [1, 1, 2, 3])}
     check_on_host(rng, getattr(cases, kind)(rng), target, method, check_bounds=turn % 2 == 0)
+
+
+@pytest.mark.skipif(not OLDER, reason="needs a CPU with AVX2")
+@pytest.mark.parametrize("turn", range(2 * ROUNDS))
+@pytest.mark.parametrize("kind", ["einsum", "convolution"])
+def test_split_weights_never_saturate(kind, turn):
+    """Half of the values are at their type's ends."""
+    rng, target = (
+        generator("bytes", kind, turn),
+        {"kind": "llvm", "mcpu": ["haswell", "nehalem"][turn % 3 == 2]},
+    )
+    while True:
+        case = getattr(cases, kind)(rng, cases.INTEGERS[:4])
+        with stressed(rng, target, check_bounds=False):
+            methods = match(te.create_prim_func(case.tensors), target, [1]).knobs.get("method", ())
+        if method := next((each for each in methods if each.endswith("bytes")), None):
+            break
+    check_on_host(rng, case, target | {"num-cores": 1 + turn % 2}, method, turn % 2 == 0, constants=[2])
 
 
 @needs_qemu
@@ -81,7 +99,9 @@ def dense(rows, left="float32", right="float32", out="float32"):
         ({"mcpu": "cascadelake"}, "uint8", "vpdpbusd"),
         ({"mcpu": "cascadelake"}, "int8", "vpdpbusd"),
         ({"mcpu": "alderlake"}, "uint8", "vpdpbusd"),
-        ({"mcpu": "haswell"}, "uint8", "vpmaddwd"),
+        ({"mcpu": "haswell"}, "uint8", "vpmaddubsw"),
+        ({"mcpu": "skylake-avx512"}, "int8", "vpmaddubsw"),
+        ({"mcpu": "x86-64"}, "uint8", "pmaddwd"),
         ({"mcpu": "neoverse-n1", "mtriple": "aarch64-linux-gnu"}, "int8", "sdot"),
         ({"mcpu": "neoverse-n1", "mtriple": "aarch64-linux-gnu"}, "uint8", "dot"),
     ],
