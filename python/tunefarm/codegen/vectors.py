@@ -4,9 +4,13 @@ A count of lanes may be a run-time size. The vector is then the power of two tha
 further lanes hold anything and are never stored.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from tunefarm.codegen.loops import power_of_two_above
+from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Read, Var, ramp, select, shuffle, size_of
 from tunefarm.ir.ranges import at, simplify, stride
 from tunefarm.ir.sizes import Extent, most
@@ -94,3 +98,10 @@ def transpose(body: Body, rows: Sequence[Expr]) -> list[Expr]:
             [body.let(shuffle(c[n : n + 2], z)) for z in unzips for n in range(0, parts, 2)] for c in columns
         ]
     return [columns[n % part][n // part] for n in range(size)]
+
+
+def sum_is_not_finite(body: Body, vector: Expr) -> Expr:
+    """TVM's simplifier takes no account of NaN, so the test is on the exponent's bits."""
+    limits = np.finfo(vector.dtype)
+    bits = ir.reinterpret(fold_lanes(body, vector, operator.add), f"uint{limits.bits}")
+    return ir.equal((bits >> limits.nmant) & (2**limits.nexp - 1), 2**limits.nexp - 1)

@@ -5,19 +5,24 @@ So the phases are further filters of a smaller, dense convolution, whose sums ar
 
 sums[phase, filter, position] = a dense convolution, by any other method
 for each output: store sums[output % s, filter, output // s]
+
+A window that is no multiple of s gains weights of zero, which would spread an infinity or a NaN beyond it.
+Where the sums hold one, the outputs are computed as they were written.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 from tunefarm.codegen import costs
+from tunefarm.codegen.contractions.direct import direct_methods
 from tunefarm.codegen.contractions.filling import fill
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.operands import Operand
 from tunefarm.codegen.contractions.recognition import Contraction
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import first_step, flat_index, unflatten, volume, work
+from tunefarm.codegen.vectors import sum_is_not_finite
 from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Op, Point, Read, Var
 from tunefarm.ir.ranges import at, linear
@@ -40,7 +45,10 @@ class _Spread:
 
 
 def phase_methods(
-    problem: Contraction, cpu: Cpu, dense_methods: Callable[[Contraction], Iterable[Method]]
+    problem: Contraction,
+    cpu: Cpu,
+    constants: Collection[Buffer],
+    dense_methods: Callable[[Contraction, Collection[Buffer]], Iterable[Method]],
 ) -> Iterator[Method]:
     weights, image = sorted(problem.operands, key=lambda operand: len(operand.windows))
     spreads = [each for each in _spreads(problem, image) if each.position not in weights.axes]
@@ -48,16 +56,36 @@ def phase_methods(
         return
     dense, sums = _dense(problem, image, weights, spreads)
     interleaving = (costs.COPY + 1) * work(problem.axes) / cpu.lanes(problem.dtype)
+    may_spread = ir.is_float(problem.dtype) and any(n.tap.extent % n.step != 0 for n in spreads)
 
-    def emit(method: Method, body: Body, settings: Settings) -> None:
-        body.allocate(dense.output)
-        method.emit(body, settings)
+    def interleave(body: Body) -> None:
         axes = sorted(problem.axes, key=lambda axis: -abs(first_step(problem.place, axis) or 0))
         value = ir.substitute(problem.result, {problem.total: sums})
         fill(body, cpu, axes, value, problem.output, problem.place, parallel=True)
 
-    for method in dense_methods(dense):
+    def emit(method: Method, body: Body, settings: Settings) -> None:
+        body.allocate(dense.output)
+        method.emit(body, settings)
+        if not may_spread:
+            interleave(body)
+            return
+        with body.when(sum_is_not_finite(body, _total(body, dense.output, cpu.lanes(problem.dtype)))):
+            next(direct_methods(problem, cpu)).emit(body, Settings())
+        with body.otherwise():
+            interleave(body)
+
+    for method in dense_methods(dense, () if may_spread else constants):
         yield Method(f"phases_{method.name}", method.cost + interleaving, partial(emit, method), method.packs)
+
+
+def _total(body: Body, buffer: Buffer, lanes: int) -> Expr:
+    """A vector to which every element has been added."""
+    total, whole = body.register(Const(0, buffer.dtype, lanes)), buffer.size // lanes
+    with body.loop(whole) as n:
+        body.assign(total, total + Read(buffer, n * lanes, lanes))
+    with body.loop(buffer.size - whole * lanes) as n:
+        body.assign(total, total + ir.broadcast(Read(buffer, n + whole * lanes), lanes))
+    return total
 
 
 def _spreads(problem: Contraction, image: Operand) -> Iterator[_Spread]:

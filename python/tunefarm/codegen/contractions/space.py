@@ -128,7 +128,7 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
     """The most promising first."""
     packable = set(constants) - {each.buffer for each in reads(problem.result)}
 
-    def methods(each: Contraction) -> Iterator[Method]:
+    def methods(each: Contraction, packable: Collection[Buffer]) -> Iterator[Method]:
         yield from in_bands(each, cpu, packable, packed_methods)
         yield from fast_gemm_methods(each, cpu, packable)
         yield from direct_methods(each, cpu)
@@ -136,7 +136,7 @@ def methods_for(problem: Contraction, cpu: Cpu, constants: Collection[Buffer]) -
         yield from stream_methods(each, cpu)
         yield from winograd_methods(each, cpu, packable)
 
-    found = [*methods(problem), *phase_methods(problem, cpu, methods)]
+    found = [*methods(problem, packable), *phase_methods(problem, cpu, packable, methods)]
     return sorted(found, key=lambda method: (method.must_win, method.cost))
 
 

@@ -12,7 +12,6 @@ for each block of patches:                       # threads share these, or the p
 """
 
 import math
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -37,7 +36,7 @@ from tunefarm.codegen.contractions.staging import padded_layout
 from tunefarm.codegen.contractions.tiles import Lookahead, Reduction, multiply, write_block
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import even_chunks, first_step, flat_index, volume, work
-from tunefarm.codegen.vectors import fold_lanes
+from tunefarm.codegen.vectors import sum_is_not_finite
 from tunefarm.ir import expressions as ir
 from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, Var
 from tunefarm.ir.ranges import at, simplify
@@ -248,10 +247,7 @@ def _transform_sums(
             (Read(sums, row + n * lanes, lanes), sizes, ir.row_major(sizes, sums.shape[1])),
             (Read(results, corner + n * lanes, lanes), outputs[count:], strides[count:]),
         )
-    # TVM's simplifier takes no account of NaN, so the test is on the exponent's bits.
-    limits = np.finfo(sums.dtype)
-    bits = ir.reinterpret(fold_lanes(body, seen, operator.add), f"uint{limits.bits}")
-    return results, ir.equal((bits >> limits.nmant) & (2**limits.nexp - 1), 2**limits.nexp - 1)
+    return results, sum_is_not_finite(body, seen)
 
 
 def _sum_plainly(body: Body, conv: PatchedConv, image: Buffer, transformed: Read, results: Buffer) -> None:

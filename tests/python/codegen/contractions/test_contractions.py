@@ -163,6 +163,22 @@ def test_winograd_spreads_no_infinity_and_no_nan(constants):
     np.testing.assert_allclose(tensors[2].numpy(), np.einsum("nyxcuv,uvcf->nyxf", views, ws), atol=1e-3)
 
 
+@pytest.mark.parametrize("constants", [(), (1,)])
+def test_phases_spread_no_infinity_and_no_nan(constants):
+    rng = generator("phases")
+    (x, xs), (w, ws) = (cases.draw(rng, shape, "float32") for shape in [(1, 16, 9, 9), (16, 17, 3, 3)])
+    xs[0, 2, 3, 4], xs[0, 9, 8, 8] = np.inf, np.nan
+    y = topi.nn.conv2d_transpose_nchw(x, w, (2, 2), 0, "float32", (0, 0))
+    found = match(te.create_prim_func([x, w, y]), HOST, constants)
+    config = {**found.first, "method": next(n for n in found.knobs["method"] if n.startswith("phases"))}
+    expected = np.zeros((1, 17, 19, 19), "float32")
+    tensors = [tvm.runtime.tensor(each) for each in (xs, found.pack(config, 1, ws), expected)]
+    tvm.tirx.build(found.build(config), tvm.target.Target(HOST))["main"](*tensors)
+    for u, v in np.ndindex(3, 3):
+        expected[..., u : u + 18 : 2, v : v + 18 : 2] += np.einsum("ncyx,cf->nfyx", xs, ws[..., u, v])
+    np.testing.assert_allclose(tensors[2].numpy(), expected, atol=1e-3)
+
+
 @pytest.mark.parametrize(("method", "threads"), [("packed", 2), ("packed_swapped", 1)])
 def test_an_image_larger_than_the_cache_is_done_in_bands(method, threads):
     rng = generator("bands", method)
