@@ -83,18 +83,24 @@ def test_what_we_refuse_stays_with_pytorch_and_memory_is_shared_alike(counts):
     assert counts == {"built": 1, "called": 1}
 
 
-@pytest.mark.parametrize("kind", ["own", "numpy", "file"])
+@pytest.mark.parametrize("kind", ["own", "numpy", "file", "dlpack", "detached dlpack"])
 def test_any_write_changes_a_weights_digest(kind, tmp_path):
     torch.save(weight := torch.zeros(100_000), tmp_path / "weight.pt")
-    if kind != "own":
-        array = np.zeros(100_000, "float32")
-        weight = torch.from_numpy(array) if kind == "numpy" else torch.load(tmp_path / "weight.pt", mmap=True)
+    array = None
+    if kind == "file":
+        weight = torch.load(tmp_path / "weight.pt", mmap=True)
+    elif kind == "numpy":
+        weight = torch.from_numpy(array := np.zeros(100_000, "float32"))
+    elif kind != "own":
+        array = np.from_dlpack(weight if kind == "dlpack" else weight.detach())
     digests = [weights.digest_of(weight), weights.digest_of(weight)]
-    assert weights._known[weight.untyped_storage()][0](weight) == (
-        kind != "numpy"
-    )  # It need not be read again.
+    assert weights._known[weight.untyped_storage()][0](weight)  # It need not be hashed again.
+    assert torch._C._is_cow_tensor(weight) == (kind == "own")
     for place in (70_000, 5):
-        (array if kind == "numpy" else weight.data)[place] = 1
+        (weight.data if array is None else array)[place] = 1
         digests.append(weights.digest_of(weight))
     assert digests[0] == digests[1]
     assert len(set(digests)) == 3
+    del array
+    assert weights.digest_of(weight) == digests[-1]
+    assert torch._C._is_cow_tensor(weight) == (kind not in ("numpy", "file"))
