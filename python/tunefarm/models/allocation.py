@@ -45,13 +45,16 @@ class Account:
     def is_near_bound(self) -> bool:
         return is_near(self.bound, self.profiled_seconds or self.seconds)
 
-    def promise(self, largest_cost: float, first_gain: float = 1.0) -> float:
-        """The seconds that another round may save. That falls with its trials, and rises after a gain."""
+    def promise(self, largest_cost: float, *, thrifty: bool = False) -> float:
+        """The seconds that another round may save. That falls with its trials, and rises after a gain.
+
+        If `thrifty`, it is what a round usually saves: the first tries each method, the rest only tiles.
+        """
         trials = self.tuner.tally.trials
         hope = ROUND_TRIALS / (ROUND_TRIALS + trials + (self.tuner.earlier_trials if trials else 0))
         # One that has no time goes first, and then counts as the costliest, so that it cannot take all.
         cost = self.cost or (largest_cost if trials else math.inf)
-        return cost * (first_gain * hope + _RECENT_SHARE * self.recent_gain)
+        return cost * ((_USUAL_GAIN * hope**3 if thrifty else hope) + _RECENT_SHARE * self.recent_gain)
 
 
 def trials_of(accounts: Sequence[Account]) -> int:
@@ -91,7 +94,7 @@ def spend(
             claimants = [
                 each
                 for each in claimants
-                if each.promise(largest_cost, _USUAL_GAIN) >= least and not each.is_near_bound
+                if each.promise(largest_cost, thrifty=True) >= least and not each.is_near_bound
             ]
             if not claimants:
                 return Stop.LITTLE_LEFT

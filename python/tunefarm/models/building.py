@@ -29,7 +29,8 @@ from tunefarm.tvm_api import compiler, relax_graph, scheduling, sizes, targets
 from tunefarm.tvm_api.functions import estimate_flops, normalised
 from tunefarm.tvm_api.graph_kernels import Group, function_of
 
-_MOST_GROWTH = 0.17  # Of a ranged model's weights, by packing.
+_MOST_GROWTH = 0.17  # Of a ranged or a large model's weights, by packing.
+_LARGE_BYTES = 1 << 30
 _FREE_GROWTH_BYTES = 4 << 20
 
 
@@ -56,8 +57,10 @@ class ModelBuilder:
             groups = [each for each in find_groups(graph) if each.nodes[-1].op not in VIEWS]
             parts = {name: self._part(each) for name, each in {n.name: n for n in groups}.items()}
             self._calls[graph] = [(parts[each.name], each) for each in groups]
-            if len(self._calls) == 1 and symbols(*(extent for node in graph.inputs for extent in node.shape)):
-                self._limit_growth(self._calls[graph])
+            if len(self._calls) == 1:
+                self._limit_growth(
+                    self._calls[graph], bool(symbols(*(n for node in graph.inputs for n in node.shape)))
+                )
         return [
             replace(part, weight=n, left_out=self._left_out.get(part.name, ()))
             for part, n in Counter(part for part, _ in self._calls[graph]).items()
@@ -118,16 +121,22 @@ class ModelBuilder:
         alike.append((function, part))
         return part
 
-    def _limit_growth(self, calls: Sequence[tuple[Part, Group]]) -> None:
-        """Winograd's method makes weights up to four times as large. Small ones go first, and gain most."""
+    def _limit_growth(self, calls: Sequence[tuple[Part, Group]], is_ranged: bool) -> None:
+        """Winograd's and Strassen's methods make weights up to four times as large.
+
+        Small ones go first, and gain most.
+        """
         arrays = {part: {at: group.parameters[at].data for at in part.constants} for part, group in calls}
         sizes = {part: sum(each.nbytes for each in own.values()) for part, own in arrays.items()}
         counts = Counter(part for part, _ in calls)
-        room = max(_MOST_GROWTH * sum(sizes[part] for part, _ in calls), _FREE_GROWTH_BYTES)
+        total = sum(sizes[part] for part, _ in calls)
+        if not is_ranged and total < _LARGE_BYTES:
+            return
+        room = max(_MOST_GROWTH * total, _FREE_GROWTH_BYTES)
         for part in sorted(sizes, key=sizes.__getitem__):
             space, growth = self._space(part.name, 0), {}
             methods = space.knobs.get("method", []) if space else []
-            for method in (each for each in methods if "winograd" in each):
+            for method in (each for each in methods if "winograd" in each or "strassen" in each):
                 config = {generated.GENERATOR: generated.GENERATOR_VERSION, "method": method}
                 packed = sum(self._pack(part.name, config, 0, *each).nbytes for each in arrays[part].items())
                 growth[method] = counts[part] * (packed - sizes[part])

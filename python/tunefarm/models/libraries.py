@@ -1,6 +1,7 @@
 """A model's libraries before and after the search: building, checking, profiling and timing them."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,9 @@ from tunefarm.runner.local import LocalTransport
 from tunefarm.session.pipeline import Pipeline
 
 _PROFILE_SECONDS = 0.5
-_COMPARING_SECONDS = 3.0
+_COMPARING_SECONDS = 2.0
+_MOST_RACES = 3
+_LEAST_GAIN = 0.01  # Of a task's time. A smaller one is noise.
 _TIMING_SECONDS = 1.0
 _LARGEST_FOR_THREE = 1 << 30  # Bytes. Two larger libraries are timed without onnxruntime's third copy.
 _MOST_TUNED = 30  # About how many tasks a search of some minutes improves.
@@ -55,10 +58,10 @@ class Libraries:
         if self._network.runs_here:
             self._report("profiling")
             (self._profile,) = profiles(self._network, [self._untuned], _PROFILE_SECONDS)
-        # Some kernels are compiled again; two more libraries are linked, and one is checked.
+        # Some kernels are compiled again; more libraries are linked and raced, and one is checked.
         share = min(_MOST_TUNED / max(len(self._network.parts), 1), 0.7)
         self.finishing_seconds = (
-            (compiled - began) * share + (monotonic() - compiled) * 2 + _COMPARING_SECONDS
+            (compiled - began) * share + (monotonic() - compiled) * 2 + _MOST_RACES * _COMPARING_SECONDS
         )
         self.finishing_seconds += _TIMING_SECONDS * len(self._network.timed)
         for level in self._levels[1:]:  # Alone, since this CPU would never choose it.
@@ -67,10 +70,18 @@ class Libraries:
         return self._profile
 
     def finish(
-        self, tasks: list[TaskResult], choices: dict[str, Config]
+        self,
+        tasks: list[TaskResult],
+        winners: dict[str, Config],
+        runners_up: dict[str, list[Config]],
+        passes: Callable[[str, Config], bool],
     ) -> tuple[list[TaskResult], Path, list[Latencies]]:
         """The tasks as they are in the library to keep, that library, and the times at each timed size."""
-        tuned, profile, refused = self._tuned(choices)
+        choices, profile = (
+            self._raced(winners, runners_up, passes) if self._is_local else (winners, self._profile)
+        )
+        refused = dict.fromkeys(winners.keys() - choices.keys(), "no faster inside the model")
+        tuned = self._checked("tuned", choices, self._folder / "tuned.so") if choices else None
         timed = [self._timed(case, tuned) for case in self._network.timed]
         if tuned and (ratio := _slowdown(timed)):
             refused = dict.fromkeys(choices, f"the model took {ratio:.2f} times as long") | refused
@@ -80,7 +91,14 @@ class Libraries:
             kept = {name: config for name, config in choices.items() if name not in refused}
             library = self._checked("portable", kept, self._folder / "portable.so", self._levels)
         tasks = [replace(task, profiled_seconds=profile.get(task.name)) for task in tasks]
-        tasks = [replace(n, applied=False, reason=refused[n.name]) if n.name in refused else n for n in tasks]
+        tasks = [
+            replace(n, applied=True, reason="", config=choices[n.name]) if n.name in choices else n
+            for n in tasks
+        ]
+        tasks = [
+            replace(n, applied=False, config=None, reason=refused[n.name]) if n.name in refused else n
+            for n in tasks
+        ]
         tasks.sort(key=lambda task: -task.weight * (task.profiled_seconds or task.baseline_seconds or 0))
         return tasks, library, timed
 
@@ -89,19 +107,40 @@ class Libraries:
             self._report("compiling")
             self._compiler.compile(part, level)
 
-    def _tuned(self, choices: dict[str, Config]) -> tuple[Path | None, dict[str, float], dict[str, str]]:
-        """Tasks are timed alone, with warm caches, so a winner must win again inside the model."""
-        profile, refused = self._profile, {}
-        if choices and self._is_local:
+    def _raced(
+        self,
+        winners: dict[str, Config],
+        runners_up: dict[str, list[Config]],
+        passes: Callable[[str, Config], bool],
+    ) -> tuple[dict[str, Config], dict[str, float]]:
+        """The configurations that are fastest inside the model, and its profile with them.
+
+        Each race is of the untuned model and one in which every task has its next contender.
+        """
+        fields = {
+            name: [
+                *filter(None, [winners.get(name)]),
+                *(each for each in others if each != winners.get(name)),
+            ]
+            for name, others in runners_up.items()
+        }
+        shares: dict[str, list[tuple[float, Config]]] = defaultdict(list)  # Of the untuned kernel's time.
+        for turn in range(_MOST_RACES):
+            if not (entrants := {name: field[turn] for name, field in fields.items() if turn < len(field)}):
+                break
             self._report("compiling")
-            library = self._compiler.build(choices, self._folder / "all.so")
+            library = self._compiler.build(entrants, self._folder / "contenders.so")
             self._report("profiling")
             before, after = profiles(self._network, [self._untuned, library], _COMPARING_SECONDS)
             library.unlink()
-            refused = {name: "slower inside the model" for name in choices if after[name] > before[name]}
-            profile = after | {name: before[name] for name in refused}
-        kept = {name: config for name, config in choices.items() if name not in refused}
-        return self._checked("tuned", kept, self._folder / "tuned.so") if kept else None, profile, refused
+            for name, config in entrants.items():
+                shares[name].append((after[name] / before[name] if before[name] else 1.0, config))
+        choices, profile = {}, dict(self._profile)
+        for name, raced in shares.items():
+            gaining = sorted((each for each in raced if each[0] < 1 - _LEAST_GAIN), key=lambda each: each[0])
+            if best := next((each for each in gaining if passes(name, each[1])), None):
+                choices[name], profile[name] = best[1], profile[name] * best[0]
+        return choices, profile
 
     def _checked(
         self, name: str, choices: dict[str, Config], library: Path, levels: Sequence[int] = (0,)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from tunefarm.records.results import Config
 from tunefarm.search.results import TuneResult
 from tunefarm.tvm_api.targets import Target
 
@@ -34,6 +35,7 @@ class TaskResult:
     reason: str  # Why not, otherwise.
     profiled_seconds: float | None = None  # One call inside the final model, if that can run on this machine.
     flops: float = 0.0  # Of one call, as it is written. A faster method may do fewer.
+    config: Config | None = None  # The applied one, which may have beaten `tuning.best` inside the model.
 
 
 @dataclass(frozen=True)

@@ -8,31 +8,39 @@ from functools import partial
 from time import monotonic
 
 from tunefarm.kernels.task import Task
+from tunefarm.kernels.tir.generated import is_generated, methods_in
 from tunefarm.models.allocation import ROUND_TRIALS, TRIVIAL_SHARE, Account, spend, trials_of
 from tunefarm.models.parts import Network, Part
 from tunefarm.models.results import TaskResult
 from tunefarm.models.worker import CompilerProcess
+from tunefarm.records.leaderboard import is_rankable
+from tunefarm.records.lines import trial_id
 from tunefarm.records.results import Config
+from tunefarm.runner.local import LocalTransport
 from tunefarm.search.loop import Budget, Stop
 from tunefarm.search.planner import SearchPlanner
 from tunefarm.search.results import Progress
 from tunefarm.support.errors import InputError, TunefarmError
 from tunefarm.tvm_api.targets import Target
 
+DEFAULT_SECONDS = 300.0
+DEFAULT_PLATEAU = 48  # So that a small model does not take all of the default time.
 _LOADING_SHARE = 0.3  # Of the time that is left, beyond which no further task is loaded.
 _CONFIRMING_SHARE = 0.2  # Of the search's time, at most.
+_CLOSE_RATIO = 1.12  # Of a task's best time alone.
 _CONFIRMING_SECONDS = 2.5  # What one task's confirmation usually takes.
 
 
 class ModelSearch:
     """`deadline` is when the command must end. It may be moved forward to leave time for later stages."""
 
-    def __init__(
-        self, name: str, planner: SearchPlanner, trials: int | None, plateau: int | None, deadline: float
-    ) -> None:
+    def __init__(self, name: str, planner: SearchPlanner, began: float) -> None:
+        trials, time, plateau = planner.options.trials, planner.options.time, planner.options.plateau
+        self._is_thrifty = trials is None and time is None and plateau is None
+        if self._is_thrifty:
+            time, plateau = DEFAULT_SECONDS, DEFAULT_PLATEAU
         self._name, self._planner, self._trials, self._plateau = name, planner, trials, plateau
-        self.deadline = deadline
-        self._is_thrifty = trials is None and planner.options.time is None and planner.options.plateau is None
+        self.deadline = began + (time or math.inf)
         self._profile: Mapping[str, float] = {}
         self._parts: list[Part] = []
         self._accounts: dict[Part, Account] = {}
@@ -95,13 +103,16 @@ class ModelSearch:
         return spend(accounts, budget, width, thrifty=self._is_thrifty).value
 
     def finish(self) -> tuple[list[TaskResult], dict[str, Config]]:
-        """The tasks, costliest first, and the configurations that beat their analytic ones."""
+        """The tasks, costliest first, and the configurations that beat their analytic ones alone."""
+        # Here the race inside the model decides, so confirming a time alone would only refine a figure.
+        confirm = not (self._is_thrifty and isinstance(self._planner.pipeline.runner, LocalTransport))
         tasks, choices = [], {}
         for part in self._parts:
             task = TaskResult(part.name, part.weight, None, None, False, self._reasons.get(part, ""))
             if account := self._accounts.get(part):
-                result = account.tuner.finish(confirm=monotonic() < self.deadline)
-                untuned, best, reason = result.baseline_seconds or account.baseline_seconds, result.best, ""
+                result = account.tuner.finish(confirm=confirm and monotonic() < self.deadline)
+                untuned = result.baseline_seconds or account.baseline_seconds or _analytic_seconds(account)
+                best, reason = result.best, ""
                 is_other = best and best.config != account.tuner.task.baseline
                 # However small its lead alone, it may be large inside the model, where that is decided.
                 if best and is_other and (untuned is None or best.seconds < untuned):
@@ -121,6 +132,32 @@ class ModelSearch:
             causes = [result.diagnosis for result in tried] + [kind.message for kind in tried[0].failures]
             raise TunefarmError(f"No candidate of any task succeeded. {next(filter(None, causes), '')}")
         return tasks, choices
+
+    def runners_up(self) -> dict[str, list[Config]]:
+        """For each task, the best configuration of each method that came close, the fastest first.
+
+        A task is timed alone, with warm caches and drawn weights, and the model may rank methods otherwise.
+        """
+        found = {}
+        for part, account in self._accounts.items():
+            results = ((each.result, each.config) for each in account.tuner.session.trials.values())
+            timed = [
+                (result.seconds, config)
+                for result, config in results
+                if is_rankable(result) and result.seconds
+            ]
+            by_method: dict[str, Config] = {}
+            for seconds, config in sorted(timed, key=lambda each: each[0]):
+                if seconds <= _CLOSE_RATIO * (account.seconds or 0) and is_generated(config):
+                    by_method.setdefault(str(methods_in(config)), config)
+            found[part.name] = [each for each in by_method.values() if each != account.tuner.task.baseline]
+        return found
+
+    def passes(self, name: str, config: Config) -> bool:
+        """Whether it passes the whole check."""
+        session = next(each.tuner.session for part, each in self._accounts.items() if part.name == name)
+        trial = session.trials.get(trial_id(session.info.key, config))
+        return trial is not None and is_rankable(session.measuring.examined(trial).result)
 
     def _why_unsearched(self) -> str:
         if self._is_thrifty and monotonic() < self.deadline:
@@ -152,3 +189,9 @@ class ModelSearch:
         self._planner.progress(
             Progress(self._name, stage, trials, self._trials, self.statuses, latency, left)
         )
+
+
+def _analytic_seconds(account: Account) -> float | None:
+    session, config = account.tuner.session, account.tuner.task.baseline
+    trial = session.trials.get(trial_id(session.info.key, config)) if config is not None else None
+    return trial.result.seconds if trial else None

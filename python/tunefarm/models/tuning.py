@@ -1,6 +1,5 @@
 """tune_model(): from a model to a checked library, and its latency before and after."""
 
-import math
 import os
 from collections import Counter
 from contextlib import ExitStack
@@ -24,9 +23,6 @@ from tunefarm.support.errors import InputError, require_positive
 from tunefarm.support.options import taking
 from tunefarm.tvm_api.targets import Target, buildable_target, default_for
 
-DEFAULT_SECONDS = 300.0
-DEFAULT_PLATEAU = 48  # So that a small model does not take all of the default time.
-
 
 @taking(ModelOptions)
 def tune_model(model: Any, options: ModelOptions) -> ModelResult:
@@ -40,8 +36,6 @@ def tune_model(model: Any, options: ModelOptions) -> ModelResult:
     began, trials, time, plateau = monotonic(), options.trials, options.time, options.plateau
     target, threads, output, builder = options.target, options.threads, options.output, options.builder
     require_positive(trials=trials or None, time=time, plateau=plateau, threads=threads)
-    if trials is None and time is None and plateau is None:
-        time, plateau = DEFAULT_SECONDS, DEFAULT_PLATEAU
     wanted = _cpu_target(target or "llvm", threads)
     if len(options.runners) > 1:
         raise InputError("tune_model takes one runner, since it makes one library. Call it for each.")
@@ -52,7 +46,7 @@ def tune_model(model: Any, options: ModelOptions) -> ModelResult:
         log_path = pipeline.journal.log.path if pipeline.journal.log else None
         source = source_of(model, options.example_inputs, options.sizes or {}, folder)
         destination = None if output is None else _destination(Path(output), model, options, log_path)
-        search = ModelSearch(source.name, planner, trials, plateau, began + (time or math.inf))
+        search = ModelSearch(source.name, planner, began)
         search.report("importing")
         pipeline.runner.start()
         if target is None:
@@ -67,7 +61,7 @@ def tune_model(model: Any, options: ModelOptions) -> ModelResult:
             network, profile, compiler, wanted, with_rivals=with_rivals, warm=bool(options.warm_start)
         )
         stopped = search.search()
-        tasks, library, timed = libraries.finish(*search.finish())
+        tasks, library, timed = libraries.finish(*search.finish(), search.runners_up(), search.passes)
         if destination:
             destination.seal(library)
             destination.write(

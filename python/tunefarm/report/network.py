@@ -72,6 +72,7 @@ def _task_json(task: TaskResult) -> dict[str, Any]:
         "reason": task.reason,
         "profiled_seconds": task.profiled_seconds,
         "flops": task.flops,
+        "config": task.config,
     }
 
 

@@ -1,10 +1,16 @@
 """One task's tuning, from resuming its log to confirming its winner."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable
 
+import msgspec
+
+from tunefarm.codegen.contractions.schemes import least_share
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.task import Task
+from tunefarm.kernels.tir.generated import methods_in
+from tunefarm.kernels.tir.space import ScheduleSpace
 from tunefarm.records.failures import stress_failure
 from tunefarm.records.lines import Trial
 from tunefarm.records.objective import FASTEST
@@ -49,9 +55,15 @@ class Tuner:
 
     @property
     def bound(self) -> Bound | None:
-        """The roofline, where time alone counts."""
-        info = self.task.info
-        return bound_of(with_peaks(self.session.pipeline, info)) if info.objective == FASTEST else None
+        """The roofline of the method with the fewest multiplications, where time alone counts."""
+        info, space = self.task.info, self.task.space
+        if info.objective != FASTEST:
+            return None
+        info = with_peaks(self.session.pipeline, info)
+        if info.flops and isinstance(space, ScheduleSpace) and space.generated:
+            methods = itertools.chain(*methods_in(space.generated.knobs))
+            info = msgspec.structs.replace(info, flops=info.flops * least_share(methods))
+        return bound_of(info)
 
     def search(self, budget: Budget) -> Stop:
         self._budget, self._began, self._trials_at_start = budget, time.monotonic(), self.tally.trials

@@ -3,7 +3,6 @@
 import json
 import runpy
 import sys
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -99,7 +98,7 @@ def test_a_model_that_tuning_made_slower_stays_untuned(layers, monkeypatch):
 
     finished = ModelSearch.finish
     monkeypatch.setattr(ModelSearch, "finish", finish)
-    monkeypatch.setattr(libraries, "profiles", lambda _, paths, __: [defaultdict(float)] * len(paths))
+    monkeypatch.setattr(libraries.Libraries, "_raced", lambda self, winners, *_: (winners, {}))
     timed = {"untuned": Latency(1, (0.9, 1.1)), "tuned": Latency(2, (1.9, 2.1))}
     monkeypatch.setattr(libraries, "latencies", lambda *_: timed)
     result = tune_model(layers, sizes={"batch": 32}, trials=0)
@@ -205,3 +204,19 @@ def test_wrong_models_are_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(InputError, match=r"tunefarm\[onnx\]"):
         tune_model(path)
+
+
+def test_the_race_inside_the_model_decides_among_a_tasks_contenders(layers, monkeypatch):
+    """The first is slower there, and the fastest fails its check."""
+    contenders = [{"generator": 1, "tile": 1}, {"generator": 1, "tile": 2}, {"generator": 1, "depth": 50}]
+    seconds = iter([1.1, 0.5, 0.9])
+
+    def profiles(network, paths, _):
+        return [{network.parts[0].name: next(seconds) if at else 1.0} for at in range(len(paths))]
+
+    monkeypatch.setattr(libraries, "profiles", profiles)
+    monkeypatch.setattr(libraries, "_slowdown", lambda _: None)
+    monkeypatch.setattr(ModelSearch, "runners_up", lambda self: {self._parts[0].name: contenders})
+    monkeypatch.setattr(ModelSearch, "passes", lambda _, __, config: config != contenders[1])
+    (task,) = tune_model(layers, sizes={"batch": 32}, trials=0).tasks
+    assert (task.applied, task.config, task.profiled_seconds) == (True, contenders[2], 0.9)

@@ -1,6 +1,6 @@
 """Ways to multiply matrices with fewer multiplications, as tables and as one step of a micro-kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,3 +83,10 @@ def paired_step(
         a2 = spread(scalar, 2)
         for b2, total in zip(last, sums, strict=True):
             body.assign(total, ir.fma(a2, b2, total))
+
+
+def least_share(methods: Iterable[str]) -> float:
+    """Of the plain number of multiply-adds, with the most frugal of these methods."""
+    return min(
+        ((7 / 8) ** ("strassen" in each) * (2 / 3) ** ("paired" in each) for each in methods), default=1.0
+    )

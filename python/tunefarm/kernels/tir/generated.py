@@ -6,6 +6,7 @@ and those that may win hold the program too.
 
 import base64
 import lzma
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,11 @@ GENERATOR_VERSION = 1
 
 def is_generated(config: Config) -> bool:
     return GENERATOR in config
+
+
+def methods_in(knobs: Mapping[str, Any]) -> list[Any]:
+    """The value, or the values, of the method of each contraction."""
+    return [value for name, value in knobs.items() if name.endswith("method")]
 
 
 def generate(space: "Match | None", config: Config, *, packs_itself: bool = False) -> Any:
