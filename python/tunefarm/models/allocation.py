@@ -15,6 +15,7 @@ _RECALLING_TRIALS = 2  # For a kernel that was tuned before: the analytic choice
 _RECENT_SHARE = 0.5  # How much of a round's gain the next is expected to repeat.
 _USUAL_GAIN = 0.1  # Of a task's time, in its first round.
 _WORTH_A_ROUND = 0.005  # Of the model's time.
+WORTH_A_RACE = 0.01  # The share of the model's time from which a task's close calls are tried.
 
 
 @dataclass
@@ -45,10 +46,26 @@ class Account:
     def is_near_bound(self) -> bool:
         return is_near(self.bound, self.profiled_seconds or self.seconds)
 
+    @property
+    def opening(self) -> int:
+        """The trials of a short first round, if one is due. Its gain will not come twice."""
+        if self.tuner.tally.trials:
+            return 0
+        if self.tuner.earlier_trials >= ROUND_TRIALS:
+            return _RECALLING_TRIALS
+        return self.tuner.close_calls and 1 + self.tuner.close_calls
+
+    def is_worth_a_round(self, total_cost: float, largest_cost: float) -> bool:
+        if self.is_near_bound:
+            return False
+        if self.opening and (self.cost or 0) >= WORTH_A_RACE * total_cost:
+            return True
+        return self.promise(largest_cost, thrifty=True) >= _WORTH_A_ROUND * total_cost
+
     def promise(self, largest_cost: float, *, thrifty: bool = False) -> float:
         """The seconds that another round may save. That falls with its trials, and rises after a gain.
 
-        If `thrifty`, it is what a round usually saves: the first tries each method, the rest only tiles.
+        If `thrifty`, it is what a round usually saves: the first ones try methods, the rest only tiles.
         """
         trials = self.tuner.tally.trials
         hope = ROUND_TRIALS / (ROUND_TRIALS + trials + (self.tuner.earlier_trials if trials else 0))
@@ -90,23 +107,17 @@ def spend(
             return next((stop for stop in (Stop.FAILING, Stop.PLATEAU) if stop in reasons), Stop.EXHAUSTED)
         largest_cost = max(each.cost or 0 for each in accounts) or 1
         if thrifty:
-            least = _WORTH_A_ROUND * sum(each.cost or 0 for each in accounts)
-            claimants = [
-                each
-                for each in claimants
-                if each.promise(largest_cost, thrifty=True) >= least and not each.is_near_bound
-            ]
+            total_cost = sum(each.cost or 0 for each in accounts)
+            claimants = [each for each in claimants if each.is_worth_a_round(total_cost, largest_cost)]
             if not claimants:
                 return Stop.LITTLE_LEFT
         account = max(claimants, key=lambda each: each.promise(largest_cost))
-        before, done = account.seconds, account.tuner.tally.trials
-        count = int(min(max(ROUND_TRIALS, width, done // 4), room))
-        is_recalled = not done and account.tuner.earlier_trials >= ROUND_TRIALS
-        count = min(count, _RECALLING_TRIALS) if is_recalled else count
+        before, done, opening = account.seconds, account.tuner.tally.trials, account.opening
+        count = int(min(opening or max(ROUND_TRIALS, width, done // 4), room))
         stop = account.tuner.search(Budget(done + count, seconds if budget.time else None, budget.plateau))
         account.recent_gain = max(1 - account.seconds / before, 0) if before and account.seconds else 0.0
         if account.profiled_seconds:
             account.profiled_seconds *= 1 - account.recent_gain
-        account.recent_gain *= not is_recalled  # An earlier run made that gain, and it will not come twice.
+        account.recent_gain *= not opening
         if stop not in (Stop.TRIALS, Stop.TIME):
             account.retired = stop

@@ -23,6 +23,7 @@ _PROFILE_SECONDS = 0.5
 _COMPARING_SECONDS = 2.0
 _MOST_RACES = 3
 _LEAST_GAIN = 0.01  # Of a task's time. A smaller one is noise.
+_LEAST_MODEL_GAIN = 0.001  # Of the model's time. A smaller one is not worth its check.
 _TIMING_SECONDS = 1.0
 _LARGEST_FOR_THREE = 1 << 30  # Bytes. Two larger libraries are timed without onnxruntime's third copy.
 _MOST_TUNED = 30  # About how many tasks a search of some minutes improves.
@@ -135,12 +136,23 @@ class Libraries:
             library.unlink()
             for name, config in entrants.items():
                 shares[name].append((after[name] / before[name] if before[name] else 1.0, config))
-        choices, profile = {}, dict(self._profile)
-        for name, raced in shares.items():
-            gaining = sorted((each for each in raced if each[0] < 1 - _LEAST_GAIN), key=lambda each: each[0])
-            if best := next((each for each in gaining if passes(name, each[1])), None):
-                choices[name], profile[name] = best[1], profile[name] * best[0]
-        return choices, profile
+        weights = {part.name: part.weight for part in self._network.parts}
+        profile = dict(self._profile)
+        least = _LEAST_MODEL_GAIN * sum(weights[name] * seconds for name, seconds in profile.items())
+
+        def saving(name: str, share: float) -> float:
+            return (1 - share) * weights[name] * profile[name]
+
+        def best(name: str) -> tuple[float, Config] | None:
+            gaining = (n for n in shares[name] if n[0] < 1 - _LEAST_GAIN and saving(name, n[0]) >= least)
+            return next((n for n in sorted(gaining, key=lambda n: n[0]) if passes(name, n[1])), None)
+
+        # The largest gains go first, in case the time runs out.
+        names = sorted(shares, key=lambda name: -saving(name, min(share for share, _ in shares[name])))
+        self._report("checking")
+        kept = {name: each for name in names if (each := best(name))}
+        gained = {name: profile[name] * share for name, (share, _) in kept.items()}
+        return {name: config for name, (_, config) in kept.items()}, profile | gained
 
     def _checked(
         self, name: str, choices: dict[str, Config], library: Path, levels: Sequence[int] = (0,)

@@ -3,13 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from time import monotonic
 
 from tunefarm.kernels.task import Task
 from tunefarm.kernels.tir.generated import is_generated, methods_in
-from tunefarm.models.allocation import ROUND_TRIALS, TRIVIAL_SHARE, Account, spend, trials_of
+from tunefarm.models.allocation import ROUND_TRIALS, TRIVIAL_SHARE, WORTH_A_RACE, Account, spend, trials_of
 from tunefarm.models.parts import Network, Part
 from tunefarm.models.results import TaskResult
 from tunefarm.models.worker import CompilerProcess
@@ -26,6 +27,7 @@ from tunefarm.tvm_api.targets import Target
 DEFAULT_SECONDS = 300.0
 DEFAULT_PLATEAU = 48  # So that a small model does not take all of the default time.
 _LOADING_SHARE = 0.3  # Of the time that is left, beyond which no further task is loaded.
+_MOST_LOADING = 2  # At once. Each holds its arguments and its reference.
 _CONFIRMING_SHARE = 0.2  # Of the search's time, at most.
 _CLOSE_RATIO = 1.12  # Of a task's best time alone.
 _CONFIRMING_SECONDS = 2.5  # What one task's confirmation usually takes.
@@ -40,7 +42,9 @@ class ModelSearch:
         if self._is_thrifty:
             time, plateau = DEFAULT_SECONDS, DEFAULT_PLATEAU
         self._name, self._planner, self._trials, self._plateau = name, planner, trials, plateau
-        self.deadline = began + (time or math.inf)
+        self.deadline = self._end = began + (time or math.inf)
+        # With no budget, only what wins inside the model is worth a deep check, and nothing a confirmation.
+        self._only_screens = self._is_thrifty and isinstance(planner.pipeline.runner, LocalTransport)
         self._profile: Mapping[str, float] = {}
         self._parts: list[Part] = []
         self._accounts: dict[Part, Account] = {}
@@ -68,25 +72,40 @@ class ModelSearch:
         known = {part.name for part in self._parts if store and store.knows(part.name)}
         room = math.inf if self._trials is None or (warm and self._trials) else self._trials / ROUND_TRIALS
         until = monotonic() + _LOADING_SHARE * (self.deadline - monotonic())
-        tasks: dict[Part, Task] = {}
+        least = TRIVIAL_SHARE * max(costs.values(), default=0)
+        least = WORTH_A_RACE * sum(costs.values()) if self._is_thrifty else least
+        wanted: list[Part] = []
         for part in self._parts:
-            if part.name not in logged and not warm and costs[part] < TRIVIAL_SHARE * max(costs.values()):
+            if part.name not in logged and not warm and costs[part] < least:
                 self._reasons[part] = "too small to matter"
-            elif part.name not in logged and (
-                (len(tasks) >= room and part.name not in known) or monotonic() > until
-            ):
+            elif part.name not in logged and len(wanted) >= room and part.name not in known:
                 self._reasons[part] = self._why_unsearched()
             else:
-                self.report("loading tasks")
-                try:
-                    task = pipeline.load(part.workload(with_rivals=with_rivals), target=target)
-                    tasks[part] = replace(task, packer=partial(compiler.with_packed_constants, part))
-                except InputError as error:  # Such as a function whose shapes depend on the data.
-                    self._reasons[part] = str(error)
+                wanted.append(part)
+
+        def load(part: Part) -> Task | str:
+            if part.name not in logged and monotonic() > until:
+                return "the budget ran out"
+            try:
+                task = pipeline.load(part.workload(with_rivals=with_rivals), target=target)
+            except InputError as error:  # Such as a function whose shapes depend on the data.
+                return str(error)
+            return replace(task, packer=partial(compiler.with_packed_constants, part))
+
+        tasks: dict[Part, Task] = {}
+        if wanted:
+            self.report("loading tasks")
+        with ThreadPoolExecutor(min(pipeline.builder.n_parallel, _MOST_LOADING)) as threads:
+            for part, loaded in zip(wanted, threads.map(load, wanted), strict=True):
+                if isinstance(loaded, str):
+                    self._reasons[part] = loaded
+                else:
+                    tasks[part] = loaded
         tuners = (
             self._planner.tuners(list(tasks.values()), lambda each: self.report(each.stage)) if tasks else []
         )
         for part, tuner in zip(tasks, tuners, strict=True):
+            tuner.session.measuring.checks_leaders = not self._only_screens
             untuned = None if profile else tuner.session.untuned_seconds()
             bound = tuner.bound if self._is_thrifty else None
             self._accounts[part] = Account(tuner, part.weight, untuned, profile.get(part.name), bound=bound)
@@ -104,13 +123,11 @@ class ModelSearch:
 
     def finish(self) -> tuple[list[TaskResult], dict[str, Config]]:
         """The tasks, costliest first, and the configurations that beat their analytic ones alone."""
-        # Here the race inside the model decides, so confirming a time alone would only refine a figure.
-        confirm = not (self._is_thrifty and isinstance(self._planner.pipeline.runner, LocalTransport))
         tasks, choices = [], {}
         for part in self._parts:
             task = TaskResult(part.name, part.weight, None, None, False, self._reasons.get(part, ""))
             if account := self._accounts.get(part):
-                result = account.tuner.finish(confirm=confirm and monotonic() < self.deadline)
+                result = account.tuner.finish(confirm=not self._only_screens and monotonic() < self.deadline)
                 untuned = result.baseline_seconds or account.baseline_seconds or _analytic_seconds(account)
                 best, reason = result.best, ""
                 is_other = best and best.config != account.tuner.task.baseline
@@ -154,10 +171,12 @@ class ModelSearch:
         return found
 
     def passes(self, name: str, config: Config) -> bool:
-        """Whether it passes the whole check."""
+        """Whether it passes the whole check. Once the time is up, only an earlier check counts."""
         session = next(each.tuner.session for part, each in self._accounts.items() if part.name == name)
         trial = session.trials.get(trial_id(session.info.key, config))
-        return trial is not None and is_rankable(session.measuring.examined(trial).result)
+        if trial and monotonic() < self._end:
+            trial = session.measuring.examined(trial)
+        return bool(trial and trial.result.seal and is_rankable(trial.result))
 
     def _why_unsearched(self) -> str:
         if self._is_thrifty and monotonic() < self.deadline:

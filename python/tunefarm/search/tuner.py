@@ -65,6 +65,11 @@ class Tuner:
             info = msgspec.structs.replace(info, flops=info.flops * least_share(methods))
         return bound_of(info)
 
+    @property
+    def close_calls(self) -> int:
+        """How many other methods are tried right after the analytic choice."""
+        return len(self.task.space.close_calls) if isinstance(self.task.space, ScheduleSpace) else 0
+
     def search(self, budget: Budget) -> Stop:
         self._budget, self._began, self._trials_at_start = budget, time.monotonic(), self.tally.trials
         self._report()

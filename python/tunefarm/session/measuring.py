@@ -73,6 +73,7 @@ class Measuring:
     def __init__(self, pipeline: Pipeline, ledger: Ledger, task: Task | None) -> None:
         self.pipeline, self.ledger, self.task = pipeline, ledger, task
         self.check_seconds = _CHECK_SECONDS
+        self.checks_leaders = True  # Otherwise no input sets are made until a trial is `examined`.
         self._info, self._trials, self._board = ledger.info, ledger.trials, ledger.board
         self._pending: dict[str, Future[Trial]] = {}
         self._builds: dict[str, tuple[Measurable, BuildResult]] = {}  # Of those on the leaderboard.
@@ -258,7 +259,7 @@ class Measuring:
     ) -> "Future[Trial]":
         try:
             building = _finished(built) if built else self.build(candidate, give_up_seconds)
-            case = candidate.case
+            case = candidate.case if self.checks_leaders else None
             sets = self.pipeline.examiner.sets_of(*case) if case else _finished(Sets())
             submission = _Submission(
                 candidate, sets, timing or self.pipeline.runner.timing, predicted, built is None
@@ -305,7 +306,7 @@ class Measuring:
                 result = self._timed(candidate, job, timing, None)
             with self.ledger.lock:
                 would_lead = self._board.would_lead(result)
-            if would_lead:
+            if would_lead and self.checks_leaders:
                 seconds = (
                     None
                     if job.given_module

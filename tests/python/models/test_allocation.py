@@ -8,8 +8,8 @@ from tunefarm.search.loop import Budget, Stop
 
 
 class ScriptedTuner:
-    def __init__(self, seconds_after, trials=0, size=10**6, earlier_trials=0):
-        self.earlier_trials = earlier_trials
+    def __init__(self, seconds_after, trials=0, size=10**6, earlier_trials=0, close_calls=0):
+        self.earlier_trials, self.close_calls = earlier_trials, close_calls
         self.tally = SimpleNamespace(trials=trials, best_seconds=seconds_after(trials) if trials else None)
         self._seconds_after, self._size = seconds_after, size
 
@@ -49,6 +49,12 @@ def test_with_no_budget_only_rounds_that_may_pay_are_given():
     at_bound.bound = Bound(0.95, "arithmetic", 1, 1, 1, 1)
     assert spend(accounts, Budget(), thrifty=True) is Stop.LITTLE_LEFT
     assert at_bound.tuner.tally.trials == small.tuner.tally.trials == 0 < costly.tuner.tally.trials < 100
+
+
+def test_with_no_budget_a_small_task_still_races_its_close_calls():
+    accounts = [steady(1.0), steady(0.02, close_calls=2), steady(0.02), steady(0.0102, close_calls=2)]
+    assert spend(accounts, Budget(), thrifty=True) is Stop.LITTLE_LEFT
+    assert [each.tuner.tally.trials for each in accounts[1:]] == [3, 0, 0]
 
 
 def test_the_logs_trials_count():

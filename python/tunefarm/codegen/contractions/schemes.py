@@ -90,3 +90,8 @@ def least_share(methods: Iterable[str]) -> float:
     return min(
         ((7 / 8) ** ("strassen" in each) * (2 / 3) ** ("paired" in each) for each in methods), default=1.0
     )
+
+
+def is_frugal(method: str) -> bool:
+    """Whether it saves multiplications at the price of other work, so that its gain is hard to estimate."""
+    return any(each in method for each in ("strassen", "paired", "winograd"))

@@ -4,6 +4,7 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
+from tunefarm.codegen.contractions.schemes import is_frugal
 from tunefarm.kernels.space import Space
 from tunefarm.kernels.tir.generated import is_generated
 from tunefarm.records.results import Config
@@ -26,6 +27,17 @@ class ScheduleSpace:
     @property
     def at_most(self) -> int:
         return self.size
+
+    @property
+    def close_calls(self) -> list[Config]:
+        """The analytic choice with each other method that only a race can rank beside it."""
+        found, first = [], self.first or {}
+        for name, methods in self.generated.knobs.items() if self.generated else ():
+            if name.endswith("method"):
+                best_plain = [each for each in methods if not is_frugal(each)][:1]
+                others = [*filter(is_frugal, methods), *best_plain * is_frugal(first[name])]
+                found += [first | {name: each} for each in others if each != first[name]]
+        return found
 
     def __iter__(self) -> Iterator[Config]:
         return self._after_first(itertools.chain.from_iterable(self._parts))
