@@ -20,6 +20,7 @@ from tunefarm.codegen import loops
 from tunefarm.codegen.contractions.balancing import FLOAT, row_scale
 from tunefarm.codegen.contractions.fast_gemm_plan import FastGemm, fits
 from tunefarm.codegen.contractions.fast_gemm_weights import pack_weights
+from tunefarm.codegen.contractions.fetching import fetch_results
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed_plan import as_gemm
 from tunefarm.codegen.contractions.recognition import Contraction
@@ -219,6 +220,8 @@ class _Columns:
                         rows.terms, corner + count * plan.pitch, steps, count * plan.pitch, panel, plan.count
                     ),
                 ][: (1 + is_far) * (plan.settings.prefetch > 0)]
+                if plan.settings.prefetch and plan.depth_blocks == 1:
+                    self.fetch_results(term, top, count, panel)
                 scalars = [Read(rows.terms, corner + r * plan.pitch) for r in range(count)]
                 vectors = [
                     Read(self.packed, start + panel * (plan.kc * plan.nr) + n, lanes)
@@ -241,6 +244,14 @@ class _Columns:
                             body.store(products, kept.offset, total - pairs)
                         else:
                             body.store(products, kept.offset, total if is_first else total + kept)
+
+    def fetch_results(self, term: Expr, top: Expr, count: int, panel: Expr) -> None:
+        """Each term asks for its tile in one of the result's blocks."""
+        plan, gemm, side = self.plan, self.plan.gemm, self.plan.scheme.side
+        row = self.rows.first + term // side % side * self.rows.part + top
+        column = self.block * plan.nc + term % side * plan.part + panel * plan.nr
+        corners: list[ir.Point] = [{gemm.row: row + n, gemm.column: column} for n in range(count)]
+        fetch_results(self.body, gemm, corners, plan.nr)
 
     def combine(self, products: Buffer, sums: Buffer) -> None:
         body, plan, rows, lanes = self.body, self.plan, self.rows, self.plan.lanes

@@ -1,13 +1,17 @@
 """What a tile of a matrix product asks for, so that it is in the cache when a later tile needs it."""
 
+from collections.abc import Sequence
+
 from tunefarm.codegen.contractions.packed_plan import Gemm, GemmBlocks
 from tunefarm.codegen.contractions.panels import Panels
 from tunefarm.codegen.contractions.tiles import Lookahead
+from tunefarm.codegen.costs import LINE_BYTES
 from tunefarm.codegen.cpu import Cpu
 from tunefarm.codegen.loops import volume
 from tunefarm.ir.expressions import Buffer, Const, Expr, Point, Read, reads, size_of
 from tunefarm.ir.ranges import at, linear, stride
 from tunefarm.ir.sizes import Extent, ceiling, larger, typical
+from tunefarm.ir.statements import Body
 
 
 def next_source(
@@ -40,6 +44,20 @@ def next_rows(gemm: Gemm, blocks: GemmBlocks, scalars: Read, row: Point, panel: 
     size = blocks.tile.mr * length
     start = at(offset, {**row, **dict.fromkeys(gemm.reduced, Const(0))}) + size
     return [Lookahead.share(scalars.buffer, start, panels.steps, size, panel, panels.count)]
+
+
+def fetch_results(body: Body, gemm: Gemm, corners: Sequence[Point], width: int) -> None:
+    """The lines that a tile will write, and those of a residual, arrive while it multiplies.
+
+    Its rows lie too far apart for the CPU to foresee them.
+    """
+    problem = gemm.problem
+    for each in dict.fromkeys([Read(problem.output, problem.place), *reads(problem.result)]):
+        if _is_near(gemm.cpu, each.buffer) or stride(each.offset, gemm.column) != 1 or reads(each.offset):
+            continue
+        for start in dict.fromkeys(at(each.offset, corner) for corner in corners):
+            for n in range(0, width, LINE_BYTES // size_of(each.buffer.dtype)):
+                body.prefetch(each.buffer, start + n, level=2)
 
 
 def _is_near(cpu: Cpu, buffer: Buffer) -> bool:

@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tunefarm.codegen import loops
-from tunefarm.codegen.contractions.fetching import next_rows, next_source
+from tunefarm.codegen.contractions.fetching import fetch_results, next_rows, next_source
 from tunefarm.codegen.contractions.methods import Method, Settings
 from tunefarm.codegen.contractions.packed_plan import Gemm, GemmBlocks, as_gemm, choose_blocks, estimate
 from tunefarm.codegen.contractions.panels import Panels
@@ -40,6 +40,7 @@ from tunefarm.ir.statements import Body, Packing
 # With more tiles to a block, the wait for memory is too small a share of the time to be worth an instruction.
 MOST_TILES_TO_FETCH_CONSTANTS = 200
 MOST_TILES_TO_FETCH_SOURCE = 24
+MOST_BLOCKS_TO_FETCH_ROWS = 4  # Only the first block of columns has to wait for them.
 LEAST_NARROW_WEIGHTS = 1 << 20  # Fewer stay in the cache, where widening them would only cost time.
 
 
@@ -161,6 +162,9 @@ class _Task:
                     for panel, vectors in self.panels():
                         tile = before + number if panels.depth_blocks == 1 else simplify(number)
                         ahead = self.lookaheads(tile, sharing, points[0], panel, depth_block)
+                        if self.prefetch and panels.depth_blocks == 1:
+                            corners = [{**each, gemm.column: self.left(panel)} for each in points]
+                            fetch_results(body, gemm, corners, len(vectors) * self.lanes)
                         totals = self.multiply(points, panel, vectors, depth_block, ahead)
                         if sums is None:
                             self.write(problem, points, panel, vectors, totals)
@@ -218,7 +222,7 @@ class _Task:
                 found.append(Lookahead.share(self.packed, start, panels.steps, panels.block_size, *share))
         elif is_eager or typical(tiles) <= MOST_TILES_TO_FETCH_SOURCE:
             found += next_source(gemm.cpu, panels, self.point, self.block, depth_block, *share)
-        if is_eager or panels.column_blocks == 1:
+        if is_eager or most(panels.column_blocks) <= MOST_BLOCKS_TO_FETCH_ROWS:
             found += next_rows(gemm, self.blocks, self.scalars, row, panel)
         return found
 
