@@ -234,7 +234,7 @@ def _loaded(leaders: Sequence[Best], workload_file: WorkloadLike | None, trust: 
         checks = _built(replace(order, choices=(), launch=entry.Launch()), pipeline)
         if not dispatch:
             return LoadedKernel(checks, _device_call(info, winners[0][0].build, order.arguments))
-        library = Library(*open_library(checks, copy=True))
+        library = Library(*open_library(checks))
         if info.kind == "python":
             callables = list(itertools.starmap(_python_callable, winners))
             return KernelsBySize(library, dispatch, lambda number, _: callables[number])

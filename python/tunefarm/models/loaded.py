@@ -66,7 +66,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         stored = StoredModel(Path(path))
         return Model(stored.run, stored.inputs, {}, {})
     # From a copy, since writing over a loaded library would end the process.
-    library = ModelLibrary(*open_library(Path(path), copy=True))
+    library = ModelLibrary(*open_library(Path(path)))
     if (count := library.interface.inputs) is None:
         raise InputError(f"{path} is a kernel, not a model. Load it with load_best, or with TVM.")
     tensors = [(each.name, (each.dtype, each.extents)) for each in library.interface.parameters]
@@ -79,8 +79,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
 def timed_callable(library: bytes | str) -> Callable[..., list[Array]]:
     """A device on this machine is given the library's path."""
     if isinstance(library, str):
-        loaded = ModelLibrary(*open_library(Path(library)))
-        return lambda *arrays: loaded.run(arrays)
+        return load_model(library)
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(library)
         return load_model(file.name)

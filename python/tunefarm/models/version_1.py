@@ -30,7 +30,7 @@ class StoredModel:
 
     def __init__(self, path: Path) -> None:
         runtime.load()
-        library, descriptor = open_library(path, copy=True)
+        library, descriptor = open_library(path)
         weakref.finalize(self, unload, library._handle, descriptor).atexit = False
         try:
             with tempfile.TemporaryDirectory() as folder:  # TVM goes by a file's suffix.

@@ -42,14 +42,12 @@ def floating_point_kept() -> Iterator[None]:
         libm.fesetenv(state)
 
 
-def open_library(path: Path, copy: bool = False) -> tuple[ctypes.CDLL, int]:
-    """The library, and a descriptor of its file. With `copy`, the file may change or go once this returns."""
+def open_library(path: Path) -> tuple[ctypes.CDLL, int]:
+    """A copy of the library, and its descriptor. The file may change or go once this returns."""
     try:
         with open(path, "rb") as file:
             if trouble := damage(file.fileno()):
                 raise InputError(f"{path} is damaged: {trouble}. Copy it again, or export it again.")
-            if not (copy or os.fstatvfs(file.fileno()).f_flag & os.ST_NOEXEC):
-                return _opened(path, os.dup(file.fileno()))
             address, start, end = weights_in(file.fileno())
             with open(descriptor := os.memfd_create("tunefarm-library"), "wb", closefd=False) as memory:
                 memory.write(file.read(start))
@@ -246,7 +244,7 @@ class LoadedKernel:
     """
 
     def __init__(self, path: Path, elsewhere: Callable[[Sequence[Array]], None] | None = None) -> None:
-        self._library, self._elsewhere = Library(*open_library(path, copy=True)), elsewhere
+        self._library, self._elsewhere = Library(*open_library(path)), elsewhere
         self._parameters = self._library.interface.parameters
         self._constants = list(self._library.interface.constants)
 
