@@ -1,6 +1,7 @@
 """One library for a range of sizes, against tuning each size alone: its speed, and the time to tune it.
 
-Both sides get the same number of trials for a run. The long form has twenty sizes and takes over an hour.
+In the quick form both sides get the same number of trials for a run.
+The long form has twenty sizes and the default budgets.
 """
 
 import os

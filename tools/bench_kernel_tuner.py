@@ -83,8 +83,11 @@ def main():
     from bench_search import Referee, improvements, our_run
     from tunefarm import LocalBuilder
 
-    quick = arguments(__doc__).parse_args().quick
-    limit, seeds, strategies = (10, range(2), STRATEGIES[-1:]) if quick else (24, range(15), STRATEGIES)
+    parser = arguments(__doc__)
+    parser.add_argument("--seconds", type=float, help="of each run; fewer favour a peer that has not arrived")
+    given = parser.parse_args()
+    limit, seeds, strategies = (10, range(2), STRATEGIES[-1:]) if given.quick else (24, range(15), STRATEGIES)
+    limit = given.seconds or limit
     report, runs = Report("kernel_tuner"), {}
     with tempfile.TemporaryDirectory() as name, LocalBuilder(cache_dir=name) as builder:
         for seed in seeds:

@@ -206,7 +206,7 @@ def idle(cases, runs, report):
         f"{name} {ours:.1f} s against {theirs:.1f} s" for name, (ours, theirs) in pairs.items()
     )
     ratio = statistics.geometric_mean(theirs / ours for ours, theirs in pairs.values())
-    report.figure("timing stage", ratio, "times as fast", at_least=5, detail=detail)
+    report.figure("timing stage", ratio, "times as fast", at_least=6, detail=detail)
 
 
 def beside_a_busy_core(cases, runs, report):
@@ -221,18 +221,20 @@ def main():
         "--reuse", action="store_true", help="keep the builds and the truth in bench-results/"
     )
     parser.add_argument("--only", nargs="*", choices=["idle", "rpc", "busy"], default=["idle", "rpc", "busy"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--runs", type=int, help="of our timing stage, for each workload")
     options = parser.parse_args()
     trials, runs, names = (
         (stock.QUICK_TRIALS, 2, [OVER_RPC]) if options.quick else (stock.TRIALS, 10, WORKLOADS)
     )
-    report = Report("timing")
+    report, runs, names = Report("timing"), options.runs or runs, options.workloads or names
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNEFARM_CACHE_DIR"] = folder
         cases = [prepare(name, trials, options.reuse) for name in names]
         plug_ins(cases, report)
         if "idle" in options.only:
             idle(cases, runs, report)
-        if "rpc" in options.only:
+        if "rpc" in options.only and OVER_RPC in names:
             over_rpc(cases[names.index(OVER_RPC)], report)
         if "busy" in options.only:
             beside_a_busy_core(cases, runs, report)
