@@ -191,7 +191,7 @@ def _example(hint, within=()):
     if origin is typing.Literal:
         return arguments[0]
     if arguments:
-        return _example(arguments[0], within)
+        return None if arguments[0] in within else _example(arguments[0], within)
     return "text" if hint is str else 1
 
 
