@@ -16,7 +16,7 @@ from tunefarm.ir.statements import Body
 from tunefarm.ir.verifier import verify_program, verify_statements
 from tunefarm.support.errors import InputError
 from tunefarm.tvm_api.emitting import as_converter, emit_function
-from tunefarm.tvm_api.functions import PACKS
+from tunefarm.tvm_api.functions import PACKS_ATTRIBUTE
 from tunefarm.tvm_api.reading import read_program
 from tunefarm.tvm_api.sizes import is_scalar, sizes_of
 
@@ -64,7 +64,7 @@ class Match:
         added: list[Buffer | Var] = [*(each.buffer for each in packings.values()), is_packing]
         verify_statements(body.statements, [*self._program.parameters, *added])
         return emit_function(body, self._program.parameters, self._function, added).with_attr(
-            PACKS, list(packings)
+            PACKS_ATTRIBUTE, list(packings)
         )
 
     def pack(self, config: Config, position: int, array: Any) -> Any:

@@ -91,7 +91,7 @@ class PythonKernel(_Kernel):
 class TirKernel(_Kernel):
     kind = "tir"
 
-    def __init__(self, make_func: Any, schedule: Any = None) -> None:
+    def __init__(self, make_func: Any, schedule: Any = None, *, constants: Any = ()) -> None:
         self.make_func, self.schedule = make_func, schedule
 
     def size_functions(self) -> list[Any]:

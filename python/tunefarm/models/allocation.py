@@ -104,7 +104,8 @@ def spend(
         claimants = [each for each in accounts if not each.retired and not is_trivial(each, accounts)]
         if not claimants:
             reasons = {each.retired for each in accounts}
-            return next((stop for stop in (Stop.FAILING, Stop.PLATEAU) if stop in reasons), Stop.EXHAUSTED)
+            otherwise = Stop.LITTLE_LEFT if thrifty and not accounts else Stop.EXHAUSTED
+            return next((stop for stop in (Stop.FAILING, Stop.PLATEAU) if stop in reasons), otherwise)
         largest_cost = max(each.cost or 0 for each in accounts) or 1
         if thrifty:
             total_cost = sum(each.cost or 0 for each in accounts)

@@ -122,9 +122,9 @@ class ModelBuilder:
         return part
 
     def _limit_growth(self, calls: Sequence[tuple[Part, Group]], is_ranged: bool) -> None:
-        """Winograd's and Strassen's methods make weights up to four times as large.
+        """Winograd's method makes weights up to four times as large. Small ones go first, and gain most.
 
-        Small ones go first, and gain most.
+        Strassen's gains less for its room, and is left out.
         """
         arrays = {part: {at: group.parameters[at].data for at in part.constants} for part, group in calls}
         sizes = {part: sum(each.nbytes for each in own.values()) for part, own in arrays.items()}
@@ -136,12 +136,14 @@ class ModelBuilder:
         for part in sorted(sizes, key=sizes.__getitem__):
             space, growth = self._space(part.name, 0), {}
             methods = space.knobs.get("method", []) if space else []
-            for method in (each for each in methods if "winograd" in each or "strassen" in each):
+            for method in (each for each in methods if "winograd" in each):
                 config = {generated.GENERATOR: generated.GENERATOR_VERSION, "method": method}
                 packed = sum(self._pack(part.name, config, 0, *each).nbytes for each in arrays[part].items())
                 growth[method] = counts[part] * (packed - sizes[part])
             taken = next((growth.get(each, 0) for each in methods if growth.get(each, 0) <= room), 0)
-            self._left_out[part.name] = tuple(each for each in growth if growth[each] > taken)
+            self._left_out[part.name] = tuple(
+                each for each in methods if growth.get(each, 0) > taken or "strassen" in each
+            )
             room -= taken
 
     def _steps(

@@ -75,13 +75,23 @@ class Libraries:
         tasks: list[TaskResult],
         winners: dict[str, Config],
         runners_up: dict[str, list[Config]],
-        passes: Callable[[str, Config], bool],
+        objection: Callable[[str, Config], str],
     ) -> tuple[list[TaskResult], Path, list[Latencies]]:
         """The tasks as they are in the library to keep, that library, and the times at each timed size."""
-        choices, profile = (
-            self._raced(winners, runners_up, passes) if self._is_local else (winners, self._profile)
-        )
-        refused = dict.fromkeys(winners.keys() - choices.keys(), "no faster inside the model")
+        refused = dict.fromkeys(winners, "no faster inside the model")
+
+        def passes(name: str, config: Config) -> bool:
+            refused[name] = objection(name, config)
+            return not refused[name]
+
+        if self._is_local:
+            choices, profile = self._raced(winners, runners_up, passes)
+        else:
+            choices, profile = (
+                {name: each for name, each in winners.items() if passes(name, each)},
+                self._profile,
+            )
+        refused = {name: reason for name, reason in refused.items() if name not in choices}
         tuned = self._checked("tuned", choices, self._folder / "tuned.so") if choices else None
         timed = [self._timed(case, tuned) for case in self._network.timed]
         if tuned and (ratio := _slowdown(timed)):

@@ -48,7 +48,7 @@ class ModelResult:
     baseline: Latency  # With every task at its analytic choice.
     best: Latency  # With the tuned schedules.
     tasks: list[TaskResult]
-    stopped: str  # trials, time, plateau, exhausted or failing
+    stopped: str  # trials, time, plateau, little_left, exhausted or failing
     log: str | None
     output: str | None
     reference: str = ""  # What gave the outputs that the model's matched.

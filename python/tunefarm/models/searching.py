@@ -21,6 +21,7 @@ from tunefarm.runner.local import LocalTransport
 from tunefarm.search.loop import Budget, Stop
 from tunefarm.search.planner import SearchPlanner
 from tunefarm.search.results import Progress
+from tunefarm.session.session import Session
 from tunefarm.support.errors import InputError, TunefarmError
 from tunefarm.tvm_api.targets import Target
 
@@ -28,9 +29,9 @@ DEFAULT_SECONDS = 300.0
 DEFAULT_PLATEAU = 48  # So that a small model does not take all of the default time.
 _LOADING_SHARE = 0.3  # Of the time that is left, beyond which no further task is loaded.
 _MOST_LOADING = 2  # At once. Each holds its arguments and its reference.
-_CONFIRMING_SHARE = 0.2  # Of the search's time, at most.
 _CLOSE_RATIO = 1.12  # Of a task's best time alone.
-_CONFIRMING_SECONDS = 2.5  # What one task's confirmation usually takes.
+# What is held back from the search: the usual seconds for a task, and the largest share of the time.
+_CONFIRMING, _CHECKING = (2.5, 0.2), (8.0, 0.6)
 
 
 class ModelSearch:
@@ -95,7 +96,7 @@ class ModelSearch:
         tasks: dict[Part, Task] = {}
         if wanted:
             self.report("loading tasks")
-        with ThreadPoolExecutor(min(pipeline.builder.n_parallel, _MOST_LOADING)) as threads:
+        with ThreadPoolExecutor(_MOST_LOADING) as threads:
             for part, loaded in zip(wanted, threads.map(load, wanted), strict=True):
                 if isinstance(loaded, str):
                     self._reasons[part] = loaded
@@ -114,7 +115,8 @@ class ModelSearch:
         accounts, pipeline = list(self._accounts.values()), self._planner.pipeline
         self._began, self._trials_at_start = monotonic(), trials_of(accounts)
         left = self.deadline - monotonic()
-        left -= min(_CONFIRMING_SECONDS * len(accounts), _CONFIRMING_SHARE * left)
+        seconds, share = _CHECKING if self._only_screens else _CONFIRMING
+        left -= min(seconds * len(accounts), share * left)
         if self._trials == 0 or left <= 0:
             return (Stop.TRIALS if self._trials == 0 else Stop.TIME).value
         budget = Budget(self._trials, left if math.isfinite(left) else None, self._plateau)
@@ -170,13 +172,28 @@ class ModelSearch:
             found[part.name] = [each for each in by_method.values() if each != account.tuner.task.baseline]
         return found
 
-    def passes(self, name: str, config: Config) -> bool:
-        """Whether it passes the whole check. Once the time is up, only an earlier check counts."""
-        session = next(each.tuner.session for part, each in self._accounts.items() if part.name == name)
-        trial = session.trials.get(trial_id(session.info.key, config))
-        if trial and monotonic() < self._end:
+    def objection(self, name: str, config: Config) -> str:
+        """Why it may not be shipped, unless it passes the whole check. Once the time is up, none is begun."""
+        session = self._session(name)
+        trial = session.trials[trial_id(session.info.key, config)]
+        if monotonic() < self._end:
             trial = session.measuring.examined(trial)
-        return bool(trial and trial.result.seal and is_rankable(trial.result))
+        if not is_rankable(trial.result):
+            return "it failed the deep check"
+        return (
+            ""
+            if trial.result.seal.startswith(f"{session.info.basis}:")
+            else "it could not be checked in time"
+        )
+
+    def with_verdicts(self, task: TaskResult) -> TaskResult:
+        """Its winner may have been checked, or refused, since `finish`."""
+        if task.tuning is None:
+            return task
+        return replace(task, tuning=replace(task.tuning, best=self._session(task.name).winner))
+
+    def _session(self, name: str) -> Session:
+        return next(each.tuner.session for part, each in self._accounts.items() if part.name == name)
 
     def _why_unsearched(self) -> str:
         if self._is_thrifty and monotonic() < self.deadline:

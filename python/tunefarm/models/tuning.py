@@ -61,7 +61,8 @@ def tune_model(model: Any, options: ModelOptions) -> ModelResult:
             network, profile, compiler, wanted, with_rivals=with_rivals, warm=bool(options.warm_start)
         )
         stopped = search.search()
-        tasks, library, timed = libraries.finish(*search.finish(), search.runners_up(), search.passes)
+        tasks, library, timed = libraries.finish(*search.finish(), search.runners_up(), search.objection)
+        tasks = list(map(search.with_verdicts, tasks))
         if destination:
             destination.seal(library)
             destination.write(

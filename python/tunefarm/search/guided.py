@@ -38,12 +38,20 @@ _logger = logging.getLogger("tunefarm")
 
 
 class GuidedSearch:
-    """`openings` are tried before there is anything to learn from, in place of random configurations."""
+    """`openings` are tried before there is anything to learn from, in place of random configurations.
+
+    `close_calls` go before even what other logs suggest.
+    """
 
     def __init__(
-        self, space: SearchSpace, model: CostModel, seed: int, openings: Sequence[Config] = ()
+        self,
+        space: SearchSpace,
+        model: CostModel,
+        seed: int,
+        openings: Sequence[Config] = (),
+        close_calls: Sequence[Config] = (),
     ) -> None:
-        self._space, self._model, self._openings = space, model, openings
+        self._space, self._model, self._openings, self._close_calls = space, model, openings, close_calls
         self._random = random.Random(seed)
         self._noise = np.random.default_rng(self._random.getrandbits(64))
         self._shuffled = space.shuffled(self._random)
@@ -97,7 +105,7 @@ class GuidedSearch:
     def _first(self, count: int) -> list[Config]:
         """Before there is anything to learn from: what has won before, then what the priors like."""
         model = self._model
-        ranked = self._fresh([*model.favourites, *model.earlier_winners()])
+        ranked = self._fresh([*model.favourites, *model.earlier_winners(), *self._close_calls])
         if (
             model.sources
             and (wanted := min(count - len(ranked), FIRST_FROM_SOURCES - len(self._from_sources))) > 0

@@ -64,8 +64,8 @@ class RivalSearch:
         self._model, self._only_rivals = model, only_rivals
         own = model.for_part(is_generated, inspects=False)
         own.favourites = [space.first, *own.favourites]
-        steps = [*space.close_calls, *_first_steps(space.generated, space.first, random.Random(seed))]
-        self._own = _Side(GuidedSearch(space.generated, own, seed, steps), model.objective)
+        steps = _first_steps(space.generated, space.first, random.Random(seed))
+        self._own = _Side(GuidedSearch(space.generated, own, seed, steps, space.close_calls), model.objective)
         rivals = model.for_part(lambda config: not is_generated(config), inspects=True)
         self._rivals = _Side(GuidedSearch(ScheduleSpace(space.sketches), rivals, seed), model.objective)
 

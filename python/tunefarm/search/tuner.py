@@ -61,7 +61,7 @@ class Tuner:
             return None
         info = with_peaks(self.session.pipeline, info)
         if info.flops and isinstance(space, ScheduleSpace) and space.generated:
-            methods = itertools.chain(*methods_in(space.generated.knobs))
+            methods = itertools.chain(*methods_in(space.generated.knobs).values())
             info = msgspec.structs.replace(info, flops=info.flops * least_share(methods))
         return bound_of(info)
 

@@ -53,7 +53,7 @@ def _watch(tensor: Any) -> Watch:
     start = storage.data_ptr()
     if not storage.resizable() and _is_private_file(start, start + storage.nbytes()):
         return partial(_is_unwritten, start)
-    return partial(_is_equal, ctypes.string_at(start, storage.nbytes()), is_alone)
+    return partial(_is_equal, bytes((ctypes.c_char * storage.nbytes()).from_address(start)), is_alone)
 
 
 def _is_alone(tensor: Any) -> bool:

@@ -16,7 +16,7 @@ from tunefarm.tvm_api.modules import tvm, tvm_ffi
 from tunefarm.tvm_api.threads import without_threads
 
 _REWRITES_LAYOUT = "meta_schedule.layout_rewrite_preproc"
-PACKS = "tunefarm.packs"  # The attribute that names those constants.
+PACKS_ATTRIBUTE = "tunefarm.packs"  # The attribute that names those constants.
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max")
 _ADDRESSES = ("buffer_data", "address_of", "tvm_access_ptr")
 _PROBES = 8  # A small output may by chance be written with what it held.
@@ -126,7 +126,7 @@ def signature_of(function: Any) -> Signature:
 
 def packs_of(function: Any) -> list[tuple[int, str, tuple[int, ...]]]:
     """For each constant that it can pack: its position, and the type and shape of the packed form."""
-    positions = list(map(int, function.attrs.get(PACKS, ())))
+    positions = list(map(int, function.attrs.get(PACKS_ATTRIBUTE, ())))
     forms = function.params[len(function.params) - 1 - len(positions) : -1] if positions else []
     return [
         (n, str(each.dtype), tuple(map(int, each.shape))) for n, each in zip(positions, forms, strict=True)

@@ -217,6 +217,6 @@ def test_the_race_inside_the_model_decides_among_a_tasks_contenders(layers, monk
     monkeypatch.setattr(libraries, "profiles", profiles)
     monkeypatch.setattr(libraries, "_slowdown", lambda _: None)
     monkeypatch.setattr(ModelSearch, "runners_up", lambda self: {self._parts[0].name: contenders})
-    monkeypatch.setattr(ModelSearch, "passes", lambda _, __, config: config != contenders[1])
+    monkeypatch.setattr(ModelSearch, "objection", lambda _, __, config: "wrong" * (config == contenders[1]))
     (task,) = tune_model(layers, sizes={"batch": 32}, trials=0).tasks
     assert (task.applied, task.config, task.profiled_seconds) == (True, contenders[2], 0.9)

@@ -15,7 +15,7 @@ from tunefarm.report.html import write_report
 
 SOURCE = """
     void run(const float *x, float *y) {
-      for (volatile int wait = 0; wait < 3000 * TERMS * TERMS; wait++) {}
+      for (volatile int wait = 0; wait < 60 << 4 * TERMS; wait++) {}
       for (int i = 0; i < 64; i++) y[i] = x[i] + 1.0f / (1 << 4 * TERMS);
     }"""
 WORKLOAD = """
@@ -71,7 +71,7 @@ def test_the_fastest_within_a_limit_wins_and_the_log_can_be_asked_again(folder):
 
 def test_a_limit_on_time_holds_for_the_whole_interval(folder):
     result = tune(folder / "w.py")
-    bound = result.best.seconds * 6
+    bound = result.best.seconds * 64  # Four times from either neighbour, since the machine's speed drifts.
     best = tune(folder / "w.py", objective="error", limits=[f"seconds<={bound}"]).best
     assert best.config == {"TERMS": 2} and best.confirmed and best.interval[1] <= bound
 

@@ -11,7 +11,7 @@ Where the sums hold one, the outputs are computed as they were written.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tunefarm.codegen import costs
@@ -75,7 +75,9 @@ def phase_methods(
             interleave(body)
 
     for method in dense_methods(dense, () if may_spread else constants):
-        yield Method(f"phases_{method.name}", method.cost + interleaving, partial(emit, method), method.packs)
+        yield replace(
+            method, name=f"phases_{method.name}", cost=method.cost + interleaving, emit=partial(emit, method)
+        )
 
 
 def _total(body: Body, buffer: Buffer, lanes: int) -> Expr:

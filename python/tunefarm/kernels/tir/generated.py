@@ -31,9 +31,9 @@ def is_generated(config: Config) -> bool:
     return GENERATOR in config
 
 
-def methods_in(knobs: Mapping[str, Any]) -> list[Any]:
+def methods_in(knobs: Mapping[str, Any]) -> dict[str, Any]:
     """The value, or the values, of the method of each contraction."""
-    return [value for name, value in knobs.items() if name.endswith("method")]
+    return {name: value for name, value in knobs.items() if name.endswith("method")}
 
 
 def generate(space: "Match | None", config: Config, *, packs_itself: bool = False) -> Any:

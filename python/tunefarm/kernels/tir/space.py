@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tunefarm.codegen.contractions.schemes import is_frugal
 from tunefarm.kernels.space import Space
-from tunefarm.kernels.tir.generated import is_generated
+from tunefarm.kernels.tir.generated import is_generated, methods_in
 from tunefarm.records.results import Config
 
 
@@ -32,11 +32,10 @@ class ScheduleSpace:
     def close_calls(self) -> list[Config]:
         """The analytic choice with each other method that only a race can rank beside it."""
         found, first = [], self.first or {}
-        for name, methods in self.generated.knobs.items() if self.generated else ():
-            if name.endswith("method"):
-                best_plain = [each for each in methods if not is_frugal(each)][:1]
-                others = [*filter(is_frugal, methods), *best_plain * is_frugal(first[name])]
-                found += [first | {name: each} for each in others if each != first[name]]
+        for name, methods in methods_in(self.generated.knobs if self.generated else {}).items():
+            best_plain = [each for each in methods if not is_frugal(each)][:1]
+            others = [*filter(is_frugal, methods), *best_plain * is_frugal(first[name])]
+            found += [first | {name: each} for each in others if each != first[name]]
         return found
 
     def __iter__(self) -> Iterator[Config]:
