@@ -15,6 +15,7 @@ Range = tuple[float, float]
 # Tried in turn: most functions, then roots and logarithms, then acosh, then what wants negative numbers.
 _RANGES: tuple[Range, ...] = ((-1, 1), (0.05, 0.95), (1.1, 4), (-0.95, -0.05), (-4, -1.1))
 _MOST_ATTEMPTS = 32
+_WEIGHT_SPREAD = 32  # Quantizing puts the largest weight, some four deviations out, at the type's end.
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class DerivedInputs:
         tensors: Sequence[tuple[str, tuple[int, ...]]],
         uses: Uses,
         reference: Callable[..., Sequence[Array]] | None,
+        weights: Sequence[int] = (),
     ) -> None:
-        self._tensors, self._uses, self._reference = tensors, uses, reference
+        self._tensors, self._uses, self._reference, self._weights = tensors, uses, reference, weights
         self._ranges: Sequence[Range] | None = None
 
     @property
@@ -102,6 +104,8 @@ class DerivedInputs:
                 return np.asarray(rng.integers(1, 12, shape))
             # All of an 8-bit type, and no more of a wider one, so that sums of products do not overflow.
             least = 0 if dtype.startswith("u") else -128
+            if index in self._weights:  # Bell-shaped, as trained ones are. Some methods' speed depends on it.
+                return np.asarray(least + rng.normal(128, _WEIGHT_SPREAD, shape).round().clip(0, 255))
             return np.asarray(rng.integers(least, least + 256, shape))
         use = use or Use()
         any_axis = min((extent for _, each in self._tensors for extent in each), default=1)

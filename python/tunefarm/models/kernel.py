@@ -41,6 +41,10 @@ class ModelKernel(TirKernel):
         self._function, self._weights, self._with_rivals = function, constants, with_rivals
         self._left_out = left_out
 
+    @property
+    def _weight_positions(self) -> tuple[int, ...]:
+        return self._weights
+
     def analyse(self, spec: Spec) -> Analysis:
         from tunefarm.tvm_api.sizes import sizes_of
 

@@ -20,13 +20,18 @@ from tunefarm.tvm_api.scheduling import Scheduler, stored_form
 
 
 def analyse(
-    scheduler: Scheduler, template: str | None, untuned: Config, match: Match | None, is_ranged: bool
+    scheduler: Scheduler,
+    template: str | None,
+    untuned: Config,
+    match: Match | None,
+    is_ranged: bool,
+    weights: Sequence[int],
 ) -> Analysis:
     module = scheduler.module
     # MetaSchedule's sketches are for fixed extents.
     knobs = [] if is_ranged and template is None else scheduler.knobs()
     return replace(
-        analyse_inputs(module),
+        analyse_inputs(module, weights),
         identity=(functions.as_text(module), template),
         space=None if knobs is None else _space(knobs, match, untuned),
         baseline=untuned,
@@ -50,10 +55,10 @@ def require_constants(scheduler: Scheduler, constants: Sequence[int], is_ranged:
         raise InputError(f"constants={list(constants)} must name inputs, which are the arguments {inputs}.")
 
 
-def analyse_inputs(module: Any) -> Analysis:
+def analyse_inputs(module: Any, weights: Sequence[int]) -> Analysis:
     function, outputs = module["main"], functions.output_arguments(module)
     reference = UnscheduledReference(module, outputs)
-    inputs = DerivedInputs(functions.tensors_of(function), domains.uses_of(function), reference)
+    inputs = DerivedInputs(functions.tensors_of(function), domains.uses_of(function), reference, weights)
     return Analysis(None, inputs=inputs, checking=checking_of(function, outputs, reference, inputs))
 
 

@@ -61,6 +61,11 @@ class TirKernel(Kernel):
             raise InputError(f"constants= takes the positions of inputs, such as [1], not {constants!r}.")
         self._schedule, self._constants = schedule, tuple(sorted(set(constants)))
 
+    @property
+    def _weight_positions(self) -> tuple[int, ...]:
+        """The positions of the arguments that are packed beforehand."""
+        return self._constants
+
     def require_takes(self, arguments: Sequence[Argument], config: Config) -> None:
         for index, each in enumerate(arguments):
             if each.role == "alias" or not each.is_plain or "complex" in each.dtype:
@@ -85,7 +90,12 @@ class TirKernel(Kernel):
         scheduler = self._for_range(spec, spec.sizes) if spec.ranges else self.scheduler(spec)
         analysis.require_constants(self.scheduler(spec), self._constants, bool(spec.ranges))
         found = analysis.analyse(
-            self.scheduler(spec), template, UNTUNED, self._match(scheduler), bool(spec.ranges)
+            self.scheduler(spec),
+            template,
+            UNTUNED,
+            self._match(scheduler),
+            bool(spec.ranges),
+            self._weight_positions,
         )
         if not self._constants:
             return found
@@ -96,7 +106,7 @@ class TirKernel(Kernel):
     def analyse_inputs(self, spec: Spec) -> Analysis:
         from tunefarm.kernels.tir import analysis
 
-        return analysis.analyse_inputs(self.scheduler(spec).module)
+        return analysis.analyse_inputs(self.scheduler(spec).module, self._weight_positions)
 
     def plan(self, spec: Spec, config: Config, toolchain: Toolchain) -> Plan:
         from tunefarm.kernels.tir import building
