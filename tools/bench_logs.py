@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from benchkit import TUNEFARM, Report, arguments
-from tunefarm import load_task
+from tunefarm import Session
 from tunefarm.records.lines import Run, Trial, WorkloadInfo, fingerprint, trial_id
 from tunefarm.records.results import MeasureResult
 from tunefarm.records.status import MeasureErrorNo
@@ -115,7 +115,8 @@ def resume(folder: Path, records: int) -> Outcome:
     """`tunefarm tune`, with the cost model, adds a few trials to a log of one workload."""
     (folder / "k.c").write_text(KERNEL)
     (folder / "k.py").write_text(WORKLOAD)
-    rng, task, log = random.Random(0), load_task(folder / "k.py"), folder / "k.jsonl"
+    with Session(folder / "k.py") as session:  # Its key names the kind of device.
+        rng, task, log = random.Random(0), session.task, folder / "k.jsonl"
     with open(log, "wb") as file:
         file.write(msgspec.json.Encoder().encode_lines([Run(id="run-1", command="tune"), task.info]))
         for number in range(records):
